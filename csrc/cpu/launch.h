@@ -1,0 +1,94 @@
+// How the kernels in kernels/*.cpp run on a CPU. cuda/launch.h has the same names for a GPU.
+#pragma once
+
+#include <atomic>
+
+#include "core/stride.h"
+#include "cpu/isa.h"
+#include "cpu/tasks.h"
+
+// Marks a short loop whose iterations are independent.
+#define TSG_EACH_LANE _Pragma("omp simd")
+
+namespace tsg {
+
+using Stride = Strided<std::integral_constant<int64_t, 1>>;
+
+// The threads that work on one row: a single one here, a warp on a GPU. Every member must reach
+// each call of sum, max and sync.
+struct Team {
+  Stride share(int64_t begin, int64_t end) const { return {begin, end, {}}; }
+  bool leads() const { return true; }
+
+  // Makes each member's writes visible to the others.
+  void sync() const {}
+
+  template <class T>
+  T sum(T value) const {
+    return value;
+  }
+
+  // Combines the members' values with an associative and commutative function.
+  template <class T, class Combine>
+  T reduce(T value, const Combine& /*combine*/) const {
+    return value;
+  }
+};
+
+// Relaxed, as the end of a kernel orders everything.
+inline void atomic_add(int64_t* target, int64_t value) {
+  __atomic_fetch_add(target, value, __ATOMIC_RELAXED);
+}
+
+inline void atomic_max(int64_t* target, int64_t value) {
+  int64_t seen = __atomic_load_n(target, __ATOMIC_RELAXED);
+  while (seen < value && !__atomic_compare_exchange_n(target, &seen, value, /*weak=*/true,
+                                                      __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+}
+
+// Calls `body(row, team)` for each row. `work` estimates the elements that all of them touch.
+template <class Body>
+void for_each_row(const Context& context, int64_t rows, int64_t work, const Body& body) {
+  run_ranges(context, rows, rows + work, [&](int64_t begin, int64_t end) {
+    vectorized([=]<int>() {
+      for (int64_t row = begin; row < end; ++row) {
+        body(row, Team{});
+      }
+    });
+  });
+}
+
+// Calls `body(i)` for each i in [0, count).
+template <class Body>
+void for_each(const Context& context, int64_t count, const Body& body) {
+  for_each_row(context, count, 0, [=](int64_t i, Team /*team*/) { body(i); });
+}
+
+// Calls `body(row, columns)` so that each cell of a matrix is in the `columns` of one call.
+template <class Body>
+void for_each_cell(const Context& context, int64_t rows, int64_t width, const Body& body) {
+  for_each_row(context, width == 0 ? 0 : rows, rows * width,
+               [=](int64_t row, Team team) { body(row, team.share(0, width)); });
+}
+
+// Raises `*from_end`, which starts at 0, to count - i for the first i at which `holds(i)`.
+template <class Predicate>
+void find_first(const Context& context, int64_t count, int64_t* from_end, const Predicate& holds) {
+  run_ranges(context, count, count, [&](int64_t begin, int64_t end) {
+    vectorized([=]<int>() {
+      int64_t any = 0;  // a loop with no exit vectorises
+      for (int64_t i = begin; i < end; ++i) {
+        any |= static_cast<int64_t>(holds(i));
+      }
+      for (int64_t i = begin; any != 0 && i < end; ++i) {
+        if (holds(i)) {
+          atomic_max(from_end, count - i);
+          return;
+        }
+      }
+    });
+  });
+}
+
+}  // namespace tsg

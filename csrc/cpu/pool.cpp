@@ -1,0 +1,79 @@
+#include "cpu/isa.h"
+#include "cpu/tiles.h"
+
+namespace tsg {
+namespace {
+
+// At least as long as a row is wide, which bounds the partial sums to one value an id.
+constexpr int64_t kMinChunkSize = 1024;
+
+void sum_chunk(const Pooling& pooling, const Chunk& chunk, char* out) {
+  int64_t bounds[] = {chunk.begin, chunk.end};
+  Pooling one_chunk;
+  one_chunk.source = pooling.source;
+  one_chunk.chunk_size = pooling.chunk_size;
+  one_chunk.bags = pooling.bags;
+  one_chunk.bags.offsets = Indices(bounds, 2);
+  one_chunk.bags.combiner = Combiner::kSum;
+  one_chunk.bags.scales = nullptr;
+  const int64_t width = pooling.source.width;
+  for (int64_t column = 0; column < width; column += kMaxColumns) {
+    const Block block{0, 1, column, smaller(kMaxColumns, width - column)};
+    sum_bags(one_chunk, block, out + column * sum_bytes(pooling.source.dtype), width);
+  }
+}
+
+template <class T>
+void write_through_tiles(const Context& context, const Pooling& pooling, const Matrix& out) {
+  for_each_tile(context, pooling, 1, kTileCells, [&](const Block& block) {
+    alignas(64) Sum<T> tile[kTileCells];
+    const Sum<T>* sums = tile;
+    sum_bags(pooling, block, tile, block.columns);
+    vectorized([sums, block, out, targets = pooling.targets]<int>() {
+      for (int64_t i = 0; i < block.bags; ++i) {
+        T* row = out.row<T>(targets.or_position(block.first_bag + i)) + block.first_column;
+#pragma omp simd
+        for (int64_t column = 0; column < block.columns; ++column) {
+          row[column] = T(sums[i * block.columns + column]);
+        }
+      }
+    });
+  });
+}
+
+}  // namespace
+
+void prepare_pooling(const Context& context, Pooling& pooling) {
+  const Bags& bags = pooling.bags;
+  const int64_t width = pooling.source.width;
+  const int64_t chunk_size = pooling.chunk_size = larger(kMinChunkSize, width);
+  if ((bags.offsets.present() ? bags.num_ids : bags.bag_size) <= chunk_size || width == 0) {
+    return;
+  }
+  const int64_t windows = divide_up(bags.num_ids, chunk_size);
+  const int64_t row_bytes = width * sum_bytes(pooling.source.dtype);
+  pooling.partial_sums = context.allocate(windows, row_bytes);
+  auto* partial_sums = static_cast<char*>(pooling.partial_sums.get());
+  run_ranges(context, windows, bags.num_ids * (1 + width / 16), [&](int64_t begin, int64_t end) {
+    for (int64_t window = begin; window < end; ++window) {
+      const Chunk chunk = later_chunk_in(bags, window, chunk_size);
+      if (!chunk.empty()) {
+        sum_chunk(pooling, chunk, partial_sums + window * row_bytes);
+      }
+    }
+  });
+}
+
+void write_rows(const Context& context, const Pooling& pooling, const Matrix& out) {
+  if (out.dtype != sum_dtype(out.dtype) || pooling.targets.present()) {
+    with_float_type(out.dtype, [&]<class T>() { write_through_tiles<T>(context, pooling, out); });
+    return;
+  }
+  for_each_tile(context, pooling, 1, kTileCells, [&](const Block& block) {
+    const int64_t cell = block.first_bag * out.row_stride + block.first_column;
+    sum_bags(pooling, block, static_cast<char*>(out.data) + cell * out.element_bytes,
+             out.row_stride);
+  });
+}
+
+}  // namespace tsg

@@ -1,0 +1,53 @@
+// Asking for rows before they are needed. A step is bound by cache misses.
+#pragma once
+
+#include "core/views.h"
+
+namespace tsg {
+
+inline constexpr int64_t kCacheLine = 64;
+
+// Some columns of a matrix, to be fetched row by row.
+class RowPrefetcher {
+ public:
+  RowPrefetcher() = default;
+  RowPrefetcher(const Matrix& matrix, int64_t first_column, int64_t columns)
+      : base_(static_cast<const char*>(matrix.data) +
+              first_column * matrix.column_stride * matrix.element_bytes),
+        stride_(matrix.row_stride * matrix.element_bytes),
+        bytes_(matrix.column_stride == 1 ? columns * matrix.element_bytes : 1) {
+    // A row that need not start on a line may spill into one more.
+    const auto misalignment = reinterpret_cast<uintptr_t>(base_) | static_cast<uintptr_t>(stride_);
+    spills_ = misalignment % kCacheLine != 0;
+  }
+
+  void fetch_first_line(int64_t row) const { __builtin_prefetch(base_ + row * stride_); }
+
+  // kMaxBytes bounds the row's size, so that the loop unrolls.
+  template <int64_t kMaxBytes>
+  void fetch(int64_t row) const {
+    const char* start = base_ + row * stride_;
+#pragma GCC unroll 16
+    for (int64_t offset = 0; offset < kMaxBytes; offset += kCacheLine) {
+      if (offset < bytes_) {
+        __builtin_prefetch(start + offset);
+      }
+    }
+    if (spills_) {
+      __builtin_prefetch(start + bytes_ - 1);
+    }
+  }
+
+ private:
+  const char* base_ = nullptr;
+  int64_t stride_ = 0;
+  int64_t bytes_ = 0;
+  bool spills_ = false;
+};
+
+// How many rows ahead to fetch, for about `lines` cache lines to be on their way.
+inline int64_t prefetch_distance(int64_t row_bytes, int64_t lines) {
+  return larger<int64_t>(2, lines / divide_up(row_bytes, kCacheLine));
+}
+
+}  // namespace tsg

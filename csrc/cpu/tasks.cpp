@@ -1,0 +1,48 @@
+#include "cpu/tasks.h"
+
+#include <atomic>
+#include <exception>
+
+namespace tsg {
+namespace {
+
+thread_local bool inside_task = false;
+
+}  // namespace
+
+int64_t available_threads(const Context& context) {
+  return inside_task ? 1 : context.num_threads();
+}
+
+void run_tasks_in_parallel(const Context& context, int64_t count,
+                           const std::function<void(int64_t)>& task) {
+  const int64_t workers = smaller(count, available_threads(context));
+  if (workers == 1) {
+    for (int64_t i = 0; i < count; ++i) {
+      task(i);
+    }
+    return;
+  }
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error;  // torch's thread pool would lose the message
+  const auto worker = [&] {
+    inside_task = true;
+    try {
+      for (int64_t i = next++; i < count; i = next++) {
+        task(i);
+      }
+    } catch (...) {
+      if (!failed.exchange(true)) {
+        error = std::current_exception();
+      }
+    }
+    inside_task = false;
+  };
+  context.run_workers(workers, std::cref(worker));
+  if (error) {
+    std::rethrow_exception(error);
+  }
+}
+
+}  // namespace tsg

@@ -1,0 +1,51 @@
+// Sharing work among threads.
+#pragma once
+
+#include "core/numbers.h"
+#include "kernels/context.h"
+
+namespace tsg {
+
+// Elements of work below which waking another thread costs more than it saves.
+inline constexpr int64_t kTaskWork = 1 << 15;
+
+// The threads that a kernel may use: one, inside another kernel's task.
+int64_t available_threads(const Context& context);
+
+// How many tasks to cut `work` into. Several a thread even out their costs.
+inline int64_t count_tasks(const Context& context, int64_t work, int64_t tasks_per_thread = 16) {
+  if (work < 2 * kTaskWork) {
+    return 1;
+  }
+  const int64_t threads = available_threads(context);
+  return threads == 1 ? 1 : smaller(work / kTaskWork, threads * tasks_per_thread);
+}
+
+// Where part `index` of `parts` equal parts of [0, count) begins.
+inline int64_t part_begin(int64_t count, int64_t parts, int64_t index) {
+  return count / parts * index + smaller(index, count % parts);
+}
+
+void run_tasks_in_parallel(const Context& context, int64_t count,
+                           const std::function<void(int64_t)>& task);
+
+// Threads take tasks as they come free. A task's exception is thrown again in the caller.
+template <class Task>
+void run_tasks(const Context& context, int64_t count, const Task& task) {
+  if (count == 1) {
+    task(0);
+  } else if (count > 1) {
+    run_tasks_in_parallel(context, count, std::cref(task));
+  }
+}
+
+// Calls `body(begin, end)` on ranges that together cover [0, count).
+template <class Body>
+void run_ranges(const Context& context, int64_t count, int64_t work, const Body& body) {
+  const int64_t tasks = smaller(count, count_tasks(context, work));
+  run_tasks(context, tasks, [&](int64_t task) {
+    body(part_begin(count, tasks, task), part_begin(count, tasks, task + 1));
+  });
+}
+
+}  // namespace tsg

@@ -1,0 +1,41 @@
+// Cuts a pooling into tiles small enough for their sums to stay in the first-level cache.
+#pragma once
+
+#include "cpu/sum_bags.h"
+#include "cpu/tasks.h"
+
+namespace tsg {
+
+inline constexpr int64_t kTileCells = 2048;
+inline constexpr int64_t kMaxTileBags = 256;
+
+// Calls `body(block)` on blocks of at most `tile_cells` that cover the result. `bag_cost` is the
+// time spent on a finished row, in entries. Threads own whole bags, so none needs an atomic.
+template <class Body>
+void for_each_tile(const Context& context, const Pooling& pooling, int64_t bag_cost,
+                   int64_t tile_cells, const Body& body) {
+  const Bags& bags = pooling.bags;
+  const int64_t width = pooling.source.width;
+  if (width == 0 || bags.num_bags == 0) {
+    return;
+  }
+  const auto cost_before = [&](int64_t bag) { return bags.begin(bag) + bag * bag_cost; };
+  const int64_t cost = cost_before(bags.num_bags);
+  const int64_t tasks = count_tasks(context, cost * row_work(width));
+  const auto first_bag = [&](int64_t task) {
+    const int64_t goal = part_begin(cost, tasks, task);
+    return first_reaching(bags.num_bags, [&](int64_t bag) { return cost_before(bag) >= goal; });
+  };
+  const int64_t tile_bags = smaller(kMaxTileBags, tile_cells / smaller(width, kMaxColumns));
+  run_tasks(context, tasks, [&](int64_t task) {
+    const int64_t end = first_bag(task + 1);
+    for (int64_t bag = first_bag(task); bag < end; bag += tile_bags) {
+      for (int64_t column = 0; column < width; column += kMaxColumns) {
+        body(Block{bag, smaller(tile_bags, end - bag), column,
+                   smaller(kMaxColumns, width - column)});
+      }
+    }
+  });
+}
+
+}  // namespace tsg

@@ -1,0 +1,18 @@
+// The gains of entries, and their gradient in the weights.
+#pragma once
+
+#include "core/bags.h"
+#include "kernels/context.h"
+
+namespace tsg {
+
+// Computes `bags.scales` if a bag's length does not give its scale, or `always`, and returns the
+// memory that holds them. A plain sum needs none.
+std::shared_ptr<void> attach_scales(const Context& context, Bags& bags, DType dtype,
+                                    bool always = false);
+
+// The gradient of a weighted lookup in its weights: one value of the sum type for each entry.
+void weight_gradient(const Context& context, const Matrix& grad, const Matrix& table,
+                     const Bags& bags, void* out);
+
+}  // namespace tsg

@@ -1,0 +1,111 @@
+#include "kernels/checks.h"
+
+#include "kernels/device.h"
+#include "launch.h"
+
+namespace tsg {
+namespace {
+
+using Kind = Checks::Kind;
+
+template <class Id>
+void find_violation(const Context& context, Kind kind, const Id* values, int64_t count,
+                    int64_t limit, int64_t* found) {
+  if (kind == Kind::kRange) {
+    find_first(context, count, found,
+               [=] TSG_HOST_DEVICE(int64_t i) { return (values[i] < 0) | (values[i] >= limit); });
+    return;
+  }
+  const bool is_offsets = kind == Kind::kOpenOffsets || kind == Kind::kClosedOffsets;
+  const bool strict = kind == Kind::kIncreasing;
+  const int64_t highest = is_offsets ? limit : limit - 1;
+  const int64_t highest_first = is_offsets ? 0 : highest;
+  const int64_t lowest_last = kind == Kind::kClosedOffsets ? limit : 0;
+  find_first(context, count, found, [=] TSG_HOST_DEVICE(int64_t i) {
+    const int64_t value = values[i];
+    if (i == 0 || i == count - 1) {
+      const int64_t low = i == count - 1 ? lowest_last : 0;
+      if (value < low || (i == 0 && value > highest_first)) {
+        return true;
+      }
+    }
+    return i > 0 &&
+           (value < values[i - 1] || value > highest || (strict && value == values[i - 1]));
+  });
+}
+
+}  // namespace
+
+int64_t read_index(const Context& context, Indices values, int64_t position) {
+  return values.typed(
+      [&](const auto* typed) -> int64_t { return read_value(context, typed + position); });
+}
+
+void Checks::in_range(Name name, Indices values, int64_t limit, const char* limit_name) {
+  pending_.push_back({Kind::kRange, name, values, limit, limit_name, nullptr});
+}
+
+void Checks::sorted_in_range(Name name, Indices values, int64_t limit, const char* limit_name) {
+  pending_.push_back({Kind::kSorted, name, values, limit, limit_name, nullptr});
+}
+
+void Checks::offsets(Name name, Indices values, int64_t total, const char* total_name,
+                     bool closed) {
+  require(values.size > 0 || !closed, name,
+          " is empty, but must hold at least the 0 at position 0");
+  require(values.size > 0 || total == 0, name, " is empty, but the number of ", total_name, " is ",
+          total);
+  const Kind kind = closed ? Kind::kClosedOffsets : Kind::kOpenOffsets;
+  pending_.push_back({kind, name, values, total, total_name, nullptr});
+}
+
+void Checks::ask_if_increasing(Indices values, bool* answer) {
+  pending_.push_back({Kind::kIncreasing, "", values, INT64_MAX, "", answer});
+}
+
+void Checks::run() {
+  const auto count = static_cast<int64_t>(pending_.size());
+  if (count == 0) {
+    return;
+  }
+  const auto found = zeroed<int64_t>(*context_, count);
+  for_each_job(
+      *context_, count, [&](int64_t i) { return pending_[i].values.size; },
+      [&](int64_t i) {
+        const Check& check = pending_[i];
+        check.values.typed([&](const auto* values) {
+          find_violation(*context_, check.kind, values, check.values.size, check.limit,
+                         found.get() + i);
+        });
+      });
+  const auto from_end = download(*context_, Indices(found.get(), count));
+  for (int64_t i = 0; i < count; ++i) {
+    const Check& check = pending_[i];
+    if (check.answer != nullptr) {
+      *check.answer = from_end[i] == 0;
+    } else if (from_end[i] != 0) {
+      explain(check, check.values.size - from_end[i]);
+    }
+  }
+  pending_.clear();
+}
+
+void Checks::explain(const Check& check, int64_t position) const {
+  const int64_t value = read_index(*context_, check.values, position);
+  const std::string subject = join(check.name, "[", position, "] = ", value);
+  const bool is_offsets = check.kind == Kind::kOpenOffsets || check.kind == Kind::kClosedOffsets;
+  if (!is_offsets && (value < 0 || value >= check.limit)) {
+    fail_out_of_range(check.name, position, value, check.limit, check.limit_name);
+  }
+  if (position == 0) {
+    require(value == 0, subject, ", but must be 0");
+  } else {
+    const int64_t previous = read_index(*context_, check.values, position - 1);
+    require(value >= previous, subject, " is below the ", previous,
+            " before it, but the values must not decrease");
+  }
+  fail(subject, value > check.limit ? " is past" : " ends short of", " the number of ",
+       check.limit_name, ", ", check.limit);
+}
+
+}  // namespace tsg

@@ -1,0 +1,59 @@
+// Checks on the contents of index vectors. Every other kernel trusts what passed them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/error.h"
+#include "core/views.h"
+#include "kernels/context.h"
+
+namespace tsg {
+
+// Collects checks and then runs them together, so that CUDA waits once for all of them.
+class Checks {
+ public:
+  explicit Checks(const Context& context) : context_(&context) {}
+
+  // Every value lies in [0, limit). `limit_name` says what the limit counts.
+  void in_range(Name name, Indices values, int64_t limit, const char* limit_name);
+
+  // The same, and no value is below the one before it.
+  void sorted_in_range(Name name, Indices values, int64_t limit, const char* limit_name);
+
+  // The values start at 0, never decrease and stay within `total`; `closed` ones end there.
+  void offsets(Name name, Indices values, int64_t total, const char* total_name, bool closed);
+
+  // A question, not a demand: run() sets `answer` to whether the values strictly increase.
+  void ask_if_increasing(Indices values, bool* answer);
+
+  // Throws for the first check that fails, naming the position and the value.
+  void run();
+
+  enum class Kind : uint8_t { kRange, kSorted, kOpenOffsets, kClosedOffsets, kIncreasing };
+
+ private:
+  struct Check {
+    Kind kind;
+    Name name;
+    Indices values;
+    int64_t limit;
+    const char* limit_name;
+    bool* answer;
+  };
+
+  [[noreturn]] void explain(const Check& check, int64_t position) const;
+
+  const Context* context_;
+  std::vector<Check> pending_;
+};
+
+// One element, read from the device.
+int64_t read_index(const Context& context, Indices values, int64_t position);
+
+// One more than the last of the sorted ids, read from the device.
+inline int64_t count_segments(const Context& context, Indices sorted_ids) {
+  return sorted_ids.size == 0 ? 0 : read_index(context, sorted_ids, sorted_ids.size - 1) + 1;
+}
+
+}  // namespace tsg

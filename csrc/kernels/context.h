@@ -1,0 +1,38 @@
+// What a kernel needs from its caller: memory, threads and a stream.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+namespace tsg {
+
+// Uninitialised memory on the call's device, freed with its last owner.
+template <class T>
+using Scratch = std::shared_ptr<T[]>;
+
+class Context {
+ public:
+  Context() = default;
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  virtual ~Context() = default;
+
+  template <class T>
+  Scratch<T> scratch(int64_t count) const {
+    return std::static_pointer_cast<T[]>(allocate(count, sizeof(T)));
+  }
+
+  // Safe to call from any thread.
+  virtual std::shared_ptr<void> allocate(int64_t count, int64_t element_bytes) const = 0;
+
+  virtual int64_t num_threads() const = 0;
+
+  // Calls `worker` on each of up to `count` threads, and on one at least.
+  virtual void run_workers(int64_t count, const std::function<void()>& worker) const = 0;
+
+  // The CUDA stream.
+  virtual void* stream() const = 0;
+};
+
+}  // namespace tsg

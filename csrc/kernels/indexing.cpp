@@ -1,0 +1,85 @@
+#include "kernels/indexing.h"
+
+#include "kernels/device.h"
+#include "launch.h"
+
+namespace tsg {
+namespace {
+
+template <class Word>
+void gather_rows_as(const Context& context, const Matrix& table, Indices ids, const Matrix& out) {
+  for_each_cell(context, out.rows, out.width, [=] TSG_HOST_DEVICE(int64_t i, Stride columns) {
+    const int64_t id = ids[i];
+    Word* to = out.row<Word>(i);
+    for (const int64_t column : columns) {
+      to[column] = table.at<Word>(id, column);
+    }
+  });
+}
+
+template <class Word>
+void pool_integers_as(const Context& context, const Matrix& table, const Bags& bags,
+                      const Matrix& out) {
+  for_each_cell(context, out.rows, out.width, [=] TSG_HOST_DEVICE(int64_t bag, Stride columns) {
+    for (const int64_t column : columns) {
+      uint64_t total = 0;
+      for (int64_t j = bags.begin(bag); j < bags.end(bag); ++j) {
+        total += table.at<Word>(bags.ids.or_position(j), column);
+      }
+      out.at<Word>(bag, column) = static_cast<Word>(total);
+    }
+  });
+}
+
+}  // namespace
+
+void copy_indices(const Context& context, Indices from, Indices to) {
+  for_each(context, to.size, [=] TSG_HOST_DEVICE(int64_t i) { to.set(i, from[i]); });
+}
+
+void offsets_from_segment_ids(const Context& context, Indices segment_ids, Indices offsets) {
+  const int64_t count = segment_ids.size;
+  // Position j opens every segment after the previous id up to its own; the end opens the rest.
+  for_each(context, count + 1, [=] TSG_HOST_DEVICE(int64_t j) {
+    const int64_t last = j == count ? offsets.size - 1 : segment_ids[j];
+    for (int64_t segment = j == 0 ? 0 : segment_ids[j - 1] + 1; segment <= last; ++segment) {
+      offsets.set(segment, j);
+    }
+  });
+}
+
+void bag_of_each_entry(const Context& context, const Bags& bags, Indices out) {
+  for_each_row(context, bags.num_bags, bags.num_ids, [=] TSG_HOST_DEVICE(int64_t bag, Team team) {
+    for (const int64_t j : team.share(bags.begin(bag), bags.end(bag))) {
+      out.set(j, bag);
+    }
+  });
+}
+
+int64_t largest_index(const Context& context, Indices values) {
+  constexpr int64_t kBlock = 4096;
+  const auto memory = zeroed<int64_t>(context, 1);
+  int64_t* largest = memory.get();
+  const int64_t blocks = divide_up(values.size, kBlock);
+  for_each_row(context, blocks, values.size, [=] TSG_HOST_DEVICE(int64_t block, Team team) {
+    int64_t found = 0;
+    for (const int64_t i : team.share(block * kBlock, smaller((block + 1) * kBlock, values.size))) {
+      found = larger(found, values[i]);
+    }
+    atomic_max(largest, found);
+  });
+  return read_value(context, largest);
+}
+
+void gather_rows(const Context& context, const Matrix& table, Indices ids, const Matrix& out) {
+  with_word_type(table.element_bytes,
+                 [&]<class Word>() { gather_rows_as<Word>(context, table, ids, out); });
+}
+
+void pool_integers(const Context& context, const Matrix& table, const Bags& bags,
+                   const Matrix& out) {
+  with_word_type(table.element_bytes,
+                 [&]<class Word>() { pool_integers_as<Word>(context, table, bags, out); });
+}
+
+}  // namespace tsg

@@ -1,0 +1,64 @@
+// Pool: add up the rows of each bag, and hand each sum to a sink. cpu/ and cuda/ implement it.
+//
+// A lookup pools a table. A gradient pools the output's gradient over the transposed bags that
+// group_by_id returns. Like every kernel, these trust their input: see kernels/checks.h.
+#pragma once
+
+#include <variant>
+
+#include "core/adagrad.h"
+#include "core/bags.h"
+#include "core/ftrl.h"
+#include "kernels/context.h"
+
+namespace tsg {
+
+// A product that is ready to run. It allocates nothing more, so it cannot fail half way.
+struct Pooling {
+  Matrix source;
+  Bags bags;
+  Indices targets;                     // distinct rows: bag b goes to row targets[b]; absent: to b
+  const int64_t* live_bags = nullptr;  // the true count, where only the device knows it yet
+  int64_t chunk_size = 0;              // see Chunk
+  std::shared_ptr<void> partial_sums;
+};
+
+// An estimate for sharing out work. A row costs a cache miss, however narrow it is.
+inline int64_t row_work(int64_t width) {
+  return 4 + smaller<int64_t>(width, 1 << 16) / 4;
+}
+
+inline int64_t pooling_work(const Bags& bags, const Matrix& source) {
+  return (bags.num_ids + bags.num_bags) * row_work(source.width);
+}
+
+// Sums the later chunks of long bags.
+void prepare_pooling(const Context& context, Pooling& pooling);
+
+// `out` has contiguous rows, of the source's type or its sum type.
+void write_rows(const Context& context, const Pooling& pooling, const Matrix& out);
+
+// A rule has kSlots, operator() and store: see core/adagrad.h.
+using RuleSettings = std::variant<FtrlSettings, AdagradSettings>;
+
+// The slots have the table's sum type, and so has the source, if it has not the table's type.
+struct Update {
+  Matrix table;
+  Matrix first_slot;
+  Matrix second_slot;
+  RuleSettings settings;
+};
+
+void update_rows(const Context& context, const Pooling& pooling, const Update& update);
+
+// Calls `body.operator()<T>(rule)` with the table's type and the rule that the settings describe.
+template <class Body>
+void with_rule_for(const Update& update, const Body& body) {
+  with_float_type(update.table.dtype, [&]<class T>() {
+    const auto call_body = [&](const auto& rule) { body.template operator()<T>(rule); };
+    std::visit([&](const auto& settings) { with_rule<Sum<T>>(settings, call_body); },
+               update.settings);
+  });
+}
+
+}  // namespace tsg

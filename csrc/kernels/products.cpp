@@ -1,0 +1,55 @@
+#include "kernels/products.h"
+
+#include "kernels/bag_gains.h"
+#include "kernels/indexing.h"
+
+namespace tsg {
+
+Lookup::Lookup(const Context& context, const Matrix& table, const Bags& bags) : context_(&context) {
+  pooling_.source = table;
+  pooling_.bags = bags;
+  scales_ = attach_scales(context, pooling_.bags, table.dtype);
+  prepare_pooling(context, pooling_);
+}
+
+RowGradient::RowGradient(const Context& context, const Matrix& grad, const Bags& bags,
+                         int64_t num_rows)
+    : context_(&context) {
+  Bags scaled = bags;
+  const auto scales = attach_scales(context, scaled, grad.dtype, /*always=*/true);
+  groups_ = group_by_id(context, scaled, num_rows, grad.dtype);
+  pooling_.source = grad;
+  pooling_.bags = groups_.bags;
+  pooling_.targets = groups_.distinct_ids;
+  pooling_.live_bags = groups_.live_bags;
+  prepare_pooling(context, pooling_);
+}
+
+RowGradient::RowGradient(const Context& context, const Matrix& grad, Indices rows)
+    : context_(&context) {
+  groups_.bags = single_entry_bags(grad.rows);
+  groups_.distinct_ids = rows;
+  pooling_.source = grad;
+  pooling_.bags = groups_.bags;
+  pooling_.targets = rows;
+  prepare_pooling(context, pooling_);
+}
+
+int64_t RowGradient::count_rows() {
+  pooling_.bags.num_bags = groups_.settle_count(*context_);
+  return pooling_.bags.num_bags;
+}
+
+void RowGradient::write_compact(const Matrix& values, Indices rows) const {
+  Pooling in_order = pooling_;
+  in_order.targets = {};
+  write_rows(*context_, in_order, values);
+  copy_indices(*context_, groups_.distinct_ids, rows);
+}
+
+void RowGradient::write_dense(const Matrix& out) const {
+  zero_bytes(*context_, out.data, out.rows * out.width * out.element_bytes);
+  write_rows(*context_, pooling_, out);
+}
+
+}  // namespace tsg

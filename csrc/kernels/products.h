@@ -1,0 +1,47 @@
+// The two products that the ops are made of, each with the memory that it needs.
+#pragma once
+
+#include "kernels/group_by_id.h"
+#include "kernels/pool.h"
+
+namespace tsg {
+
+// bags · table
+class Lookup {
+ public:
+  Lookup(const Context& context, const Matrix& table, const Bags& bags);
+
+  void write(const Matrix& out) const { write_rows(*context_, pooling_, out); }
+
+ private:
+  const Context* context_;
+  std::shared_ptr<void> scales_;
+  Pooling pooling_;
+};
+
+// bagsᵀ · grad, which has one row for each distinct id
+class RowGradient {
+ public:
+  RowGradient(const Context& context, const Matrix& grad, const Bags& bags, int64_t num_rows);
+
+  // For a gradient that needs no grouping: `rows` is distinct, or absent for a dense one.
+  RowGradient(const Context& context, const Matrix& grad, Indices rows);
+
+  // On CUDA this waits for the stream.
+  int64_t count_rows();
+
+  // Call count_rows first: it gives the length of both.
+  void write_compact(const Matrix& values, Indices rows) const;
+
+  // `out` is contiguous. Rows that no id names become zeros.
+  void write_dense(const Matrix& out) const;
+
+  void apply(const Update& update) const { update_rows(*context_, pooling_, update); }
+
+ private:
+  const Context* context_;
+  Groups groups_;
+  Pooling pooling_;
+};
+
+}  // namespace tsg

@@ -1,0 +1,23 @@
+// Work along the rows of a ragged tensor. `splits` is closed, and matrices have contiguous rows.
+// Sums and means are not here: they are a Lookup with no ids.
+#pragma once
+
+#include "core/views.h"
+#include "kernels/context.h"
+
+namespace tsg {
+
+// An empty row gives 0, and a NaN wins.
+void ragged_max(const Context& context, const Matrix& values, Indices splits, const Matrix& out);
+
+// Equal maxima share their row's gradient.
+void ragged_max_gradient(const Context& context, const Matrix& grad, const Matrix& values,
+                         Indices splits, const Matrix& out);
+
+void ragged_softmax(const Context& context, const Matrix& values, Indices splits,
+                    const Matrix& out);
+
+void ragged_softmax_gradient(const Context& context, const Matrix& grad, const Matrix& softmax,
+                             Indices splits, const Matrix& out);
+
+}  // namespace tsg

@@ -1,0 +1,67 @@
+#include "ops/bag_arguments.h"
+
+#include "core/limits.h"
+
+namespace tsg {
+
+Combiner parse_combiner(Name name, const std::string& text) {
+  if (text == "sum") {
+    return Combiner::kSum;
+  }
+  if (text == "mean") {
+    return Combiner::kMean;
+  }
+  require(text == "sqrt_n", name, " is '", text, "', but must be 'sum', 'mean' or 'sqrt_n'");
+  return Combiner::kSqrtN;
+}
+
+Bags BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows,
+                                      DType dtype) const {
+  const Name ids_name("ids", index);
+  const Name offsets_name("offsets", index);
+  require_count("the number of rows", num_rows, kMaxRows);
+  Bags bags;
+  bags.ids = call.indices(ids_name, ids);
+  bags.num_ids = bags.ids.size;
+  bags.combiner = combiner;
+  require(ids.dim() == (offsets ? 1 : 2), ids_name, " has shape ", ShapeOf{ids}, ", but must have ",
+          offsets ? "1 dimension when offsets is given" : "2 dimensions when offsets is None");
+  if (offsets) {
+    bags.offsets = call.index_vector(offsets_name, *offsets);
+    checks.offsets(offsets_name, bags.offsets, bags.num_ids, "ids", include_last_offset);
+    bags.num_bags = bags.offsets.size - (include_last_offset ? 1 : 0);
+  } else {
+    bags.num_bags = ids.size(0);
+    bags.bag_size = ids.size(1);
+    require_count("the number of bags", bags.num_bags, kMaxIds);
+  }
+  if (weights) {
+    const Name name("weights", index);
+    require_shape(name, *weights, shape_of(ids));
+    bags.weights = call.gains(name, *weights, dtype);
+  }
+  if (padding_idx) {
+    require_count("padding_idx", *padding_idx, num_rows - 1);
+    bags.padding_id = *padding_idx;
+  }
+  return bags;
+}
+
+Bags BagArguments::read(Call& call, Checks& checks, int64_t num_rows, DType dtype) const {
+  const Bags bags = read_but_trust_ids(call, checks, num_rows, dtype);
+  checks.in_range({"ids", index}, bags.ids, num_rows, "the table's rows");
+  return bags;
+}
+
+void require_features(const std::vector<int64_t>& feature_tables, size_t num_tables, size_t ids,
+                      size_t offsets, size_t weights) {
+  require(!feature_tables.empty(), "feature_tables is empty, but must name at least one feature");
+  require_length("ids", ids, feature_tables.size());
+  require_length("offsets", offsets, feature_tables.size());
+  require_length("weights", weights, feature_tables.size());
+  for (int64_t i = 0; i < std::ssize(feature_tables); ++i) {
+    require_count({"feature_tables", i}, feature_tables[i], static_cast<int64_t>(num_tables) - 1);
+  }
+}
+
+}  // namespace tsg

@@ -1,0 +1,94 @@
+// Registers a C++ function as an op's kernel for the device that this library is built for.
+//
+// It stands in for TORCH_BOX, which leaks every string argument (torch 2.11 to 2.13 at least), and
+// it puts the op's name in front of each error.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+
+#include <tuple>
+
+#include "ops/call.h"
+
+namespace tsg {
+namespace boxing {
+
+template <class T>
+struct Unbox {
+  static T from(StableIValue value) { return torch::stable::detail::to<T>(value); }
+};
+
+template <>
+struct Unbox<std::string> {
+  static std::string from(StableIValue value) {
+    auto* handle = torch::stable::detail::to<StringHandle>(value);
+    size_t length = 0;
+    const char* text = nullptr;
+    TORCH_ERROR_CODE_CHECK(torch_string_length(handle, &length));
+    TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &text));
+    std::string result(text, length);
+    TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
+    return result;
+  }
+};
+
+template <>
+struct Unbox<std::vector<std::string>> {
+  static std::vector<std::string> from(StableIValue value) {
+    std::vector<std::string> result;
+    for (const StableIValue item : torch::stable::detail::to<std::vector<StableIValue>>(value)) {
+      result.push_back(Unbox<std::string>::from(item));
+    }
+    return result;
+  }
+};
+
+template <class T>
+void push(StableIValue* stack, const T& result) {
+  *stack = torch::stable::detail::from(result);
+}
+
+template <class... Ts>
+void push(StableIValue* stack, const std::tuple<Ts...>& results) {
+  std::apply([&](const Ts&... each) { (push(stack++, each), ...); }, results);
+}
+
+template <auto kFunction>
+struct Kernel;
+
+template <class Result, class... Arguments, Result (*kFunction)(Arguments...)>
+struct Kernel<kFunction> {
+  static inline const char* name = nullptr;
+
+  static void run(StableIValue* stack, uint64_t arguments, uint64_t /*results*/) {
+    try {
+      require(arguments == sizeof...(Arguments), "the kernel does not fit the schema");
+      const auto values = [&]<size_t... kAt>(std::index_sequence<kAt...>) {
+        return std::make_tuple(Unbox<std::decay_t<Arguments>>::from(stack[kAt])...);
+      }(std::index_sequence_for<Arguments...>{});
+      if constexpr (std::is_void_v<Result>) {
+        std::apply(kFunction, values);
+      } else {
+        push(stack, std::apply(kFunction, values));
+      }
+    } catch (...) {
+      rethrow_with_prefix(join(name, ": "));
+    }
+  }
+};
+
+}  // namespace boxing
+
+template <auto kFunction, class Library>
+void implement(Library& library, const char* name) {
+  boxing::Kernel<kFunction>::name = name;
+  library.impl(name, &boxing::Kernel<kFunction>::run);
+}
+
+}  // namespace tsg
+
+#ifdef USE_CUDA
+#define TSG_KERNELS(library) STABLE_TORCH_LIBRARY_IMPL(torch_sparsegrad, CUDA, library)
+#else
+#define TSG_KERNELS(library) STABLE_TORCH_LIBRARY_IMPL(torch_sparsegrad, CPU, library)
+#endif

@@ -1,0 +1,126 @@
+// Every op's schema. A released schema is frozen: exported models name it. docs/ops.md has the
+// contracts, and the file named above each group has its checks.
+#include <torch/csrc/stable/library.h>
+
+#include <string>
+
+STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
+  const auto define = [&](const std::string& schema) { library.def(schema.c_str()); };
+
+  // segment.cpp
+  for (const std::string name :
+       {"sparse_segment_sum", "sparse_segment_mean", "sparse_segment_sqrt_n"}) {
+    define(name +
+           "(Tensor data, Tensor indices, Tensor segment_ids, SymInt? num_segments=None, "
+           "bool sparse_gradient=False) -> Tensor");
+    define(name +
+           "_grad(Tensor grad, Tensor indices, Tensor segment_ids, SymInt output_dim0) -> Tensor");
+    define(name +
+           "_grad_v2(Tensor grad, Tensor indices, Tensor segment_ids, SymInt dense_output_dim0) "
+           "-> (Tensor output, Tensor sorted_unique_indices)");
+  }
+
+  // embedding_bag.cpp
+  const std::string bags =
+      "Tensor ids, Tensor? offsets=None, Tensor? weights=None, str mode='mean', "
+      "bool include_last_offset=False, SymInt? padding_idx=None";
+  define("embedding_bag(Tensor table, " + bags + ", bool sparse_gradient=False) -> Tensor");
+  define("embedding_bag_grad(Tensor grad, SymInt num_rows, " + bags +
+         ", bool keep_precision=False) -> (Tensor values, Tensor rows)");
+  define("_embedding_bag_dense_grad(Tensor grad, SymInt num_rows, " + bags + ") -> Tensor");
+  define("_embedding_bag_weights_grad(Tensor grad, Tensor table, " + bags + ") -> Tensor");
+  define(
+      "embedding_bag_collection(Tensor[] tables, int[] feature_tables, Tensor[] ids, "
+      "Tensor?[] offsets, Tensor?[] weights, str[] modes, bool[] include_last_offset, "
+      "SymInt[] padding_idx, bool[] sparse_gradient) -> Tensor[]");
+
+  // compact.cpp
+  define("compact_embedding_bag(Tensor rows, Tensor coarse, Tensor fine, SymInt num_embeddings, " +
+         bags + ") -> Tensor");
+
+  // slices.cpp
+  define("gather(Tensor params, Tensor indices, bool sparse_gradient=False) -> Tensor");
+  define("densify(Tensor indices, Tensor values, SymInt num_rows) -> Tensor");
+  define(
+      "coalesce(Tensor indices, Tensor values, SymInt? num_rows=None) "
+      "-> (Tensor indices, Tensor values)");
+  define("_check_indices(Tensor indices, SymInt? num_rows) -> ()");
+
+  // optimizers.cpp
+  const std::string gradients =
+      "Tensor[] grads, Tensor?[] ids, Tensor?[] offsets, Tensor?[] weights, int[] layouts, "
+      "float[] settings, bool check_only) -> ()";
+  define("_ftrl_(Tensor(a!)[] params, Tensor(b!)[] accumulators, Tensor(c!)[] linears, " +
+         gradients);
+  define("_adagrad_(Tensor(a!)[] params, Tensor(b!)[] sums, " + gradients);
+
+  // ragged.cpp
+  define("ragged_reduce(Tensor values, Tensor row_splits, str reduction) -> Tensor");
+  define(
+      "ragged_expand(Tensor rows, Tensor row_splits, SymInt num_values, bool average=False) "
+      "-> Tensor");
+  define("_ragged_max_grad(Tensor grad, Tensor values, Tensor row_splits) -> Tensor");
+  define("ragged_softmax(Tensor values, Tensor row_splits) -> Tensor");
+  define("_ragged_softmax_grad(Tensor grad, Tensor output, Tensor row_splits) -> Tensor");
+  define(
+      "ragged_to_padded(Tensor values, Tensor row_splits, SymInt? length=None, "
+      "Tensor? padding_value=None) -> Tensor");
+  define("ragged_from_padded(Tensor padded, Tensor row_splits, SymInt? num_values=None) -> Tensor");
+  define("ragged_row_splits(Tensor value_rowids, SymInt? num_rows=None) -> Tensor");
+  define(
+      "ragged_take_rows(Tensor row_splits, SymInt num_values, Tensor index) "
+      "-> (Tensor row_splits, Tensor positions)");
+  define("_check_row_splits(Tensor row_splits, SymInt num_values) -> ()");
+  define("_common_row_splits(Tensor first, Tensor second) -> Tensor");
+
+  // variant.cpp
+  define(
+      "ragged_tensor_to_variant(Tensor flat_values, Tensor[] nested_row_splits) "
+      "-> (Tensor[] part_values, Tensor[] part_splits)");
+  define(
+      "ragged_tensor_from_variant(Tensor[] part_values, Tensor[] part_splits, bool stack=False) "
+      "-> (Tensor flat_values, Tensor[] nested_row_splits)");
+  define(
+      "ragged_tensor_to_variant_gradient(Tensor?[] encoded_ragged_grad, Tensor row_splits, "
+      "SymInt[] dense_values_shape, ScalarType dtype) -> Tensor");
+
+  // csr.cpp
+  const std::string csr =
+      "Tensor row_pointers, Tensor sorted_sample_ids, Tensor sorted_token_ids, "
+      "Tensor sorted_gains, ";
+  const std::string minibatches = "SymInt num_minibatches_per_physical_sparse_core, ";
+  const std::string ftrl =
+      minibatches +
+      "bool multiply_linear_by_learning_rate, float beta, float learning_rate_power, "
+      "float l1_regularization_strength, float l2_regularization_strength, str table_name='', "
+      "float? clip_weight_min=None, float? clip_weight_max=None, *, "
+      "SymInt num_sparsecores_per_device)";
+  define("sparse_dense_matmul_with_csr_input(" + csr + "Tensor embedding_table, " + minibatches +
+         "SymInt input_size, *, SymInt num_sparsecores_per_device) -> Tensor");
+  define("sparse_dense_matmul_grad_with_ftrl_and_csr_input(" + csr +
+         "Tensor activation_gradients, Tensor learning_rate, Tensor embedding_table, "
+         "Tensor accumulator, Tensor linear, " +
+         ftrl +
+         " -> (Tensor updated_embedding_table, Tensor updated_accumulator, Tensor updated_linear)");
+  define("sparse_dense_matmul_grad_with_ftrl_and_csr_input_(" + csr +
+         "Tensor activation_gradients, Tensor learning_rate, Tensor(a!) embedding_table, "
+         "Tensor(b!) accumulator, Tensor(c!) linear, " +
+         ftrl + " -> ()");
+  define("_csr_to_bags(" + csr + minibatches +
+         "SymInt input_size, SymInt table_rows, SymInt num_replicas, "
+         "SymInt num_sparsecores_per_device) -> (Tensor ids, Tensor offsets, Tensor weights)");
+
+  // convert_to_csr.cpp
+  define(
+      "convert_to_csr(Tensor[] ids, Tensor[] offsets, Tensor?[] weights, int[] feature_tables, "
+      "SymInt[] table_rows, str[] combiners, SymInt num_replicas, "
+      "SymInt num_sparsecores_per_device, int[] bucket_cuts) -> (Tensor row_pointers, "
+      "Tensor sorted_sample_ids, Tensor sorted_token_ids, Tensor sorted_gains)");
+
+  // sharding.cpp
+  define(
+      "_route_ids(SymInt[] table_rows, int[] feature_tables, Tensor[] ids, Tensor?[] offsets, "
+      "Tensor?[] weights, bool[] include_last_offset, SymInt[] padding_idx, SymInt num_shards) "
+      "-> (Tensor keys, Tensor[] positions)");
+  define("_normal_rows_(Tensor(a!) shard, int seed, SymInt first_row, SymInt row_step) -> ()");
+}

@@ -1,0 +1,58 @@
+"""Sparse embedding training for PyTorch, with TensorFlow's numbers."""
+
+from ._library import library_path  # isort: skip  (checks torch's version before anything uses it)
+
+from . import distributed, nn, optim, sparsecore
+from ._indexed_slices import IndexedSlices, gather
+from ._ops.csr import (
+    sparse_dense_matmul_grad_with_ftrl_and_csr_input,
+    sparse_dense_matmul_grad_with_ftrl_and_csr_input_,
+    sparse_dense_matmul_with_csr_input,
+)
+from ._ops.segment import (
+    sparse_segment_mean,
+    sparse_segment_mean_grad,
+    sparse_segment_mean_grad_v2,
+    sparse_segment_sqrt_n,
+    sparse_segment_sqrt_n_grad,
+    sparse_segment_sqrt_n_grad_v2,
+    sparse_segment_sum,
+    sparse_segment_sum_grad,
+    sparse_segment_sum_grad_v2,
+)
+from ._ragged.tensor import RaggedTensor
+from ._ragged.variant import (
+    map_rows,
+    ragged_tensor_from_variant,
+    ragged_tensor_to_variant,
+    ragged_tensor_to_variant_gradient,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "IndexedSlices",
+    "RaggedTensor",
+    "distributed",
+    "gather",
+    "library_path",
+    "map_rows",
+    "nn",
+    "optim",
+    "ragged_tensor_from_variant",
+    "ragged_tensor_to_variant",
+    "ragged_tensor_to_variant_gradient",
+    "sparse_dense_matmul_grad_with_ftrl_and_csr_input",
+    "sparse_dense_matmul_grad_with_ftrl_and_csr_input_",
+    "sparse_dense_matmul_with_csr_input",
+    "sparse_segment_mean",
+    "sparse_segment_mean_grad",
+    "sparse_segment_mean_grad_v2",
+    "sparse_segment_sqrt_n",
+    "sparse_segment_sqrt_n_grad",
+    "sparse_segment_sqrt_n_grad_v2",
+    "sparse_segment_sum",
+    "sparse_segment_sum_grad",
+    "sparse_segment_sum_grad_v2",
+    "sparsecore",
+]

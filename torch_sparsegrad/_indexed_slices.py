@@ -1,0 +1,241 @@
+"""Row-sparse tensors, and the lookup whose gradient is one."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ._ops.deferred import DeferredGradient
+from ._ops.table_gradient import announce_lookup
+from ._ops.terms import term_of
+from ._ragged.tensor import MaybeRagged, RaggedTensor
+from ._torch_internals import make_coo, pytree
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+def gather(params: Tensor, indices: MaybeRagged) -> MaybeRagged:
+    """``params[indices]``, for a tensor of ids or a RaggedTensor of them. None may be negative.
+
+    A leaf ``params`` gets a sparse COO gradient of distinct, ascending rows.
+
+    >>> ids = tsg.RaggedTensor.from_list([[1, 1], [], [2]])
+    >>> tsg.gather(torch.tensor([10, 20, 30]), ids).to_list()
+    [[20, 20], [], [30]]
+    """
+    if not torch.jit.is_scripting():
+        if isinstance(indices, RaggedTensor):
+            return indices.with_flat_values(gather(params, indices.flat_values))
+        announce_lookup(params, True)
+    return torch.ops.torch_sparsegrad.gather(params, indices, True)
+
+
+class _PythonOnly:
+    """The methods that TorchScript cannot compile. It skips those of a base class."""
+
+    indices: Tensor
+    values: Tensor
+
+    if TYPE_CHECKING:
+        dense_shape: Any
+
+        def __init__(
+            self, indices: Tensor, values: Tensor, shape: Any, validate: bool = True
+        ) -> None: ...
+        def _known_shape(self) -> list[int]: ...
+
+    @classmethod
+    def from_sparse(cls, coo: Tensor) -> "Self":
+        """From a COO tensor that is sparse in its rows alone. It shares the memory."""
+        if not coo.is_sparse:
+            raise TypeError(f"coo has the layout {coo.layout}, but must be sparse COO")
+        if coo.requires_grad and coo.sparse_dim() == 1:  # only this way is differentiable
+            coo = coo.coalesce()
+            return cls(coo.indices()[0], coo.values(), coo.shape)
+        values, ids, *_ = term_of(coo)
+        assert ids is not None
+        return cls(ids, values, coo.shape)
+
+    @classmethod
+    def from_dense(cls, tensor: Tensor) -> "Self":
+        """The rows of ``tensor`` that are not all zero."""
+        if tensor.dim() == 0:
+            raise ValueError("tensor is a scalar, but must have rows")
+        rows = (tensor[..., None] != 0).flatten(1).any(1).nonzero()[:, 0]
+        return cls(rows, torch.ops.torch_sparsegrad.gather(tensor, rows), tensor.shape, False)
+
+    @classmethod
+    def from_grad(cls, parameter: Tensor) -> "Self":
+        """From ``parameter.grad``, whether that is sparse, deferred or dense."""
+        gradient = parameter.grad
+        if gradient is None:
+            raise ValueError("parameter.grad is None; run backward() first")
+        if isinstance(gradient, DeferredGradient):
+            gradient = gradient.to_sparse()
+        return cls.from_sparse(gradient) if gradient.is_sparse else cls.from_dense(gradient)
+
+    def to_sparse(self) -> Tensor:
+        """A sparse COO tensor, fit for ``parameter.grad``. Repeated rows stay apart."""
+        shape = self._known_shape()
+        ids, values = self._flat()
+        torch.ops.torch_sparsegrad._check_indices(ids, shape[0])  # torch's kernels would not
+        return make_coo(ids.long()[None], values, shape, coalesced=False)
+
+    def to(self, *args: Any, **kwargs: Any) -> "Self":
+        """As ``Tensor.to``. The indices follow the device and keep their type."""
+        values = self.values.to(*args, **kwargs)
+        return type(self)(self.indices.to(values.device), values, self.dense_shape, False)
+
+    def _flat(self) -> tuple[Tensor, Tensor]:
+        row_shape = self.values.shape[self.indices.dim() :]
+        return self.indices.reshape(-1), self.values.reshape(self.indices.numel(), *row_shape)
+
+    def _with_values(self, values: Tensor) -> "Self":
+        return type(self)(self.indices, values, self.dense_shape, False)
+
+    def __add__(self, other: Any) -> "Self":
+        if not isinstance(other, _PythonOnly):
+            return self if isinstance(other, int) and other == 0 else NotImplemented  # for sum()
+        (ids, values), (other_ids, other_values) = self._flat(), other._flat()
+        shapes = [shape for shape in (self.dense_shape, other.dense_shape) if shape is not None]
+        if values.shape[1:] != other_values.shape[1:] or (shapes and shapes[0] != shapes[-1]):
+            raise ValueError(
+                f"cannot add slices of dense_shape {self.dense_shape} with rows of "
+                f"{list(values.shape[1:])} to slices of dense_shape {other.dense_shape} with rows "
+                f"of {list(other_values.shape[1:])}"
+            )
+        ids, values = torch.cat([ids, other_ids]), torch.cat([values, other_values])
+        return type(self)(ids, values, shapes[0] if shapes else None, len(shapes) == 1)
+
+    def __neg__(self) -> "Self":
+        return self._with_values(-self.values)
+
+    def __sub__(self, other: "Self") -> "Self":
+        return self + -other
+
+    def __mul__(self, scalar: float | Tensor) -> "Self":
+        return self._with_values(self.values * _as_scalar(scalar))
+
+    def __truediv__(self, scalar: float | Tensor) -> "Self":
+        return self._with_values(self.values / _as_scalar(scalar))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __repr__(self) -> str:
+        return (
+            f"IndexedSlices(indices={self.indices}, values={self.values}, "
+            f"dense_shape={self.dense_shape})"
+        )
+
+
+def _as_scalar(scalar: Any) -> Any:
+    if isinstance(scalar, (int, float)) or (isinstance(scalar, Tensor) and scalar.dim() == 0):
+        return scalar
+    found = f"shape {list(scalar.shape)}" if isinstance(scalar, Tensor) else type(scalar).__name__
+    raise TypeError(f"IndexedSlices scale by a scalar alone, but got {found}")
+
+
+class IndexedSlices(_PythonOnly):
+    """Some rows of a larger tensor: ``values[j]`` is added to row ``indices[j]``.
+
+    ``values`` has the shape of ``indices``, then that of a row. Indices may repeat, in any order.
+    Sums, negation and scaling by a scalar stay sparse.
+
+    >>> s = tsg.IndexedSlices(torch.tensor([2, 0, 2]), torch.tensor([1.0, 2.0, 3.0]), (4,))
+    >>> s.coalesce().indices.tolist(), s.to_dense().tolist()
+    ([0, 2], [2.0, 0.0, 4.0, 0.0])
+    """
+
+    __jit_unused_properties__ = ("shape",)
+
+    def __init__(
+        self,
+        indices: Tensor,
+        values: Tensor,
+        dense_shape: list[int] | None = None,
+        validate: bool = True,
+    ) -> None:
+        if not torch.jit.is_scripting():
+            dense_shape = _as_shape(dense_shape)
+        if validate:
+            _check_slices(indices, values, dense_shape)
+        self.indices = indices
+        self.values = values
+        self.dense_shape = dense_shape
+
+    @property
+    def shape(self) -> torch.Size | None:
+        """The dense shape, if it is known."""
+        return self.dense_shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the values."""
+        return self.values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the values and the indices."""
+        return self.values.device
+
+    def to_dense(self) -> Tensor:
+        """Adds the rows into zeros of ``dense_shape``."""
+        return torch.ops.torch_sparsegrad.densify(self.indices, self.values, self._known_shape()[0])
+
+    def coalesce(self) -> "IndexedSlices":
+        """The same tensor with distinct, ascending indices."""
+        shape = self.dense_shape
+        rows = None if shape is None else shape[0]
+        indices, values = torch.ops.torch_sparsegrad.coalesce(self.indices, self.values, rows)
+        return IndexedSlices(indices, values, shape, False)
+
+    def _known_shape(self) -> list[int]:
+        shape = self.dense_shape
+        if shape is None:
+            raise ValueError("dense_shape is None, but this needs the number of rows")
+        return shape
+
+
+def _as_shape(shape: Any) -> Any:
+    if shape is None:
+        return None
+    return torch.Size(shape.tolist() if hasattr(shape, "tolist") else shape)
+
+
+def _check_slices(indices: Tensor, values: Tensor, dense_shape: list[int] | None) -> None:
+    if not isinstance(indices, Tensor) or not isinstance(values, Tensor):
+        raise TypeError("indices and values must be tensors")
+    if list(values.shape[: indices.dim()]) != list(indices.shape):
+        raise ValueError(
+            f"values has shape {list(values.shape)}, but must start with that of indices, "
+            f"{list(indices.shape)}"
+        )
+    if indices.device != values.device:
+        raise ValueError(f"indices is on {indices.device}, but values is on {values.device}")
+    rows: int | None = None
+    if dense_shape is not None:
+        row_shape = list(values.shape[indices.dim() :])
+        if len(dense_shape) == 0 or list(dense_shape[1:]) != row_shape:
+            raise ValueError(
+                f"dense_shape is {list(dense_shape)}, but the rows have shape {row_shape}"
+            )
+        rows = dense_shape[0]
+    torch.ops.torch_sparsegrad._check_indices(indices, rows)
+
+
+def _context(slices: IndexedSlices) -> list[int] | None:
+    return None if slices.dense_shape is None else list(slices.dense_shape)
+
+
+pytree.register_pytree_node(
+    IndexedSlices,
+    lambda slices: ([slices.indices, slices.values], _context(slices)),
+    lambda children, shape: IndexedSlices(*children, shape, False),  # type: ignore[call-arg]
+    serialized_type_name="torch_sparsegrad.IndexedSlices",
+    flatten_with_keys_fn=lambda slices: (
+        [(pytree.GetAttrKey(name), getattr(slices, name)) for name in ("indices", "values")],
+        _context(slices),
+    ),
+)

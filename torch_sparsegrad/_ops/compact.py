@@ -1,0 +1,16 @@
+"""The lookup in a compacted table."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .lookup import lookup_shape
+from .registration import fake, no_gradient
+
+
+@fake("compact_embedding_bag")
+def _(rows: Tensor, coarse: Tensor, fine: Tensor, num_embeddings: int, *bags: Any) -> Tensor:
+    return lookup_shape(rows, *bags)
+
+
+no_gradient("compact_embedding_bag")

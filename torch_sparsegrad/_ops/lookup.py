@@ -1,0 +1,195 @@
+"""The pooled lookup, of one table or many."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._library import ops
+from .._memory import sum_dtype
+from .._torch_internals import below_autograd, direct_apply
+from .registration import differentiable_form, fake, no_gradient, unknown_size
+from .table_gradient import form_of, table_gradient
+from .terms import MODES, NO_PADDING, Layout, Term
+
+_embedding_bag = ops.embedding_bag.default
+_collection = ops.embedding_bag_collection.default
+
+
+def count_bags(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> int:
+    return ids.shape[0] if offsets is None else offsets.shape[0] - int(include_last_offset)
+
+
+@fake("embedding_bag")
+def lookup_shape(
+    table: Tensor,
+    ids: Tensor,
+    offsets: Tensor | None = None,
+    weights: Tensor | None = None,
+    mode: str = "mean",
+    include_last_offset: bool = False,
+    *rest: Any,
+) -> Tensor:
+    return table.new_empty(count_bags(ids, offsets, include_last_offset), table.shape[1])
+
+
+@fake("embedding_bag_collection")
+def _(
+    tables: Any,
+    feature_tables: Any,
+    ids: Any,
+    offsets: Any,
+    weights: Any,
+    modes: Any,
+    closed: Any,
+    *rest: Any,
+) -> list[Tensor]:
+    return [
+        lookup_shape(tables[table], ids[i], offsets[i], None, "", closed[i])
+        for i, table in enumerate(feature_tables)
+    ]
+
+
+@fake("embedding_bag_grad")
+def _(grad: Tensor, num_rows: int, ids: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    keep_precision = len(rest) == 6 and rest[5]
+    rows = unknown_size(on_meta=0)
+    values = grad.new_empty(
+        rows, grad.shape[1], dtype=sum_dtype(grad.dtype) if keep_precision else None
+    )
+    return values, ids.new_empty(rows, dtype=torch.int64)
+
+
+@fake("_embedding_bag_dense_grad")
+def _(grad: Tensor, num_rows: int, *rest: Any) -> Tensor:
+    return grad.new_empty(num_rows, grad.shape[1])
+
+
+@fake("_embedding_bag_weights_grad")
+def _(grad: Tensor, table: Tensor, ids: Tensor, *rest: Any) -> Tensor:
+    return ids.new_empty(ids.shape, dtype=sum_dtype(table.dtype))
+
+
+no_gradient("embedding_bag_grad", "_embedding_bag_dense_grad", "_embedding_bag_weights_grad")
+
+
+def layout_of(mode: str, include_last_offset: bool, padding_idx: int | None) -> Layout:
+    padding = NO_PADDING if padding_idx is None else padding_idx
+    return MODES.index(mode), int(include_last_offset), padding
+
+
+def weights_gradient(term: Term, table: Tensor) -> Tensor:
+    return ops._embedding_bag_weights_grad.default(term.grad, table, *term.bag_arguments())
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, weights: Tensor | None, rest: Any) -> Tensor:
+        ids, offsets, mode, closed, padding_idx, sparse, fused = rest
+        with below_autograd():
+            out = _embedding_bag(table, ids, offsets, weights, mode, closed, padding_idx)
+        ctx.form = form_of(table, sparse, fused)
+        ctx.layout = layout_of(mode, closed, padding_idx)
+        # A table that is not saved may be updated before this backward runs.
+        weighted = weights is not None and weights.requires_grad
+        ctx.save_for_backward(ids, offsets, weights, table if weighted else None)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        ids, offsets, weights, table = ctx.saved_tensors
+        term = Term(grad, ids, offsets, weights, ctx.layout)
+        return (
+            table_gradient(ctx.form, [term]) if ctx.needs_input_grad[0] else None,
+            None if table is None else weights_gradient(term, table),
+            None,
+        )
+
+
+_apply_lookup = direct_apply(_Lookup)
+
+
+@differentiable_form("embedding_bag")
+def embedding_bag(
+    table: Tensor,
+    ids: Tensor,
+    offsets: Tensor | None = None,
+    weights: Tensor | None = None,
+    mode: str = "mean",
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    sparse: bool = False,
+    fused: bool = False,
+) -> Tensor:
+    """The op, for modules in eager mode: it skips a round trip to the dispatcher, and can fuse."""
+    if torch.is_grad_enabled():
+        rest = (ids, offsets, mode, include_last_offset, padding_idx, sparse, fused)
+        return _apply_lookup(table, weights, rest)
+    with below_autograd():
+        return _embedding_bag(table, ids, offsets, weights, mode, include_last_offset, padding_idx)
+
+
+class _CollectionLookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rest: Any, *tables_and_weights: Any) -> tuple[Tensor, ...]:
+        feature_tables, ids, offsets, modes, closed, padding, sparse, fused = rest
+        tables, weights = tables_and_weights[: len(modes)], tables_and_weights[len(modes) :]
+        with below_autograd():
+            outputs = _collection(
+                tables, feature_tables, ids, offsets, weights, modes, closed, padding, sparse
+            )
+        ctx.forms = list(map(form_of, tables, sparse, fused))
+        ctx.features = []
+        saved: list[Tensor | None] = []
+        constants = []
+        for i, t in enumerate(feature_tables):
+            ctx.features.append((t, layout_of(modes[t], closed[i], padding[t])))
+            weighted = weights[i] is not None and weights[i].requires_grad
+            saved += (ids[i], offsets[i], weights[i], tables[t] if weighted else None)
+            if not (weighted or tables[t].requires_grad):
+                constants.append(outputs[i])
+        ctx.mark_non_differentiable(*constants)
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)  # zeros would count as an update of the rows
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        saved = ctx.saved_tensors
+        terms: list[list[Term]] = [[] for _ in ctx.forms]
+        weight_grads: list[Tensor | None] = [None] * len(grads)
+        for i, (t, layout) in enumerate(ctx.features):
+            if (grad := grads[i]) is not None:
+                ids, offsets, weights, table = saved[4 * i : 4 * i + 4]
+                terms[t].append(Term(grad, ids, offsets, weights, layout))
+                if table is not None:
+                    weight_grads[i] = weights_gradient(terms[t][-1], table)
+        table_grads = [
+            table_gradient(form, its_terms) if its_terms and needed else None
+            for form, its_terms, needed in zip(
+                ctx.forms, terms, ctx.needs_input_grad[1:], strict=False
+            )
+        ]
+        return None, *table_grads, *weight_grads
+
+
+@differentiable_form("embedding_bag_collection")
+def embedding_bag_collection(
+    tables: Sequence[Tensor],
+    feature_tables: Sequence[int],
+    ids: Sequence[Tensor],
+    offsets: Sequence[Tensor | None],
+    weights: Sequence[Tensor | None],
+    modes: Sequence[str],
+    include_last_offset: Sequence[bool],
+    padding_idx: Sequence[int],
+    sparse: Sequence[bool],
+    fused: Sequence[bool] = (),
+) -> list[Tensor]:
+    """As `embedding_bag` is, for many tables."""
+    if len(modes) != len(tables):
+        raise ValueError(f"modes has {len(modes)} entries, but must have {len(tables)}")
+    fused = fused or [False] * len(tables)
+    rest = (feature_tables, ids, offsets, modes, include_last_offset, padding_idx, sparse, fused)
+    return list(_CollectionLookup.apply(rest, *tables, *weights))

@@ -1,0 +1,59 @@
+"""gather, densify and coalesce."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._library import ops
+from .registration import fake, gradient, unknown_size
+from .table_gradient import form_of, table_gradient
+from .terms import Term
+
+
+@fake("_check_indices")
+def _(indices: Tensor, num_rows: int | None) -> None:
+    return None
+
+
+@fake("gather")
+def _(params: Tensor, indices: Tensor, sparse_gradient: bool = False) -> Tensor:
+    return params.new_empty((*indices.shape, *params.shape[1:]))
+
+
+@fake("densify")
+def _(indices: Tensor, values: Tensor, num_rows: int) -> Tensor:
+    return values.new_empty(num_rows, *values.shape[indices.dim() :])
+
+
+@fake("coalesce")
+def _(indices: Tensor, values: Tensor, num_rows: int | None = None) -> tuple[Tensor, Tensor]:
+    rows = unknown_size(on_meta=0)
+    return indices.new_empty(rows), values.new_empty(rows, *values.shape[indices.dim() :])
+
+
+def _save_gather(ctx: Any, output: Tensor, params: Tensor, indices: Tensor, sparse: bool) -> None:
+    ctx.form = form_of(params, sparse)
+    ctx.save_for_backward(indices)
+
+
+@gradient("gather", _save_gather)
+def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
+    (indices,) = ctx.saved_tensors
+    shape = ctx.form.shape
+    if not ctx.form.sparse:
+        return (ops.densify(indices, grad, shape[0]),)
+    term = Term(grad.reshape(indices.numel(), *shape[1:]), indices.reshape(-1))
+    return (table_gradient(ctx.form, [term]),)
+
+
+@gradient("densify", lambda ctx, output, indices, *rest: ctx.save_for_backward(indices))
+def _(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+    return None, ops.gather(grad, *ctx.saved_tensors)
+
+
+@gradient("coalesce", lambda ctx, output, indices, *rest: ctx.save_for_backward(output[0], indices))
+def _(ctx: Any, unused: Tensor, grad: Tensor) -> tuple[None, Tensor]:
+    distinct, indices = ctx.saved_tensors
+    positions = torch.searchsorted(distinct, indices.reshape(-1).contiguous())
+    return None, ops.gather(grad, positions.view(indices.shape))

@@ -1,0 +1,96 @@
+"""A table's gradient as a list of terms, and their sum."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._library import ops
+from .._memory import sum_dtype
+from .._torch_internals import coo_parts, make_coo
+
+MODES = ("sum", "mean", "sqrt_n")
+NO_PADDING = -1
+
+# The index of the mode in MODES, include_last_offset and padding_idx.
+Layout = tuple[int, int, int]
+PLAIN: Layout = (0, 0, NO_PADDING)
+
+
+class Term(NamedTuple):
+    """Dense (no ids), rows (a vector of ids alone), or the gradient of pooled bags."""
+
+    grad: Tensor
+    ids: Tensor | None = None
+    offsets: Tensor | None = None
+    weights: Tensor | None = None
+    layout: Layout = PLAIN
+
+    def bag_arguments(self) -> tuple[object, ...]:
+        assert self.ids is not None
+        mode, closed, padding = self.layout
+        ids = self.ids[:, None] if self.offsets is None and self.ids.dim() == 1 else self.ids
+        padding_idx = None if padding == NO_PADDING else padding
+        return ids, self.offsets, self.weights, MODES[mode], bool(closed), padding_idx
+
+    def flat_grad(self) -> Tensor:
+        return self.grad.flatten(1) if self.grad.dim() > 1 else self.grad[:, None]
+
+
+def term_of(gradient: Tensor) -> Term:
+    """The term of a dense or sparse COO gradient."""
+    if gradient.layout == torch.strided:
+        return Term(gradient)
+    if not gradient.is_sparse or gradient.sparse_dim() != 1:
+        if gradient.is_sparse and coo_parts(gradient)[1].shape[0] == 0:  # as zero_() leaves one
+            values = coo_parts(gradient)[1].new_empty(0, *gradient.shape[1:])
+            return Term(values, values.new_empty(0, dtype=torch.int64))
+        found = f"sparse_dim {gradient.sparse_dim()}" if gradient.is_sparse else gradient.layout
+        raise ValueError(
+            f"a sparse gradient must be COO and sparse in its rows alone, but has {found}; "
+            "to_sparse(1) makes one"
+        )
+    indices, values = coo_parts(gradient)
+    return Term(values, indices[0])
+
+
+def sum_to_rows(terms: Sequence[Term], shape: Sequence[int], keep_precision: bool) -> Term:
+    """Distinct, ascending rows. No term is dense, and there is one at least."""
+    summed = []
+    for term in terms:
+        values, rows = ops.embedding_bag_grad.default(
+            term.flat_grad(), shape[0], *term.bag_arguments(), keep_precision or len(terms) > 1
+        )
+        summed.append((rows, values if len(shape) == 2 else values.view(rows.shape[0], *shape[1:])))
+    rows, values = summed[0]
+    if len(summed) > 1:
+        all_rows, all_values = zip(*summed, strict=True)
+        rows, values = ops.coalesce.default(torch.cat(all_rows), torch.cat(all_values), shape[0])
+    return Term(values, rows)
+
+
+def sum_to_dense(terms: Sequence[Term], shape: Sequence[int]) -> Tensor:
+    """A new tensor. There is one term at least."""
+    total: Tensor | None = None
+    for term in terms:
+        if term.ids is None:
+            dense = term.grad.clone() if total is None else term.grad
+        else:
+            dense = ops._embedding_bag_dense_grad.default(
+                term.flat_grad(), shape[0], *term.bag_arguments()
+            ).view(shape)
+        total = dense if total is None else total + dense
+    assert total is not None
+    return total
+
+
+def sum_to_coo(terms: Sequence[Term], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    values, rows, *_ = sum_to_rows(terms, shape, keep_precision=False)
+    assert rows is not None
+    return make_coo(rows[None], values.to(dtype), shape, coalesced=True)
+
+
+def no_rows(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Term:
+    values = torch.empty(0, *shape[1:], dtype=sum_dtype(dtype), device=device)
+    return Term(values, torch.empty(0, dtype=torch.int64, device=device))

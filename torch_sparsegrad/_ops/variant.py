@@ -1,0 +1,78 @@
+"""Variant encoding and decoding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._library import ops
+from .registration import fake, gradient, unknown_size
+
+
+@fake("ragged_tensor_to_variant")
+def _(values: Tensor, splits: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    if not splits:
+        return [values.new_empty(values.shape[1:]) for _ in range(values.shape[0])], []
+    parts = range(splits[0].shape[0] - 1)
+    return (
+        [values.new_empty(unknown_size(on_meta=0), *values.shape[1:]) for _ in parts],
+        [level.new_empty(unknown_size(1, at_least=1)) for _ in parts for level in splits[1:]],
+    )
+
+
+@fake("ragged_tensor_from_variant")
+def _(
+    parts: list[Tensor], splits: list[Tensor], stack: bool = False
+) -> tuple[Tensor, list[Tensor]]:
+    first = parts[0]
+    if stack:
+        return first.new_empty(len(parts), *first.shape), []
+    rank = len(splits) // len(parts)
+    rows = [sum(each.shape[0] - 1 for each in splits[level::rank]) for level in range(rank)]
+    dtype = splits[0].dtype if splits else torch.int64
+    return (
+        first.new_empty(sum(part.shape[0] for part in parts), *first.shape[1:]),
+        [first.new_empty(count + 1, dtype=dtype) for count in (len(parts), *rows)],
+    )
+
+
+@fake("ragged_tensor_to_variant_gradient")
+def _(grads: Any, row_splits: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return row_splits.new_empty(shape, dtype=dtype)
+
+
+def _value_offsets(splits: list[Tensor], values: Tensor) -> Tensor:
+    """Where each outermost row starts among the flat values."""
+    if not splits:
+        return torch.arange(values.shape[0] + 1, device=values.device)
+    offsets = splits[0]
+    for level in splits[1:]:
+        offsets = ops.gather(level, offsets)
+    return offsets
+
+
+def _save_encoding(ctx: Any, output: Any, values: Tensor, splits: list[Tensor]) -> None:
+    ctx.shape, ctx.dtype, ctx.rank = values.shape, values.dtype, len(splits)
+    ctx.save_for_backward(_value_offsets(splits, values))
+    ctx.set_materialize_grads(False)
+
+
+@gradient("ragged_tensor_to_variant", _save_encoding)
+def _(ctx: Any, grads: list[Tensor | None], unused: Any) -> tuple[Tensor, list[None]]:
+    (offsets,) = ctx.saved_tensors
+    return ops.ragged_tensor_to_variant_gradient(grads, offsets, ctx.shape, ctx.dtype), [
+        None
+    ] * ctx.rank
+
+
+def _save_decoding(
+    ctx: Any, output: Any, parts: list[Tensor], splits: list[Tensor], stack: bool
+) -> None:
+    ctx.lengths = None if stack else [part.shape[0] for part in parts]
+    ctx.num_splits = len(splits)
+
+
+@gradient("ragged_tensor_from_variant", _save_decoding)
+def _(ctx: Any, grad: Tensor, unused: Any) -> tuple[list[Tensor], list[None]]:
+    grads = grad.unbind() if ctx.lengths is None else grad.split(ctx.lengths)
+    return list(grads), [None] * ctx.num_splits

@@ -1,0 +1,1 @@
+"""Ragged tensors. Below the class, one is its flat values and a list of row splits."""

@@ -1,0 +1,43 @@
+"""Reductions across rows: along a dimension that has ragged ones inside it.
+
+The rows are laid over each other, so that values at the same position within them meet.
+"""
+
+import torch
+from torch import Tensor
+
+from .._library import ops
+from .layout import Parts, rows_below, splits_from_lengths
+
+
+def _overlay(values: Tensor, splits: list[Tensor], dim: int) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """An order of the values that makes runs of those that meet, the runs' splits, and the
+    splits of the result."""
+    if dim == 0:
+        outer = torch.arange(2, device=values.device) * (splits[0].shape[0] - 1)
+        order, runs, result = _overlay(values, [outer, *splits], 1)
+        return order, runs, result[1:]
+    groups = splits[dim - 1].shape[0] - 1
+    targets = torch.arange(groups, device=values.device)
+    targets = ops.ragged_expand(targets, splits[dim - 1], rows_below(values, splits, dim - 1))
+    result = splits[: dim - 1]
+    for level in range(dim, len(splits)):
+        lengths = splits[level].diff().long()
+        longest = lengths.new_zeros(groups).scatter_reduce_(0, targets, lengths, "amax")
+        result.append(splits_from_lengths(longest))
+        below = rows_below(values, splits, level)
+        shift = ops.ragged_expand(result[-1][targets] - splits[level][:-1], splits[level], below)
+        targets = torch.arange(below, device=values.device) + shift
+        groups = int(result[-1][-1])
+    targets, order = targets.sort(stable=True)
+    return order, ops.ragged_row_splits(targets, groups), result
+
+
+def reduce_across(values: Tensor, splits: list[Tensor], dim: int, reduction: str) -> Parts:
+    order, runs, result = _overlay(values, splits, dim)
+    return ops.ragged_reduce(ops.gather(values, order), runs, reduction), result
+
+
+def softmax_across(values: Tensor, splits: list[Tensor], dim: int) -> Tensor:
+    order, runs, _ = _overlay(values, splits, dim)
+    return ops.densify(order, ops.ragged_softmax(ops.gather(values, order), runs), values.shape[0])

@@ -1,0 +1,208 @@
+"""RaggedTensor. What this class itself defines also compiles under TorchScript."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .. import _ops  # noqa: F401  (registers the gradients)
+from .._torch_internals import pytree
+from .across import reduce_across, softmax_across
+from .layout import check_levels, pad, splits_from_lengths
+from .python_only import PythonOnly, parts_of
+
+if TYPE_CHECKING:
+    MaybeRagged = Any
+else:
+    MaybeRagged = Tensor  # TorchScript gets the plain case alone
+
+
+class RaggedTensor(PythonOnly):
+    """A tensor whose rows differ in length, at any number of levels.
+
+    It holds ``flat_values`` and ``nested_row_splits``, outermost first. Row ``i`` of a level is
+    items ``splits[i]:splits[i + 1]`` of the level below. Everything is differentiable in the
+    values. It takes ``len``, iteration, indexing by an int, a slice or a tensor, slices within rows
+    (``rt[:, -5:]``), and arithmetic with scalars, tensors and ragged tensors.
+
+    >>> rt = tsg.RaggedTensor.from_list([[1.0, 2.0], [], [3.0]])
+    >>> rt.mean(1).tolist()
+    [1.5, 0.0, 3.0]
+    >>> (rt * 2)[:, -1:].to_list()
+    [[4.0], [], [6.0]]
+    """
+
+    __jit_unused_properties__ = ("values", "shape")
+
+    def __init__(
+        self, flat_values: Tensor, nested_row_splits: list[Tensor], validate: bool = True
+    ) -> None:
+        if validate:
+            if not torch.jit.is_scripting():
+                _require_tensors(flat_values, nested_row_splits)
+            check_levels(flat_values, nested_row_splits)
+        self.flat_values = flat_values
+        self.nested_row_splits = nested_row_splits
+
+    @staticmethod
+    def from_nested_row_splits(flat_values: Tensor, splits: list[Tensor]) -> "RaggedTensor":
+        """From the values and each level's splits, outermost first."""
+        if not torch.jit.is_scripting():
+            splits = [_as_index(level, flat_values) for level in splits]
+        return RaggedTensor(flat_values, splits, True)
+
+    @staticmethod
+    def from_row_splits(values: MaybeRagged, row_splits: Tensor) -> "RaggedTensor":
+        """Row ``i`` is ``values[row_splits[i]:row_splits[i + 1]]``. ``values`` may be ragged."""
+        if not torch.jit.is_scripting():
+            flat_values, inner = parts_of(values)
+            return RaggedTensor(flat_values, [_as_index(row_splits, values), *inner], True)
+        return RaggedTensor(values, [row_splits], True)
+
+    @staticmethod
+    def from_row_lengths(values: MaybeRagged, row_lengths: Tensor) -> "RaggedTensor":
+        """Row ``i`` is the next ``row_lengths[i]`` values."""
+        if not torch.jit.is_scripting():
+            row_lengths = _as_index(row_lengths, values)
+        return RaggedTensor.from_row_splits(values, splits_from_lengths(row_lengths))
+
+    @staticmethod
+    def from_value_rowids(
+        values: MaybeRagged, value_rowids: Tensor, nrows: int | None = None
+    ) -> "RaggedTensor":
+        """Value ``j`` is in row ``value_rowids[j]``. The ids are sorted."""
+        if not torch.jit.is_scripting():
+            value_rowids = _as_index(value_rowids, values)
+        splits = torch.ops.torch_sparsegrad.ragged_row_splits(value_rowids, nrows)
+        return RaggedTensor.from_row_splits(values, splits)
+
+    @property
+    def values(self) -> Any:
+        """The level below: a Tensor at ragged rank 1, and otherwise a RaggedTensor."""
+        return self._wrap(self.flat_values, self.nested_row_splits[1:])
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """The sizes, with ``None`` for each ragged dimension."""
+        rows = self.row_splits.shape[0] - 1
+        return (rows, *[None] * self.ragged_rank, *self.flat_values.shape[1:])
+
+    @property
+    def row_splits(self) -> Tensor:
+        """The outermost splits."""
+        return self.nested_row_splits[0]
+
+    @property
+    def ragged_rank(self) -> int:
+        """The number of ragged dimensions."""
+        return len(self.nested_row_splits)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the values."""
+        return self.flat_values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the values and the splits."""
+        return self.flat_values.device
+
+    def __len__(self) -> int:
+        return self.nested_row_splits[0].shape[0] - 1
+
+    def row_lengths(self) -> Tensor:
+        """The length of each outermost row."""
+        return self.nested_row_splits[0].diff()
+
+    def with_flat_values(self, values: Tensor) -> "RaggedTensor":
+        """The same rows over other values, whose dense dimensions may differ."""
+        if values.dim() == 0 or values.shape[0] != self.flat_values.shape[0]:
+            raise ValueError(
+                f"values has shape {list(values.shape)}, but must have "
+                f"{self.flat_values.shape[0]} rows"
+            )
+        return RaggedTensor(values, self.nested_row_splits, False)
+
+    def to_padded(self, padding_value: float = 0.0, length: int | None = None) -> Tensor:
+        """A dense tensor, each level as long as its longest row. ``length`` fixes dimension 1."""
+        padding = torch.full([], padding_value, dtype=self.dtype, device=self.device)
+        return pad(self.flat_values, self.nested_row_splits, padding, length)
+
+    def sum(self, dim: int) -> MaybeRagged:
+        """Sums along ``dim``. The result is a Tensor if no ragged dimension is left."""
+        return self._reduce(dim, "sum")
+
+    def mean(self, dim: int) -> MaybeRagged:
+        """The mean of the values that are present. An empty row gives 0."""
+        return self._reduce(dim, "mean")
+
+    def max(self, dim: int) -> MaybeRagged:
+        """The maxima, without their positions. An empty row gives 0; ties share the gradient."""
+        return self._reduce(dim, "max")
+
+    def softmax(self, dim: int) -> "RaggedTensor":
+        """The softmax of the values that are present along ``dim``."""
+        dim = self._axis(dim)
+        values, splits = self.flat_values, self.nested_row_splits
+        if dim > len(splits):
+            values = values.softmax(dim - len(splits))
+        elif dim == len(splits):
+            values = torch.ops.torch_sparsegrad.ragged_softmax(values, splits[-1])
+        elif torch.jit.is_scripting():
+            raise ValueError(f"dim is {dim}, but TorchScript has no softmax across ragged rows")
+        else:
+            values = softmax_across(values, splits, dim)
+        return RaggedTensor(values, splits, False)
+
+    def _axis(self, dim: int) -> int:
+        dims = self.flat_values.dim() + len(self.nested_row_splits)
+        if dim < -dims or dim >= dims:
+            raise IndexError(f"dim is {dim}, but the ragged tensor has {dims} dimensions")
+        return dim % dims
+
+    def _reduce(self, dim: int, reduction: str) -> MaybeRagged:
+        dim = self._axis(dim)
+        values, splits = self.flat_values, self.nested_row_splits
+        if not torch.jit.is_scripting():
+            return self._wrap(*_reduce_any(values, splits, dim, reduction))
+        if dim != 1 or len(splits) != 1:
+            raise ValueError(f"dim is {dim}, but TorchScript reduces only dim 1 at ragged rank 1")
+        return torch.ops.torch_sparsegrad.ragged_reduce(values, splits[0], reduction)
+
+
+def _reduce_any(values: Tensor, splits: list[Tensor], dim: int, reduction: str) -> Any:
+    if dim > len(splits):
+        dense = {"sum": Tensor.sum, "mean": Tensor.mean, "max": Tensor.amax}[reduction]
+        if values.shape[dim - len(splits)] == 0:
+            dense = Tensor.sum  # zeros, as for an empty row
+        return dense(values, dim - len(splits)), splits  # type: ignore[operator]
+    if dim == len(splits):
+        return torch.ops.torch_sparsegrad.ragged_reduce(values, splits[-1], reduction), splits[:-1]
+    return reduce_across(values, splits, dim, reduction)
+
+
+def _require_tensors(values: Any, splits: Any) -> None:
+    for name, each in (("values", values), *[("row_splits", level) for level in splits]):
+        if not isinstance(each, Tensor):
+            raise TypeError(f"{name} is a {type(each).__name__}, but must be a Tensor")
+
+
+def _as_index(index: Any, values: Any) -> Tensor:
+    if isinstance(index, Tensor):
+        return index
+    dtype = None if len(index) else torch.int64
+    return torch.tensor(index, dtype=dtype, device=parts_of(values)[0].device)
+
+
+def _flatten_with_keys(tensor: RaggedTensor) -> tuple[list[Any], None]:
+    names = ("flat_values", "nested_row_splits")
+    return [(pytree.GetAttrKey(name), getattr(tensor, name)) for name in names], None
+
+
+pytree.register_pytree_node(
+    RaggedTensor,
+    lambda tensor: ([tensor.flat_values, tensor.nested_row_splits], None),
+    lambda children, _: RaggedTensor(*children, False),  # type: ignore[call-arg]
+    serialized_type_name="torch_sparsegrad.RaggedTensor",
+    flatten_with_keys_fn=_flatten_with_keys,
+)

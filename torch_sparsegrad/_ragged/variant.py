@@ -1,0 +1,96 @@
+"""A ragged tensor as a list of its rows, as TensorFlow's variant encoding gives it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._library import ops
+from .python_only import parts_of
+from .tensor import RaggedTensor
+
+
+def _wrap(values: Tensor, splits: list[Tensor]) -> Any:
+    return RaggedTensor(values, splits, False) if splits else values
+
+
+def ragged_tensor_to_variant(rt: Tensor | RaggedTensor, batched_input: bool = True) -> list[Any]:
+    """One Tensor or RaggedTensor for each row, or ``[rt]`` if not ``batched_input``.
+
+    Rows that a loss does not use get a zero gradient. A plain tensor has ragged rank 0.
+    """
+    values, splits = parts_of(rt)
+    if not batched_input:
+        return [rt]
+    if len({level.dtype for level in splits}) > 1:
+        splits = [level.long() for level in splits]
+    part_values, part_splits = ops.ragged_tensor_to_variant(values, splits)
+    rank = max(len(splits) - 1, 0)
+    return [
+        _wrap(part, part_splits[i * rank : (i + 1) * rank]) for i, part in enumerate(part_values)
+    ]
+
+
+def ragged_tensor_from_variant(
+    parts: Sequence[Tensor | RaggedTensor],
+    batched_input: bool = True,
+    ragged_rank: int | None = None,
+) -> Any:
+    """The inverse of `ragged_tensor_to_variant`.
+
+    ``ragged_rank`` is the result's: by default one more than the parts', while 0 stacks plain
+    tensors. No parts give no rows, of the default type and without dense dimensions.
+    """
+    if not batched_input and len(parts) != 1:
+        raise ValueError(f"parts has {len(parts)} entries, but must have 1 if not batched_input")
+    if len(parts) == 0:
+        if ragged_rank is not None and ragged_rank < 0:
+            raise ValueError(f"ragged_rank is {ragged_rank}, but must be at least 0")
+        empty = torch.empty(0)
+        return empty if ragged_rank == 0 else RaggedTensor.from_list([], ragged_rank=ragged_rank)
+    values, splits = zip(*map(parts_of, parts), strict=True)
+    rank = len(splits[0])
+    for i, levels in enumerate(splits):
+        if len(levels) != rank:
+            raise ValueError(f"parts[{i}] has ragged rank {len(levels)}, but parts[0] has {rank}")
+    stack = rank == 0 and ragged_rank == 0
+    if not stack and ragged_rank not in (None, rank + batched_input):
+        raise ValueError(
+            f"ragged_rank is {ragged_rank}, but parts of ragged rank {rank} give {rank + batched_input}"
+        )
+    if not batched_input:
+        return parts[0]
+    all_splits = [level for levels in splits for level in levels]
+    if len({level.dtype for level in all_splits}) > 1:
+        all_splits = [level.long() for level in all_splits]
+    return _wrap(*ops.ragged_tensor_from_variant(list(values), all_splits, stack))
+
+
+def ragged_tensor_to_variant_gradient(
+    encoded_ragged_grad: list[Tensor | None],
+    row_splits: Tensor,
+    dense_values_shape: list[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    """Joins the gradients of the parts' flat values, with zeros for each ``None``.
+
+    Part ``i`` owns rows ``row_splits[i]:row_splits[i + 1]`` of the *flat* values.
+    """
+    return torch.ops.torch_sparsegrad.ragged_tensor_to_variant_gradient(
+        encoded_ragged_grad, row_splits, dense_values_shape, dtype
+    )
+
+
+def map_rows(fn: Callable[[Any], Any], rt: Tensor | RaggedTensor) -> Any:
+    """Calls ``fn`` on each row, and stacks the results: raggedly, unless they are scalars.
+
+    >>> rt = tsg.RaggedTensor.from_list([[1, 2], [], [3]])
+    >>> tsg.map_rows(lambda row: row.cumsum(0), rt).to_list()
+    [[1, 3], [], [3]]
+    """
+    results = [fn(row) for row in ragged_tensor_to_variant(rt)]
+    if not results:
+        return rt
+    scalars = isinstance(results[0], Tensor) and results[0].dim() == 0
+    return ragged_tensor_from_variant(results, ragged_rank=0 if scalars else None)

@@ -1,0 +1,98 @@
+"""Every use of torch's private interfaces. `make test-torch-versions` guards them."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import profiler
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
+from torch.utils import _pytree
+
+pytree: Any = _pytree
+below_autograd: Any = torch._C._AutoDispatchBelowAutograd
+any_requires_grad: Any = torch._C._any_requires_grad  # type: ignore[attr-defined]
+make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+outside_compiler: Any = torch._disable_dynamo
+tracing_state: Any = torch._C._get_tracing_state  # None, unless torch.jit.trace is running
+amp_unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_
+
+
+def below_versioning() -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(
+        torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+    )
+
+
+def is_being_traced(tensor: Tensor) -> bool:
+    return isinstance(tensor, (FakeTensor, FunctionalTensor))
+
+
+def version_of(tensor: Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values as they are stored, coalesced or not."""
+    return tensor._indices(), tensor._values()
+
+
+def make_coo(indices: Tensor, values: Tensor, shape: Iterable[int], coalesced: bool) -> Tensor:
+    return torch.sparse_coo_tensor(
+        indices, values, tuple(shape), is_coalesced=coalesced, check_invariants=False
+    )
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which serves only torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def current_backward() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
+    already = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, [*already, *names])
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def lean_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps an optimizer's step as torch does, but only while a hook or a profiler is watching.
+
+    torch's wrapper takes a fifth of a small batch's whole step.
+    """
+    watched = outside_compiler(Optimizer.profile_hook_step(step))
+
+    @functools.wraps(step)
+    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if (
+            torch.compiler.is_compiling()
+            or profiler._is_profiler_enabled
+            or self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+        ):
+            return watched(self, *args, **kwargs)
+        return step(self, *args, **kwargs)
+
+    wrapper.hooked = True  # type: ignore[attr-defined]
+    return wrapper

@@ -1,0 +1,145 @@
+"""FTRL-proximal, and warnings for its three traps."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .. import _registry
+from .._library import ops
+from .._memory import row_blocks
+from ._base import Group, Job, RowOptimizer
+
+_TRAPS = {
+    "wipe": (
+        "FTRL rebuilds each weight from its 'linear' state, which is all zero, so this step wipes "
+        "the non-zero weights that it updates. Pass warm_start=True to keep them, or "
+        "warm_start=False for TensorFlow's behaviour without this warning."
+    ),
+    "lr": (
+        "FTRL's lr changed between steps, which rescales every weight that is updated next. Pass "
+        "multiply_linear_by_lr=True to use a schedule."
+    ),
+    "dense": (
+        "FTRL got a dense gradient for an embedding table, so it updates every row, and wipes those "
+        "that were never used. Keep sparse=True, and use FTRL's l2 in place of a term in the loss."
+    ),
+}
+
+
+def ftrl_settings(group: Group) -> list[float]:
+    low, high = group["clip_weight_min"], group["clip_weight_max"]
+    return [
+        float(group["lr"]),
+        group["lr_power"],
+        group["l1"],
+        group["l2"],
+        group["l2_shrinkage"],
+        group["beta"],
+        -math.inf if low is None else low,
+        math.inf if high is None else high,
+        1.0 if group["multiply_linear_by_lr"] else 0.0,
+        1.0 if group["warm_start"] else 0.0,
+    ]
+
+
+def _has_non_zero(tensor: Tensor) -> bool:
+    blocks = row_blocks(tensor.detach(), 1 << 14)
+    return not tensor.is_meta and any(torch.count_nonzero(block) for block in blocks)
+
+
+class FTRL(RowOptimizer):
+    """FTRL-proximal with TensorFlow's numbers. L1 leaves weights at exactly zero.
+
+    The gradients of one row are summed, and the row is updated once. Rows that a sparse or
+    deferred gradient does not name keep their bits. ``state[p]["accumulator"]`` and
+    ``state[p]["linear"]`` exist from the start, may be written, and are float32 for a 16-bit ``p``.
+
+    Args:
+        lr: The learning rate. To change it during training, set ``multiply_linear_by_lr``.
+        lr_power: At most 0. With 0 the rate is fixed; with -0.5 it falls as Adagrad's does.
+        initial_accumulator_value: Where each sum of squared gradients starts.
+        l1: The L1 strength, against the *sum* of all gradients so far.
+        l2: The L2 strength. As in TensorFlow, ``2 * l2`` enters the denominator.
+        l2_shrinkage: An L2 penalty on the rows that a step updates.
+        beta: Added to the accumulator's power in the denominator.
+        multiply_linear_by_lr: Keeps ``lr * linear`` as the state, which makes schedules safe.
+        clip_weight_min: The lowest value of an updated weight.
+        clip_weight_max: The highest.
+        warm_start: ``True`` first sets ``linear``, wherever it is 0, to the value that reproduces
+            the weight. ``False`` is TensorFlow's behaviour: the first update wipes the weight.
+            ``None`` is too, with a warning if there is something to wipe.
+    """
+
+    _op = ops._ftrl_.default
+    _slots = ("accumulator", "linear")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.001,
+        *,
+        lr_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        l2_shrinkage: float = 0.0,
+        beta: float = 0.0,
+        multiply_linear_by_lr: bool = False,
+        clip_weight_min: float | None = None,
+        clip_weight_max: float | None = None,
+        warm_start: bool | None = None,
+    ) -> None:
+        self._forget_steps()
+        defaults = {
+            "lr": lr,
+            "lr_power": lr_power,
+            "initial_accumulator_value": initial_accumulator_value,
+            "l1": l1,
+            "l2": l2,
+            "l2_shrinkage": l2_shrinkage,
+            "beta": beta,
+            "multiply_linear_by_lr": multiply_linear_by_lr,
+            "clip_weight_min": clip_weight_min,
+            "clip_weight_max": clip_weight_max,
+            "warm_start": warm_start,
+        }
+        super().__init__(params, defaults)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._forget_steps()
+
+    def _forget_steps(self) -> None:
+        self._warned: set[str] = getattr(self, "_warned", set())
+        self._last_lr: dict[int, float] = {}  # by id(parameter), as are the next
+        self._is_table: dict[int, bool] = {}
+
+    def _settings(self, group: Group, state: dict[str, Any]) -> list[float]:
+        return ftrl_settings(group)
+
+    def _before_update(self, group: Group, job: Job) -> None:
+        parameter, state, term, settings = job
+        key = id(parameter)
+        last_lr = self._last_lr.get(key)
+        if last_lr is None:
+            self._is_table[key] = term.ids is not None or _registry.is_table(parameter)
+            unsure = group["warm_start"] is None and "wipe" not in self._warned
+            if unsure and _has_non_zero(parameter) and not _has_non_zero(state["linear"]):
+                self._warn("wipe")
+        elif last_lr != settings[0] and settings[0] > 0 and not group["multiply_linear_by_lr"]:
+            self._warn("lr")
+        if term.ids is None and self._is_table[key]:
+            self._warn("dense")
+
+    def _after_update(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._last_lr[id(job.parameter)] = job.settings[0]
+
+    def _warn(self, trap: str) -> None:
+        if trap not in self._warned:
+            self._warned.add(trap)
+            warnings.warn(_TRAPS[trap], stacklevel=5)
