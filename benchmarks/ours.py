@@ -1,0 +1,90 @@
+"""Our own training step, and the memory floor on the same table."""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from timing import Contender
+from workloads import Batch, Workload
+
+import torch_sparsegrad as tsg
+
+LR, L1, L2, INITIAL_ACCUMULATOR = 0.05, 0.001, 0.001, 0.1
+
+
+def make_table(workload: Workload, device: str = "cpu", fused: bool = True) -> tsg.nn.EmbeddingBag:
+    return tsg.nn.EmbeddingBag(
+        workload.rows,
+        workload.width,
+        mode=workload.mode,
+        include_last_offset=True,
+        fused=fused,
+        device=device,
+        dtype=workload.dtype,
+    )
+
+
+def make_ftrl(model: torch.nn.Module) -> tsg.optim.FTRL:
+    return tsg.optim.FTRL(model.parameters(), LR, l1=L1, l2=L2, warm_start=False)
+
+
+def training_step(table: Any, optimizer: torch.optim.Optimizer, batches: list[Batch]) -> Contender:
+    def step(index: int) -> None:
+        ids, offsets, grad = batches[index]
+        table(ids, offsets).backward(grad)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def ftrl_step(workload: Workload, batches: list[Batch], fused: bool = True) -> Contender:
+    table = make_table(workload, str(batches[0].ids.device), fused)
+    return training_step(table, make_ftrl(table), batches)
+
+
+def lookup(table: Any, batches: list[Batch]) -> Contender:
+    def run(index: int) -> object:
+        with torch.no_grad():
+            return table(*batches[index][:2])
+
+    return run
+
+
+@functools.cache
+def _floor_function() -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("floor.cpp"), Path(folder, "floor.so")
+        subprocess.run(
+            ["c++", "-O3", "-fopenmp", "-shared", "-fPIC", source, "-o", library], check=True
+        )
+        function = ctypes.CDLL(str(library)).memory_floor
+    function.argtypes = [ctypes.c_int64] * 10
+    return function
+
+
+def memory_floor(workload: Workload, batches: list[Batch]) -> Contender:
+    """It has our huge pages and our layout of the state, without which it would be slower."""
+    table = make_table(workload)
+    weight, state = table.weight, make_ftrl(table).state[table.weight]["accumulator"]
+    distinct = [batch.ids.unique() for batch in batches]
+    floor = _floor_function()
+    return lambda index: floor(
+        *(weight.data_ptr(), workload.width * weight.element_size()),
+        *(state.data_ptr(), state.stride(0) * state.element_size()),
+        *(batches[index].ids.data_ptr(), batches[index].ids.numel()),
+        *(distinct[index].data_ptr(), distinct[index].numel()),
+        *(torch.get_num_threads(), 0),
+    )
+
+
+def unavoidable_bytes(workload: Workload, batch: Batch) -> int:
+    """Each distinct row is read for the lookup, then read and written with its two slots."""
+    row, slots = workload.width * workload.dtype.itemsize, workload.width * 8
+    return len(batch.ids.unique()) * (3 * row + 2 * slots) + 2 * (
+        batch.ids.nbytes + batch.grad.nbytes
+    )

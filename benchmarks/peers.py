@@ -1,0 +1,131 @@
+"""The same work in stock PyTorch, TensorFlow and FBGEMM, each in its best form."""
+
+import functools
+import importlib
+import os
+import sys
+from typing import Any
+
+import torch
+from ours import INITIAL_ACCUMULATOR, L1, L2, LR
+from timing import Contender
+from workloads import Batch, Workload
+
+
+@functools.cache
+def optional(module: str) -> Any:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    try:
+        loaded = importlib.import_module(module)
+    except ImportError:
+        print(f"{module} is not installed, so it is left out", file=sys.stderr)
+        return None
+    if module == "tensorflow":
+        loaded.config.threading.set_intra_op_parallelism_threads(torch.get_num_threads())
+        loaded.config.threading.set_inter_op_parallelism_threads(torch.get_num_threads())
+    return loaded
+
+
+def torch_table(workload: Workload, device: Any) -> torch.nn.EmbeddingBag:
+    return torch.nn.EmbeddingBag(
+        workload.rows,
+        workload.width,
+        mode=workload.mode,
+        sparse=True,
+        include_last_offset=True,
+        device=device,
+        dtype=workload.dtype,
+    )
+
+
+def torch_ftrl_step(workload: Workload, batches: list[Batch]) -> Contender:
+    table = torch_table(workload, batches[0].ids.device)
+    weight = table.weight.detach()
+    accumulator = torch.full_like(weight, INITIAL_ACCUMULATOR, dtype=torch.float32)
+    linear = torch.zeros_like(accumulator)
+
+    def step(index: int) -> None:
+        ids, offsets, grad = batches[index]
+        table(ids, offsets).backward(grad)
+        assert table.weight.grad is not None
+        summed, table.weight.grad = table.weight.grad.coalesce(), None
+        rows, g = summed.indices()[0], summed.values().float()
+        n, z = accumulator.index_select(0, rows), linear.index_select(0, rows)
+        old_root = n.sqrt()
+        root = n.addcmul_(g, g).sqrt()
+        z.add_(g).addcmul_(old_root.sub_(root), weight.index_select(0, rows), value=1 / LR)
+        w = z.clamp(-L1, L1).sub_(z).div_(root.div_(LR).add_(2 * L2))
+        accumulator.index_copy_(0, rows, n)
+        linear.index_copy_(0, rows, z)
+        weight.index_copy_(0, rows, w.to(weight.dtype))
+
+    return step
+
+
+def _tensorflow_batches(tf: Any, batches: list[Batch]) -> list[tuple[Any, Any, Any]]:
+    return [
+        (
+            tf.constant(ids.numpy()),
+            tf.constant(torch.repeat_interleave(offsets.diff()).int().numpy()),
+            tf.cast(grad.float().numpy(), str(grad.dtype).removeprefix("torch.")),
+        )
+        for ids, offsets, grad in batches
+    ]
+
+
+def _traced(tf: Any, function: Any, inputs: list[tuple[Any, Any, Any]]) -> Contender:
+    specs = [tf.TensorSpec([None, *each.shape[1:]], each.dtype) for each in inputs[0]]
+    traced = tf.function(function, input_signature=specs, autograph=False).get_concrete_function()
+    return lambda index: traced(*inputs[index])
+
+
+def tensorflow_ftrl_step(tf: Any, workload: Workload, batches: list[Batch]) -> Contender:
+    inputs = _tensorflow_batches(tf, batches)
+    shape, dtype = (workload.rows, workload.width), inputs[0][2].dtype
+    # Reading a variable that is updated sparsely would copy all of it, so the lookup has a twin.
+    twin, weight = (tf.Variable(tf.random.normal(shape, dtype=dtype)) for _ in range(2))
+    accumulator = tf.Variable(tf.fill(shape, tf.cast(INITIAL_ACCUMULATOR, dtype)))
+    linear = tf.Variable(tf.zeros(shape, dtype))
+    name = f"SparseSegment{workload.mode.title()}"
+    settings = {"lr": LR, "l1": L1, "l2": L2, "lr_power": -0.5}
+
+    def step(ids: Any, segments: Any, grad: Any) -> Any:
+        out = getattr(tf.raw_ops, name)(data=twin, indices=ids, segment_ids=segments)
+        with tf.control_dependencies([out]):  # in training, the gradient comes of the output
+            values, rows = getattr(tf.raw_ops, f"{name}GradV2")(
+                grad=grad, indices=ids, segment_ids=segments, dense_output_dim0=workload.rows
+            )
+        tf.raw_ops.ResourceSparseApplyFtrl(
+            var=weight.handle,
+            accum=accumulator.handle,
+            linear=linear.handle,
+            grad=values,
+            indices=rows,
+            **{key: tf.constant(value, dtype) for key, value in settings.items()},
+        )
+        return out
+
+    return _traced(tf, step, inputs)
+
+
+def tensorflow_mean_grad_v2(tf: Any, workload: Workload, batches: list[Batch]) -> Contender:
+    def gradient(ids: Any, segments: Any, grad: Any) -> Any:
+        return tf.raw_ops.SparseSegmentMeanGradV2(
+            grad=grad, indices=ids, segment_ids=segments, dense_output_dim0=workload.rows
+        )
+
+    return _traced(tf, gradient, _tensorflow_batches(tf, batches))
+
+
+def fbgemm_tables(workload: Workload, count: int = 1) -> Any:
+    """Fused, with exact Adagrad. None if it is not installed, or lacks the type."""
+    fbgemm = optional("fbgemm_gpu.split_table_batched_embeddings_ops_training")
+    if fbgemm is None or workload.dtype != torch.float32:
+        return None
+    spec = (workload.rows, workload.width, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
+    return fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+        [spec] * count,
+        optimizer=fbgemm.OptimType.EXACT_ADAGRAD,
+        learning_rate=LR,
+        pooling_mode=fbgemm.PoolingMode[workload.mode.upper()],
+    )

@@ -1,0 +1,165 @@
+"""The training step and its parts, beside the peers."""
+
+import statistics
+from dataclasses import replace
+
+import ours
+import peers
+import torch
+from timing import Contender, Row, Settings, fastest, race
+from workloads import BATCHES, LARGE, ONEHOT, Batch, Workload
+
+import torch_sparsegrad as tsg
+
+
+def ftrl(settings: Settings) -> list[Row]:
+    """Lookup, backward and FTRL, in ms. The speed-ups are over the faster peer."""
+    rows: list[Row] = []
+    for workload in settings.workloads():
+        batches = workload.batches(settings.device)
+        contenders = {
+            "fused": ours.ftrl_step(workload, batches),
+            "unfused": ours.ftrl_step(workload, batches, fused=False),
+            "PyTorch": peers.torch_ftrl_step(workload, batches),
+        }
+        if settings.device == "cpu":
+            if tf := peers.optional("tensorflow"):
+                contenders["TensorFlow"] = peers.tensorflow_ftrl_step(tf, workload, batches)
+            contenders["floor"] = ours.memory_floor(workload, batches)
+        times = race(contenders, settings.device)
+        del contenders
+        peer = fastest(times, "PyTorch", "TensorFlow")
+        row: Row = {"workload": workload.name, **times}
+        row |= {f"{form} speed-up": peer / times[form] for form in ("fused", "unfused")}
+        if "floor" in times:
+            row["fused / floor"] = times["fused"] / times["floor"]
+        else:
+            moved = ours.unavoidable_bytes(workload, batches[0]) / times["fused"] * 1000
+            card = torch.cuda.get_device_properties(settings.device)
+            row["share of bandwidth"] = moved / (
+                card.memory_clock_rate * card.memory_bus_width * 250
+            )
+        rows.append(row)
+    large = [row for row in rows if row["workload"] in [workload.name for workload in LARGE]]
+    if len(large) == len(LARGE):
+        columns = ("fused speed-up", "unfused speed-up")
+        means = {c: statistics.geometric_mean(float(row[c]) for row in large) for c in columns}
+        rows.append({"workload": "geometric mean, large", **means})
+    return rows
+
+
+def lookup(settings: Settings) -> list[Row]:
+    """The lookup alone, in ms. The speed-up is over the faster peer."""
+    rows: list[Row] = []
+    for workload in settings.workloads():
+        batches = workload.batches(settings.device)
+        tables = {
+            "ours": ours.make_table(workload, settings.device),
+            "PyTorch": peers.torch_table(workload, settings.device).requires_grad_(False),
+            "FBGEMM": peers.fbgemm_tables(workload) if settings.device == "cpu" else None,
+        }
+        times = race({n: ours.lookup(t, batches) for n, t in tables.items() if t}, settings.device)
+        speed_up = fastest(times, "PyTorch", "FBGEMM") / times["ours"]
+        rows.append({"workload": workload.name, **times, "speed-up": speed_up})
+    return rows
+
+
+def _backward_only(table: torch.nn.Module, batches: list[Batch]) -> Contender:
+    return lambda index: table(*batches[index][:2]).backward(batches[index].grad)
+
+
+def collection_step(
+    workload: Workload, features: list[list[Batch]], optimizer_for: object, separate: bool = False
+) -> Contender:
+    device = str(features[0][0].ids.device)
+    tables = {f"t{i}": ours.make_table(workload, device) for i in range(len(features))}
+    collection = tsg.nn.EmbeddingBagCollection(tables)
+    optimizer = optimizer_for(collection)  # type: ignore[operator]
+    inputs = [
+        [dict(zip(tables, column, strict=True)) for column in zip(*each, strict=True)]
+        for each in zip(*features, strict=True)
+    ]
+
+    def step(index: int) -> None:
+        ids, offsets, grads = inputs[index]
+        if separate:
+            outputs = {name: table(ids[name], offsets[name]) for name, table in tables.items()}
+        else:
+            outputs = collection(ids, offsets)
+        torch.autograd.backward(list(outputs.values()), list(grads.values()))
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _joined(features: list[list[Batch]], index: int) -> Batch:
+    """FBGEMM takes all the features in one array, so it is given them that way, untimed."""
+    parts = [feature[index] for feature in features]
+    lengths = torch.cat([torch.zeros(1, dtype=torch.int64), *(p.offsets.diff() for p in parts)])
+    grad = torch.cat([part.grad for part in parts], 1)
+    return Batch(torch.cat([part.ids for part in parts]), lengths.cumsum(0), grad)
+
+
+def _adagrad(model: torch.nn.Module) -> tsg.optim.Adagrad:
+    return tsg.optim.Adagrad(model.parameters(), ours.LR)
+
+
+TABLES_26 = replace(ONEHOT, name="26 tables", rows=2**18, bags=4096)
+
+
+def adagrad(settings: Settings) -> list[Row]:
+    """The fused Adagrad step, in ms."""
+    rows: list[Row] = []
+    for workload in [*settings.workloads(), *settings.workloads(TABLES_26)]:
+        count = 26 if workload.name == TABLES_26.name else 1
+        features = [workload.batches(settings.device, seed) for seed in range(count)]
+        if count == 1:
+            table = ours.make_table(workload, settings.device)
+            contenders = {"ours": ours.training_step(table, _adagrad(table), features[0])}
+        else:
+            contenders = {"ours": collection_step(workload, features, _adagrad)}
+        if settings.device == "cpu" and (fbgemm := peers.fbgemm_tables(workload, count)):
+            joined = [_joined(features, index) for index in range(BATCHES)]
+            contenders["FBGEMM"] = _backward_only(fbgemm, joined)
+        times = race(contenders, settings.device)
+        rows.append({"workload": workload.name, **times})
+        if "FBGEMM" in times:
+            rows[-1]["speed-up"] = times["FBGEMM"] / times["ours"]
+    return rows
+
+
+def collection(settings: Settings) -> list[Row]:
+    """The fused FTRL step of 26 tables at batch 256, in ms."""
+    workload = replace(TABLES_26, bags=256)
+    features = [workload.batches(settings.device, seed) for seed in range(26)]
+    times = race(
+        {
+            "collection": collection_step(workload, features, ours.make_ftrl),
+            "separate modules": collection_step(workload, features, ours.make_ftrl, separate=True),
+        },
+        settings.device,
+    )
+    return [{**times, "speed-up": times["separate modules"] / times["collection"]}]
+
+
+def _mean_grad_v2(workload: Workload, batches: list[Batch]) -> Contender:
+    segments = [torch.repeat_interleave(batch.offsets.diff()).int() for batch in batches]
+    return lambda i: tsg.sparse_segment_mean_grad_v2(
+        batches[i].grad, batches[i].ids, segments[i], workload.rows
+    )
+
+
+def grad_v2(settings: Settings) -> list[Row]:
+    """sparse_segment_mean_grad_v2 alone, in ms."""
+    rows: list[Row] = []
+    for workload in settings.workloads(*LARGE):
+        batches = workload.batches(settings.device)
+        contenders = {"ours": _mean_grad_v2(workload, batches)}
+        if settings.device == "cpu" and (tf := peers.optional("tensorflow")):
+            contenders["TensorFlow"] = peers.tensorflow_mean_grad_v2(tf, workload, batches)
+        times = race(contenders, settings.device)
+        rows.append({"workload": workload.name, **times})
+        if "TensorFlow" in times:
+            rows[-1]["speed-up"] = times["TensorFlow"] / times["ours"]
+    return rows

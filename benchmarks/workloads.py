@@ -1,0 +1,75 @@
+"""The benchmark's tables and batches."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BATCHES = 8
+
+
+class Batch(NamedTuple):
+    ids: Tensor
+    offsets: Tensor  # with the last bag's end
+    grad: Tensor
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    rows: int
+    width: int
+    bags: int
+    bag_size: int
+    ragged: bool  # lengths uniform in 1 .. 2 * bag_size - 1
+    mode: str
+    ids: str = "zipf"  # or "uniform", "same", or the path of a click log
+    dtype: torch.dtype = torch.float32
+
+    def scaled(self, bags: int = 1, rows: int = 1) -> "Workload":
+        return replace(self, bags=self.bags * bags, rows=self.rows * rows)
+
+    def batches(self, device: str = "cpu", seed: int = 0) -> list[Batch]:
+        random = torch.Generator().manual_seed(seed)
+        lengths = torch.full((BATCHES, self.bags), self.bag_size)
+        if self.ragged:
+            lengths.random_(1, 2 * self.bag_size, generator=random)
+        all_ids = self._draw_ids(int(lengths.sum()), random).split(lengths.sum(1).tolist())
+        return [
+            Batch(
+                ids.clone().to(device),
+                torch.cat([each.new_zeros(1), each.cumsum(0)]).to(device),
+                torch.randn(self.bags, self.width, generator=random).to(device, self.dtype),
+            )
+            for ids, each in zip(all_ids, lengths, strict=True)
+        ]
+
+    def _draw_ids(self, count: int, random: torch.Generator) -> Tensor:
+        if self.ids == "uniform":
+            return torch.randint(self.rows, (count,), generator=random)
+        if self.ids == "same":
+            return torch.full((count,), self.rows // 3)
+        if self.ids != "zipf":
+            from click_log import read_log
+
+            logged = torch.cat([ids for ids, _ in read_log(Path(self.ids), self.rows)])
+            return logged.flatten()[torch.arange(count) % logged.numel()]
+        mass = torch.arange(1, self.rows + 1, dtype=torch.float64).pow_(-1.05).cumsum_(0)
+        draws = torch.rand(count, dtype=torch.float64, generator=random) * mass[-1]
+        return torch.randperm(self.rows, generator=random)[torch.searchsorted(mass, draws)]
+
+
+WIDE = Workload("wide", 2**24, 1, 16_384, 39, False, "sum")
+ONEHOT = Workload("onehot", 2**22, 16, 106_496, 1, False, "sum")
+POOLED = Workload("pooled", 2**21, 64, 8_192, 32, True, "mean")
+UNIFORM = Workload("uniform", 2**20, 128, 4_096, 32, True, "mean", "uniform")
+SMALL = Workload("small", 2**17, 16, 64, 8, True, "mean")
+ODD = Workload("odd", 2**21, 50, 8_192, 32, True, "mean", dtype=torch.bfloat16)
+LARGE = (WIDE, ONEHOT, POOLED, UNIFORM)
+
+
+def click_workload(log: Path) -> Workload:
+    """Criteo's 39 columns and the bias, hashed as the click example hashes them."""
+    return Workload("clicks", 2**20, 1, 4_096, 40, False, "sum", str(log))
