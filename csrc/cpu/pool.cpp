@@ -47,7 +47,7 @@ void prepare_pooling(const Context& context, Pooling& pooling) {
   const Bags& bags = pooling.bags;
   const int64_t width = pooling.source.width;
   const int64_t chunk_size = pooling.chunk_size = larger(kMinChunkSize, width);
-  if ((bags.offsets.present() ? bags.num_ids : bags.bag_size) <= chunk_size || width == 0) {
+  if (!pooling.may_have_long_bags()) {
     return;
   }
   const int64_t windows = divide_up(bags.num_ids, chunk_size);

@@ -21,6 +21,10 @@ struct Pooling {
   const int64_t* live_bags = nullptr;  // the true count, where only the device knows it yet
   int64_t chunk_size = 0;              // see Chunk
   std::shared_ptr<void> partial_sums;
+
+  bool may_have_long_bags() const {
+    return source.width > 0 && (bags.offsets.present() ? bags.num_ids : bags.bag_size) > chunk_size;
+  }
 };
 
 // An estimate for sharing out work. A row costs a cache miss, however narrow it is.

@@ -1,0 +1,114 @@
+// How the kernels in kernels/*.cpp run on a GPU. cpu/launch.h has the contracts.
+#pragma once
+
+#include <bit>
+
+#include "core/stride.h"
+#include "cuda/runtime.h"
+
+#define TSG_EACH_LANE
+
+namespace tsg {
+
+using Stride = Strided<int>;
+
+// A warp.
+struct Team {
+  static constexpr unsigned kAllLanes = 0xffffffffU;
+  int lane;
+
+  TSG_HOST_DEVICE Stride share(int64_t begin, int64_t end) const {
+    return {begin + lane, end, kWarp};
+  }
+  TSG_HOST_DEVICE bool leads() const { return lane == 0; }
+  TSG_HOST_DEVICE void sync() const { (void)TSG_ON_DEVICE(__syncwarp()); }
+
+  template <class T>
+  TSG_HOST_DEVICE T sum(T value) const {
+    return reduce(value, [](T a, T b) { return a + b; });
+  }
+
+  template <class T, class Combine>
+  TSG_HOST_DEVICE T reduce(T value, const Combine& combine) const {
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      value = combine(value, T(TSG_ON_DEVICE(__shfl_xor_sync(kAllLanes, value, distance))));
+    }
+    return value;
+  }
+};
+
+TSG_HOST_DEVICE inline void atomic_add([[maybe_unused]] int64_t* target,
+                                       [[maybe_unused]] int64_t value) {
+  using Word = unsigned long long;
+  (void)TSG_ON_DEVICE(atomicAdd(reinterpret_cast<Word*>(target), static_cast<Word>(value)));
+}
+
+TSG_HOST_DEVICE inline void atomic_max([[maybe_unused]] int64_t* target,
+                                       [[maybe_unused]] int64_t value) {
+  using Word = long long;
+  (void)TSG_ON_DEVICE(atomicMax(reinterpret_cast<Word*>(target), static_cast<Word>(value)));
+}
+
+// Gives each row 2^lane_bits neighbouring threads, and calls `body(row, lane)` on each.
+template <class Body>
+struct RowLanes {
+  int64_t rows;
+  const int64_t* live_rows;
+  int lane_bits;
+  Body body;
+
+  __device__ void operator()(int64_t thread, int64_t threads) const {
+    const int64_t count = live_rows != nullptr ? *live_rows : rows;
+    const int lane = static_cast<int>(thread & ((1 << lane_bits) - 1));
+    for (int64_t row = thread >> lane_bits; row < count; row += threads >> lane_bits) {
+      body(row, lane);
+    }
+  }
+};
+
+template <class Body>
+void for_each_lane(const Context& context, int64_t rows, int lane_bits, const Body& body,
+                   const int64_t* live_rows = nullptr) {
+  launch(context, rows << lane_bits, RowLanes<Body>{rows, live_rows, lane_bits, body});
+}
+
+// The fewest lanes that cover `columns`, up to a warp: narrow rows share one.
+inline int lane_bits_for(int64_t columns) {
+  return std::bit_width(static_cast<uint64_t>(smaller<int64_t>(columns, kWarp) - 1));
+}
+
+template <class Body>
+void for_each_row(const Context& context, int64_t rows, int64_t /*work*/, const Body& body) {
+  for_each_lane(context, rows, lane_bits_for(kWarp),
+                [=] __device__(int64_t row, int lane) { body(row, Team{lane}); });
+}
+
+template <class Body>
+void for_each(const Context& context, int64_t count, const Body& body) {
+  for_each_lane(context, count, 0, [=] __device__(int64_t i, int /*lane*/) { body(i); });
+}
+
+// `live_rows`, on the device, may lower the number of rows.
+template <class Body>
+void for_each_cell(const Context& context, int64_t rows, int64_t width, const Body& body,
+                   const int64_t* live_rows = nullptr) {
+  if (width == 0) {
+    return;
+  }
+  const int bits = lane_bits_for(width);
+  for_each_lane(
+      context, rows, bits,
+      [=] __device__(int64_t row, int lane) { body(row, Stride{lane, width, 1 << bits}); },
+      live_rows);
+}
+
+template <class Predicate>
+void find_first(const Context& context, int64_t count, int64_t* from_end, const Predicate& holds) {
+  for_each_lane(context, count, 0, [=] __device__(int64_t i, int /*lane*/) {
+    if (holds(i)) {
+      atomic_max(from_end, count - i);
+    }
+  });
+}
+
+}  // namespace tsg

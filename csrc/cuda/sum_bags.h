@@ -1,0 +1,124 @@
+// The inner loop of pooling. A thread owns kPack neighbouring columns of one bag and adds the
+// bag's rows in order, so no sum needs an atomic, and a warp's loads are wide and contiguous.
+#pragma once
+
+#include <initializer_list>
+
+#include "cuda/launch.h"
+#include "kernels/pool.h"
+
+namespace tsg {
+
+inline constexpr int kWidePack = 4;
+
+// A bag with more later chunks than this has them added up by whole blocks first.
+inline constexpr int64_t kMaxSerialChunks = 32;
+
+template <class T, int kPack>
+struct alignas(sizeof(T) * kPack < 16 ? sizeof(T) * kPack : 16) Pack {
+  T values[kPack];
+};
+
+template <class T, int kPack>
+__device__ Pack<T, kPack>& pack_at(const Matrix& matrix, int64_t row, int64_t pack) {
+  return *reinterpret_cast<Pack<T, kPack>*>(&matrix.at<T>(row, pack * kPack));
+}
+
+// Calls `body.operator()<kPack>()` with the widest pack that all the matrices are aligned for.
+template <class Body>
+void with_pack(std::initializer_list<Matrix> matrices, const Body& body) {
+  for (const Matrix& matrix : matrices) {
+    const int64_t alignment = smaller<int64_t>(16, kWidePack * matrix.element_bytes);
+    if (matrix.column_stride != 1 || matrix.width % kWidePack != 0 ||
+        matrix.row_stride % kWidePack != 0 ||
+        reinterpret_cast<uintptr_t>(matrix.data) % alignment != 0) {
+      return body.template operator()<1>();
+    }
+  }
+  body.template operator()<kWidePack>();
+}
+
+__device__ inline int64_t count_later_chunks(int64_t length, int64_t chunk_size) {
+  return length <= chunk_size ? 0 : (length - 1) / chunk_size;
+}
+
+template <class T, int kPack>
+struct BagSummer {
+  using S = Sum<T>;
+  using Sums = Pack<S, kPack>;
+
+  Matrix source;
+  Bags bags;
+  int64_t chunk_size;
+  S* partial_sums;
+
+  explicit BagSummer(const Pooling& pooling)
+      : source(pooling.source),
+        bags(pooling.bags),
+        chunk_size(pooling.chunk_size),
+        partial_sums(static_cast<S*>(pooling.partial_sums.get())) {}
+
+  __device__ Sums& partial(int64_t window, int64_t pack) const {
+    return *reinterpret_cast<Sums*>(partial_sums + window * source.width + pack * kPack);
+  }
+
+  __device__ Sums sum_entries(int64_t begin, int64_t end, int64_t pack) const {
+    constexpr int kInFlight = 4;  // rows are loaded together, so that their latencies overlap
+    Sums sums = {};
+    for (int64_t first = begin; first < end; first += kInFlight) {
+      int64_t ids[kInFlight];
+      S gains[kInFlight];
+      Pack<T, kPack> rows[kInFlight];
+      for (int i = 0; i < kInFlight; ++i) {
+        ids[i] = first + i < end ? bags.ids.or_position(first + i) : bags.padding_id;
+      }
+      for (int i = 0; i < kInFlight; ++i) {
+        const bool counts = ids[i] != bags.padding_id;
+        rows[i] = counts ? pack_at<T, kPack>(source, ids[i], pack) : Pack<T, kPack>{};
+        gains[i] = counts ? bags.weight<S>(first + i) : S{0};
+      }
+      for (int i = 0; i < kInFlight; ++i) {
+        for (int c = 0; c < kPack; ++c) {
+          sums.values[c] += S(rows[i].values[c]) * gains[i];
+        }
+      }
+    }
+    return sums;
+  }
+
+  __device__ Sums sum_bag(int64_t bag, int64_t pack) const {
+    const int64_t begin = bags.begin(bag);
+    const int64_t end = bags.end(bag);
+    Sums sums = sum_entries(begin, smaller(end, begin + chunk_size), pack);
+    const int64_t later = count_later_chunks(end - begin, chunk_size);
+    for (int64_t i = 0; i < (later > kMaxSerialChunks ? 1 : later); ++i) {
+      const Sums more = partial(begin / chunk_size + 1 + i, pack);
+      for (int c = 0; c < kPack; ++c) {
+        sums.values[c] += more.values[c];
+      }
+    }
+    const S scale = bags.scale<S>(bag);
+    for (int c = 0; c < kPack; ++c) {
+      sums.values[c] *= scale;
+    }
+    return sums;
+  }
+};
+
+// Calls `sink(row, pack, sums)` for each pack of each bag.
+template <class T, int kPack, class Sink>
+void pool_into(const Context& context, const Pooling& pooling, const Sink& sink) {
+  const BagSummer<T, kPack> summer(pooling);
+  const Indices targets = pooling.targets;
+  for_each_cell(
+      context, pooling.bags.num_bags, pooling.source.width / kPack,
+      [=] __device__(int64_t bag, Stride packs) {
+        const int64_t row = targets.or_position(bag);
+        for (const int64_t pack : packs) {
+          sink(row, pack, summer.sum_bag(bag, pack));
+        }
+      },
+      pooling.live_bags);
+}
+
+}  // namespace tsg

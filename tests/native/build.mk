@@ -1,0 +1,39 @@
+# Test builds of the library, each in build/native/$(VARIANT)/. Run from the repository's root:
+#
+#   make -f tests/native/build.mk BACKEND=cuda SANITIZE=thread
+#
+# BACKEND=cuda compiles the CUDA sources as plain C++ against tests/native/cuda_on_host, and
+# registers them for CPU tensors. _TORCH_SPARSEGRAD_LIBRARY makes the package load the result.
+PYTHON ?= python3
+BACKEND ?= cpu
+SANITIZE ?= address
+SOURCE ?= csrc
+OUT ?= build/native/$(BACKEND)-$(SANITIZE)
+
+TORCH := $(shell $(PYTHON) -c "import importlib.util as u; print(*u.find_spec('torch').submodule_search_locations)")
+SANITIZERS_address := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+SANITIZERS_thread := -fsanitize=thread
+OPTIMISE_cpu := -O1
+OPTIMISE_cuda := -O0
+FLAGS := -std=c++20 $(OPTIMISE_$(BACKEND)) -g1 -fPIC -fvisibility=hidden -fopenmp-simd \
+	-ffp-contract=off -Wall -Wextra -Werror $(SANITIZERS_$(SANITIZE)) \
+	-DTORCH_TARGET_VERSION=0x020b000000000000 -isystem $(TORCH)/include \
+	-I$(SOURCE) -I$(SOURCE)/$(BACKEND) -Itests/native/cuda_on_host
+
+FILES := $(wildcard $(SOURCE)/ops/*.cpp $(SOURCE)/kernels/*.cpp $(SOURCE)/$(BACKEND)/*.c[pu]*)
+OBJECTS := $(FILES:$(SOURCE)/%=$(OUT)/%.o)
+ifeq ($(BACKEND),cuda)
+OBJECTS += $(OUT)/threads.o
+endif
+
+$(OUT)/library.so: $(OBJECTS)
+	$(CXX) $(FLAGS) -shared $^ -L$(TORCH)/lib -ltorch_cpu -pthread -o $@
+
+$(OUT)/%.o: $(SOURCE)/%
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) -MMD -MP -x c++ -c $< -o $@
+
+$(OUT)/threads.o: tests/native/cuda_on_host/threads.cpp
+	$(CXX) $(FLAGS) -MMD -MP -c $< -o $@
+
+-include $(OBJECTS:.o=.d)

@@ -1,0 +1,106 @@
+// Just enough of CUDA to run our kernels and their launch code, unchanged, on host threads.
+//
+// Each CUDA thread is a real thread, and all blocks run at once, so ThreadSanitizer sees races
+// within and between blocks. The "card" holds two blocks, so most inputs outgrow the grid.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#define __global__
+#define __device__
+#define __host__
+#define __launch_bounds__(threads)
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxThreadsPerMultiProcessor };
+using cudaStream_t = struct CUstream_st*;
+
+struct dim3 {
+  unsigned x;
+  explicit constexpr dim3(unsigned size = 1) : x(size) {}
+};
+
+inline thread_local dim3 threadIdx, blockIdx, gridDim;
+
+namespace cuda_on_host {
+
+inline constexpr int kBlocks = 2;
+inline constexpr int kThreadsPerBlock = 128;
+
+void run_grid(unsigned blocks, const std::function<void()>& kernel);
+void* shared_memory(size_t bytes);
+uint64_t exchange(uint64_t value, int lane_mask);
+
+template <class T>
+T* shared_array(size_t count) {
+  return static_cast<T*>(shared_memory(count * sizeof(T)));
+}
+
+}  // namespace cuda_on_host
+
+void __syncthreads();
+void __syncwarp();
+
+template <class T>
+T __shfl_xor_sync(unsigned /*lanes*/, T value, int lane_mask) {
+  uint64_t word = 0;
+  memcpy(&word, &value, sizeof(T));
+  word = cuda_on_host::exchange(word, lane_mask);
+  memcpy(&value, &word, sizeof(T));
+  return value;
+}
+
+inline unsigned long long atomicAdd(unsigned long long* target, unsigned long long value) {
+  return __atomic_fetch_add(target, value, __ATOMIC_RELAXED);
+}
+
+inline long long atomicMax(long long* target, long long value) {
+  long long seen = __atomic_load_n(target, __ATOMIC_RELAXED);
+  while (seen < value && !__atomic_compare_exchange_n(target, &seen, value, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+  }
+  return seen;
+}
+
+template <class Argument>
+cudaError_t cudaLaunchKernel(void (*kernel)(Argument), dim3 grid, dim3 block, void** arguments,
+                             size_t /*shared_bytes*/, cudaStream_t /*stream*/) {
+  static_assert(sizeof(Argument) <= 4096, "past CUDA's limit on a kernel's arguments");
+  if (grid.x == 0 || grid.x > cuda_on_host::kBlocks || block.x != cuda_on_host::kThreadsPerBlock) {
+    return cudaErrorInvalidConfiguration;
+  }
+  cuda_on_host::run_grid(grid.x, [&] { kernel(*static_cast<Argument*>(arguments[0])); });
+  return cudaSuccess;
+}
+
+inline const char* cudaGetErrorString(cudaError_t /*status*/) {
+  return "invalid configuration argument";
+}
+
+inline cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
+  *value = attribute == cudaDevAttrMultiProcessorCount ? cuda_on_host::kBlocks
+                                                       : cuda_on_host::kThreadsPerBlock;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t /*stream*/) {
+  memset(data, value, bytes);
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes,
+                                   cudaMemcpyKind /*kind*/, cudaStream_t /*stream*/) {
+  memcpy(to, from, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream);
