@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch import device as Device  # TorchScript resolves no dotted name on a property
+from torch import dtype as DType
 
 from ._ops.deferred import DeferredGradient
 from ._ops.table_gradient import announce_lookup
@@ -53,9 +55,8 @@ class _PythonOnly:
         if coo.requires_grad and coo.sparse_dim() == 1:  # only this way is differentiable
             coo = coo.coalesce()
             return cls(coo.indices()[0], coo.values(), coo.shape)
-        values, ids, *_ = term_of(coo)
-        assert ids is not None
-        return cls(ids, values, coo.shape)
+        term = term_of(coo)
+        return cls(term.rows(), term.grad, coo.shape)
 
     @classmethod
     def from_dense(cls, tensor: Tensor) -> "Self":
@@ -171,12 +172,12 @@ class IndexedSlices(_PythonOnly):
         return self.dense_shape
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> DType:
         """The type of the values."""
         return self.values.dtype
 
     @property
-    def device(self) -> torch.device:
+    def device(self) -> Device:
         """The device of the values and the indices."""
         return self.values.device
 
@@ -188,7 +189,7 @@ class IndexedSlices(_PythonOnly):
         """The same tensor with distinct, ascending indices."""
         shape = self.dense_shape
         rows = None if shape is None else shape[0]
-        indices, values = torch.ops.torch_sparsegrad.coalesce(self.indices, self.values, rows)
+        values, indices = torch.ops.torch_sparsegrad.coalesce(self.indices, self.values, rows)
         return IndexedSlices(indices, values, shape, False)
 
     def _known_shape(self) -> list[int]:

@@ -2,7 +2,7 @@
 
 import ctypes
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -32,8 +32,11 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def row_blocks(table: Tensor, elements: int = 1 << 20) -> tuple[Tensor, ...]:
+def row_blocks(table: Tensor, elements: int = 1 << 20) -> Iterator[Tensor]:
     """Views that cover the table, for work that must not allocate in proportion to it."""
-    if table.dim() == 0 or table.numel() == 0:
-        return (table,)
-    return table.split(max(1, elements * len(table) // table.numel()))
+    if table.numel() <= elements:
+        yield table
+        return
+    rows = max(1, elements * len(table) // table.numel())
+    for first in range(0, len(table), rows):
+        yield table[first : first + rows]

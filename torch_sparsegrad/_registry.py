@@ -15,6 +15,7 @@ def is_table(parameter: Tensor) -> bool:
     return any(getattr(table, "weight", None) is parameter for table in list(tables))
 
 
-def shard_owners() -> dict[Tensor, Any]:
-    """The sharded module of each parameter that is one rank's part of a table."""
-    return {table.weight: table for table in list(sharded_tables) if hasattr(table, "weight")}
+def shard_groups() -> dict[Tensor, Any]:
+    """The process group of each parameter that is one of several ranks' parts of a table."""
+    built = [table for table in list(sharded_tables) if hasattr(table, "weight")]
+    return {table.weight: table._peers.group for table in built if table._peers.size > 1}

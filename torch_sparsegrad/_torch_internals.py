@@ -37,6 +37,11 @@ def is_being_traced(tensor: Tensor) -> bool:
     return isinstance(tensor, (FakeTensor, FunctionalTensor))
 
 
+def is_leaf(tensor: Tensor) -> bool:
+    """The compiler gives a graph's inputs a placeholder for a history."""
+    return tensor.is_leaf or (is_being_traced(tensor) and type(tensor.grad_fn).__name__ == "Error")
+
+
 def version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 

@@ -43,7 +43,7 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   define("densify(Tensor indices, Tensor values, SymInt num_rows) -> Tensor");
   define(
       "coalesce(Tensor indices, Tensor values, SymInt? num_rows=None) "
-      "-> (Tensor indices, Tensor values)");
+      "-> (Tensor values, Tensor indices)");
   define("_check_indices(Tensor indices, SymInt? num_rows) -> ()");
 
   // optimizers.cpp

@@ -55,7 +55,7 @@ std::tuple<Tensor, Tensor> coalesce(const Tensor& indices, const Tensor& values,
   const RowGradient sums = sum_slices(call, indices, values, num_rows);
   const auto result = compact_gradient(call, sums, with_leading({}, values, indices.dim()),
                                        values.scalar_type(), indices.scalar_type());
-  return {result.rows, result.values};
+  return {result.values, result.rows};
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 """What torch needs from Python for each op: its fake kernel and its gradient."""
 
-from . import compact, csr, lookup, optimizers, ragged, segment, sharding, slices, variant
+from . import compact, csr, lookup, optimizers, ragged, segment, sharding, slices, tracing, variant
 
 __all__ = [
     "compact",
@@ -11,5 +11,6 @@ __all__ = [
     "segment",
     "sharding",
     "slices",
+    "tracing",
     "variant",
 ]

@@ -34,15 +34,6 @@ class Ledger:
         # Copying these would double the step's largest tensor, so they are only watched.
         self.versions = [version_of(term.grad) for term in terms]
 
-    def checked_terms(self) -> Sequence[Term]:
-        for term, version in zip(self.terms, self.versions, strict=True):
-            if version_of(term.grad) != version:
-                raise RuntimeError(
-                    "the gradient of a fused table's output was changed in place between "
-                    "backward() and its use; pass backward() a copy, or use fused=False"
-                )
-        return self.terms
-
 
 class DeferredGradient(Tensor):
     """What `.grad` holds for a table with `fused=True`. `to_sparse` and `to_dense` read it."""
@@ -61,8 +52,25 @@ class DeferredGradient(Tensor):
     def holding(self, ledger: Ledger) -> "DeferredGradient":
         return self.of(ledger, self.shape, self.dtype, self.device)
 
-    def copy_of_ledger(self, *more: Term) -> Ledger:
-        ledger = Ledger([*self.ledger.checked_terms(), *more], self.ledger.merged and not more)
+    def terms(self) -> Sequence[Term]:
+        ledger, dtype, device = self.ledger, self.dtype, self.device
+        moved = False
+        for term, version in zip(ledger.terms, ledger.versions, strict=True):
+            grad = term.grad
+            if version_of(grad) != version:
+                raise RuntimeError(
+                    "the gradient of a fused table's output was changed in place between "
+                    "backward() and its use; pass backward() a copy, or use fused=False"
+                )
+            moved |= grad.device != device or grad.dtype not in (dtype, sum_dtype(dtype))
+        if moved:  # by Module.to, which changes this tensor's type and device behind its back
+            ledger.replace(
+                [term.to(device, sum_dtype(dtype)) for term in ledger.terms], ledger.merged
+            )
+        return ledger.terms
+
+    def copy_of_ledger(self) -> Ledger:
+        ledger = Ledger(self.terms(), self.ledger.merged)
         ledger.overflowed = self.ledger.overflowed
         return ledger
 
@@ -71,12 +79,12 @@ class DeferredGradient(Tensor):
 
     def as_one_term(self) -> Term:
         """What an optimizer takes. A lone term stays unsummed, for the fused kernel."""
-        terms = self.ledger.checked_terms()
+        terms = self.terms()
         return terms[0] if len(terms) == 1 else self.merge()
 
     def merge(self) -> Term:
         """Sums the terms into one: dense, or of distinct rows. Nobody may write to it."""
-        terms = self.ledger.checked_terms()
+        terms = self.terms()
         if self.ledger.merged:
             return terms[0]
         if self.is_dense():
@@ -129,7 +137,7 @@ def _refuse(op: Any) -> None:
 def terms_of(gradient: Tensor) -> Sequence[Term]:
     """The terms of a dense, sparse or deferred gradient."""
     if isinstance(gradient, DeferredGradient):
-        return gradient.ledger.checked_terms()
+        return gradient.terms()
     return [term_of(gradient)]
 
 
@@ -142,7 +150,7 @@ def _addend(op: Any, gradient: Tensor, other: Any, alpha: float) -> Sequence[Ter
     return terms if alpha == 1 else [term._replace(grad=term.grad * alpha) for term in terms]
 
 
-def _overflowed(gradient: Tensor) -> bool:
+def is_overflowed(gradient: Tensor) -> bool:
     return isinstance(gradient, DeferredGradient) and gradient.ledger.overflowed
 
 
@@ -150,7 +158,7 @@ def _add(op: Any, first: Tensor, second: Any, alpha: float = 1) -> Tensor:
     terms = [*terms_of(first), *_addend(op, first, second, alpha)]
     if isinstance(first, DeferredGradient) and isinstance(second, DeferredGradient):
         ledger = Ledger(terms)
-        ledger.overflowed = _overflowed(first) or _overflowed(second)
+        ledger.overflowed = is_overflowed(first) or is_overflowed(second)
         # A traced gradient that must end up sparse passes that on.
         return (second if getattr(second, "ends_sparse", False) else first).holding(ledger)
     if any(term.ids is None for term in terms):
@@ -162,7 +170,7 @@ def _add_in_place(op: Any, first: Tensor, second: Any, alpha: float = 1) -> Tens
     if not isinstance(first, DeferredGradient):
         return first.add_(second._plain(), alpha=alpha)
     first.ledger.replace([*terms_of(first), *_addend(op, first, second, alpha)], merged=False)
-    first.ledger.overflowed |= _overflowed(second)
+    first.ledger.overflowed |= is_overflowed(second)
     return first
 
 
@@ -173,9 +181,7 @@ def _clone(op: Any, gradient: DeferredGradient, **options: Any) -> Tensor:
 def _convert(op: Any, gradient: DeferredGradient, **options: Any) -> Tensor:
     dtype = options.get("dtype") or gradient.dtype
     device = options.get("device") or gradient.device
-    values, ids, *_ = gradient.merge()
-    term = Term(values.to(device, sum_dtype(dtype)), None if ids is None else ids.to(device))
-    return gradient.of(Ledger([term], merged=True), gradient.shape, dtype, device)
+    return gradient.of(gradient.copy_of_ledger(), gradient.shape, dtype, device)
 
 
 def _new_strided(
@@ -207,7 +213,7 @@ def _zero(op: Any, gradients: Any) -> Any:
 
 
 def _read_values(op: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
-    """For results that absent rows, being zeros, do not change."""
+    """For norms, and anomaly mode's search for a NaN: absent rows add nothing to either."""
     if kwargs.get("dim") is not None or (len(args) > 1 and isinstance(args[1], list)):
         _refuse(op)
 
@@ -239,7 +245,7 @@ def _write_values(op: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
 def _unscale(op: Any, gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     for gradient in gradients:  # one by one, as the values of 16-bit tables are float32
         _write_values(op, [gradient], found_inf, inverse_scale)
-        if _overflowed(gradient):
+        if is_overflowed(gradient):
             found_inf.fill_(1)
 
 
@@ -265,11 +271,11 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.copy_: _copy,
     amp_unscale: _unscale,
     **dict.fromkeys([aten.zero_, aten._foreach_zero_], _zero),
-    **dict.fromkeys([aten.linalg_vector_norm, aten._foreach_norm], _read_values),
+    **dict.fromkeys([aten.linalg_vector_norm, aten._foreach_norm, aten.isnan], _read_values),
     **dict.fromkeys([aten.mul_, aten.div_, aten._foreach_mul_, aten._foreach_div_], _write_values),
     **dict.fromkeys(
         [aten.clamp_, aten._foreach_clamp_min_, aten._foreach_clamp_max_], _write_values
     ),
     **dict.fromkeys([aten.mul, aten.div, aten.neg], _scaled),
-    **dict.fromkeys([aten.isnan, aten.eq, aten.ne, aten.equal], _compare),
+    **dict.fromkeys([aten.eq, aten.ne, aten.equal], _compare),
 }

@@ -48,7 +48,7 @@ def _(padded: Tensor, row_splits: Tensor, num_values: int | None = None) -> Tens
 
 @fake("ragged_row_splits")
 def _(value_rowids: Tensor, num_rows: int | None = None) -> Tensor:
-    return value_rowids.new_empty((unknown_size(on_meta=0) if num_rows is None else num_rows) + 1)
+    return value_rowids.new_empty(unknown_size(1, at_least=1) if num_rows is None else num_rows + 1)
 
 
 @fake("ragged_take_rows")

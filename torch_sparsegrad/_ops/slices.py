@@ -29,7 +29,7 @@ def _(indices: Tensor, values: Tensor, num_rows: int) -> Tensor:
 @fake("coalesce")
 def _(indices: Tensor, values: Tensor, num_rows: int | None = None) -> tuple[Tensor, Tensor]:
     rows = unknown_size(on_meta=0)
-    return indices.new_empty(rows), values.new_empty(rows, *values.shape[indices.dim() :])
+    return values.new_empty(rows, *values.shape[indices.dim() :]), indices.new_empty(rows)
 
 
 def _save_gather(ctx: Any, output: Tensor, params: Tensor, indices: Tensor, sparse: bool) -> None:
@@ -52,8 +52,8 @@ def _(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
     return None, ops.gather(grad, *ctx.saved_tensors)
 
 
-@gradient("coalesce", lambda ctx, output, indices, *rest: ctx.save_for_backward(output[0], indices))
-def _(ctx: Any, unused: Tensor, grad: Tensor) -> tuple[None, Tensor]:
+@gradient("coalesce", lambda ctx, output, indices, *rest: ctx.save_for_backward(output[1], indices))
+def _(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[None, Tensor]:
     distinct, indices = ctx.saved_tensors
     positions = torch.searchsorted(distinct, indices.reshape(-1).contiguous())
     return None, ops.gather(grad, positions.view(indices.shape))

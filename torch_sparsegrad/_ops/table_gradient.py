@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch_internals import is_being_traced
+from .._torch_internals import is_being_traced, is_leaf
 from .deferred import DeferredGradient, Ledger
 from .terms import Term, sum_to_coo, sum_to_dense
 
-_MARK = "_torch_sparsegrad_fused"
+_MARK = "_torch_sparsegrad_mark"
 _TENSOR_FIELDS = Term._fields[:4]
 
 
@@ -31,8 +31,10 @@ class Form(NamedTuple):
 def form_of(table: Tensor, sparse: bool, fused: bool = False) -> Form:
     """Only a leaf can take a gradient that is not dense."""
     mark = table.__dict__.pop(_MARK, None)
-    traced = mark is not None and is_being_traced(table)
-    return Form(table.shape, table.dtype, sparse and table.is_leaf, fused or bool(mark), traced)
+    if mark is None:
+        return Form(table.shape, table.dtype, sparse and is_leaf(table), fused, False)
+    leaf, fused = mark
+    return Form(table.shape, table.dtype, sparse and leaf, fused, is_being_traced(table))
 
 
 def table_gradient(form: Form, terms: Sequence[Term]) -> Tensor:
@@ -114,17 +116,17 @@ _ANCHOR = TracedGradient.of(
 )
 
 
-def _mark(table: Tensor, anchor: Tensor, fused: bool) -> None:
-    table.__dict__[_MARK] = fused
+def _mark(table: Tensor, anchor: Tensor, leaf: bool, fused: bool) -> None:
+    table.__dict__[_MARK] = leaf, fused
 
 
 _markers = torch.library.Library("_torch_sparsegrad_tracing", "DEF")
-_markers.define("mark(Tensor table, Tensor anchor, bool fused) -> ()")
+_markers.define("mark(Tensor table, Tensor anchor, bool leaf, bool fused) -> ()")
 _markers.impl("mark", _mark, "CompositeImplicitAutograd")
 
 
 def announce_lookup(table: Tensor, sparse: bool, fused: bool = False) -> None:
     """Call this before an op that reads `table`. It does something only under torch.compile."""
     compiling = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
-    if compiling and sparse and torch.is_grad_enabled() and table.requires_grad and table.is_leaf:
-        torch.ops._torch_sparsegrad_tracing.mark(table, _ANCHOR, fused)
+    if compiling and sparse and torch.is_grad_enabled() and table.requires_grad:
+        torch.ops._torch_sparsegrad_tracing.mark(table, _ANCHOR, table.is_leaf, fused)

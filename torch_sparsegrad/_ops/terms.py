@@ -27,12 +27,21 @@ class Term(NamedTuple):
     weights: Tensor | None = None
     layout: Layout = PLAIN
 
-    def bag_arguments(self) -> tuple[object, ...]:
+    def rows(self) -> Tensor:
+        """The ids of a term that is not dense."""
         assert self.ids is not None
+        return self.ids
+
+    def bag_arguments(self) -> tuple[object, ...]:
+        ids = self.rows()
         mode, closed, padding = self.layout
-        ids = self.ids[:, None] if self.offsets is None and self.ids.dim() == 1 else self.ids
+        ids = ids[:, None] if self.offsets is None and ids.dim() == 1 else ids
         padding_idx = None if padding == NO_PADDING else padding
         return ids, self.offsets, self.weights, MODES[mode], bool(closed), padding_idx
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Term":
+        ids, offsets, weights = (None if each is None else each.to(device) for each in self[1:4])
+        return Term(self.grad.to(device, dtype), ids, offsets, weights, self.layout)
 
     def flat_grad(self) -> Tensor:
         return self.grad.flatten(1) if self.grad.dim() > 1 else self.grad[:, None]
@@ -62,12 +71,16 @@ def sum_to_rows(terms: Sequence[Term], shape: Sequence[int], keep_precision: boo
         values, rows = ops.embedding_bag_grad.default(
             term.flat_grad(), shape[0], *term.bag_arguments(), keep_precision or len(terms) > 1
         )
-        summed.append((rows, values if len(shape) == 2 else values.view(rows.shape[0], *shape[1:])))
-    rows, values = summed[0]
-    if len(summed) > 1:
-        all_rows, all_values = zip(*summed, strict=True)
-        rows, values = ops.coalesce.default(torch.cat(all_rows), torch.cat(all_values), shape[0])
-    return Term(values, rows)
+        summed.append((values if len(shape) == 2 else values.view(rows.shape[0], *shape[1:]), rows))
+    return Term(*merge_rows(summed, shape[0]))
+
+
+def merge_rows(parts: Sequence[tuple[Tensor, Tensor]], num_rows: int) -> tuple[Tensor, Tensor]:
+    """The sum of several (values, distinct ascending rows)."""
+    if len(parts) == 1:
+        return parts[0]
+    values, rows = zip(*parts, strict=True)
+    return ops.coalesce.default(torch.cat(rows), torch.cat(values), num_rows)
 
 
 def sum_to_dense(terms: Sequence[Term], shape: Sequence[int]) -> Tensor:
@@ -86,9 +99,8 @@ def sum_to_dense(terms: Sequence[Term], shape: Sequence[int]) -> Tensor:
 
 
 def sum_to_coo(terms: Sequence[Term], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    values, rows, *_ = sum_to_rows(terms, shape, keep_precision=False)
-    assert rows is not None
-    return make_coo(rows[None], values.to(dtype), shape, coalesced=True)
+    summed = sum_to_rows(terms, shape, keep_precision=False)
+    return make_coo(summed.rows()[None], summed.grad.to(dtype), shape, coalesced=True)
 
 
 def no_rows(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Term:

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch import device as Device  # TorchScript resolves no dotted name on a property
+from torch import dtype as DType
 
 from .. import _ops  # noqa: F401  (registers the gradients)
 from .._torch_internals import pytree
@@ -64,6 +66,7 @@ class RaggedTensor(PythonOnly):
         """Row ``i`` is the next ``row_lengths[i]`` values."""
         if not torch.jit.is_scripting():
             row_lengths = _as_index(row_lengths, values)
+            _require_counts(row_lengths)
         return RaggedTensor.from_row_splits(values, splits_from_lengths(row_lengths))
 
     @staticmethod
@@ -98,12 +101,12 @@ class RaggedTensor(PythonOnly):
         return len(self.nested_row_splits)
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> DType:
         """The type of the values."""
         return self.flat_values.dtype
 
     @property
-    def device(self) -> torch.device:
+    def device(self) -> Device:
         """The device of the values and the splits."""
         return self.flat_values.device
 
@@ -185,6 +188,16 @@ def _require_tensors(values: Any, splits: Any) -> None:
     for name, each in (("values", values), *[("row_splits", level) for level in splits]):
         if not isinstance(each, Tensor):
             raise TypeError(f"{name} is a {type(each).__name__}, but must be a Tensor")
+
+
+def _require_counts(lengths: Tensor) -> None:
+    """The splits would be refused too, but in words that the caller has not used."""
+    readable = (
+        not torch.compiler.is_compiling() and not torch.jit.is_tracing() and not lengths.is_meta
+    )
+    if readable and lengths.dim() == 1 and len(negative := (lengths < 0).nonzero()):
+        at = int(negative[0])
+        raise ValueError(f"row_lengths[{at}] = {int(lengths[at])}, but must be at least 0")
 
 
 def _as_index(index: Any, values: Any) -> Tensor:

@@ -1,0 +1,23 @@
+"""Tables sharded over the ranks of torch.distributed. Id ``i`` lives on rank ``i % world``."""
+
+from ._checkpoint import load, save
+from ._csr import (
+    sparse_dense_matmul_grad_with_ftrl_and_csr_input,
+    sparse_dense_matmul_grad_with_ftrl_and_csr_input_,
+    sparse_dense_matmul_with_csr_input,
+)
+from ._data_parallel import data_parallel
+from ._modules import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
+from ._serving import load_for_serving
+
+__all__ = [
+    "ShardedEmbeddingBag",
+    "ShardedEmbeddingBagCollection",
+    "data_parallel",
+    "load",
+    "load_for_serving",
+    "save",
+    "sparse_dense_matmul_grad_with_ftrl_and_csr_input",
+    "sparse_dense_matmul_grad_with_ftrl_and_csr_input_",
+    "sparse_dense_matmul_with_csr_input",
+]

@@ -51,19 +51,14 @@ def clip_grad_norm_(
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not parameters:
         return torch.zeros(())
-    device, owners = parameters[0].device, _registry.shard_owners()
-    whole = "whole"
-    norms: dict[Any, list[Tensor]] = {whole: [torch.zeros((), device=device)]}
+    device, groups = parameters[0].device, _registry.shard_groups()
+    parts = [torch.zeros((), device=device)]
+    norms: dict[Any, list[Tensor]] = {}
     for parameter in parameters:
-        owner = owners.get(parameter)
-        group = whole if owner is None or owner.world_size == 1 else owner.group
         # A shard counts even with no gradient, so that all ranks make the same calls.
-        values = parameter[:0] if parameter.grad is None and group != whole else None
-        if parameter.grad is not None:
-            values = _distinct_values(parameter)
-        if values is not None:
-            norms.setdefault(group, []).append(_norm(values, norm_type).to(device))
-    parts = norms.pop(whole)
+        values = parameter.new_empty(0) if parameter.grad is None else _distinct_values(parameter)
+        joins = norms.setdefault(groups[parameter], []) if parameter in groups else parts
+        joins.append(_norm(values, norm_type).to(device))
     for group, local in norms.items():
         of_ranks = [_norm(torch.stack(local), norm_type) for _ in range(dist.get_world_size(group))]
         dist.all_gather(of_ranks, of_ranks[0].clone(), group)

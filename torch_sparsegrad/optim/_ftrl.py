@@ -1,7 +1,7 @@
 """FTRL-proximal, and warnings for its three traps."""
 
-import math
 import warnings
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,7 +11,13 @@ from torch.optim.optimizer import ParamsT
 from .. import _registry
 from .._library import ops
 from .._memory import row_blocks
+from .._ops.optimizers import ftrl_settings
 from ._base import Group, Job, RowOptimizer
+
+_settings_of = itemgetter(
+    *("lr", "lr_power", "l1", "l2", "l2_shrinkage", "beta"),
+    *("clip_weight_min", "clip_weight_max", "multiply_linear_by_lr", "warm_start"),
+)
 
 _TRAPS = {
     "wipe": (
@@ -28,22 +34,6 @@ _TRAPS = {
         "that were never used. Keep sparse=True, and use FTRL's l2 in place of a term in the loss."
     ),
 }
-
-
-def ftrl_settings(group: Group) -> list[float]:
-    low, high = group["clip_weight_min"], group["clip_weight_max"]
-    return [
-        float(group["lr"]),
-        group["lr_power"],
-        group["l1"],
-        group["l2"],
-        group["l2_shrinkage"],
-        group["beta"],
-        -math.inf if low is None else low,
-        math.inf if high is None else high,
-        1.0 if group["multiply_linear_by_lr"] else 0.0,
-        1.0 if group["warm_start"] else 0.0,
-    ]
 
 
 def _has_non_zero(tensor: Tensor) -> bool:
@@ -119,7 +109,7 @@ class FTRL(RowOptimizer):
         self._is_table: dict[int, bool] = {}
 
     def _settings(self, group: Group, state: dict[str, Any]) -> list[float]:
-        return ftrl_settings(group)
+        return ftrl_settings(*_settings_of(group))
 
     def _before_update(self, group: Group, job: Job) -> None:
         parameter, state, term, settings = job

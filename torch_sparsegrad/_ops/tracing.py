@@ -1,0 +1,48 @@
+"""Lets torch.jit.trace record the ops that take lists of strings, flags or optional tensors.
+
+Its own recorder refuses those lists, but it does record a call of a scripted function.
+"""
+
+import functools
+import hashlib
+import linecache
+import typing
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._library import ops, registrations
+
+
+@functools.cache
+def _script(signature_and_body: str) -> Any:
+    name = f"call_{hashlib.sha256(signature_and_body.encode()).hexdigest()[:16]}"
+    source, file = f"def {name}{signature_and_body}", f"<{name}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(True), file)  # script reads it
+    scope = vars(typing) | {"__name__": __name__, "torch": torch, "Tensor": Tensor}
+    exec(compile(source, file, "exec"), scope)
+    return torch.jit.script(scope[name])
+
+
+def _record(name: str, *args: Any) -> Any:
+    tensors: list[Tensor] = []
+
+    def spell(value: Any) -> str:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            return f"t{len(tensors) - 1}"
+        return f"[{', '.join(map(spell, value))}]" if isinstance(value, list) else repr(value)
+
+    schema = getattr(ops, name).default._schema.arguments
+    typed = [
+        f"torch.jit.annotate({each.type}, {spell(value)})"
+        for each, value in zip(schema, args, strict=False)
+    ]
+    parameters = ", ".join(f"t{i}" for i in range(len(tensors)))
+    call = f"torch.ops.torch_sparsegrad.{name}({', '.join(typed)})"
+    return _script(f"({parameters}):\n    return {call}\n")(*tensors)
+
+
+for _name in ("embedding_bag_collection", "convert_to_csr", "ragged_tensor_to_variant_gradient"):
+    registrations.impl(_name, functools.partial(_record, _name), "Tracer")

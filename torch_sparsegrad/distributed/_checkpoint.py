@@ -1,0 +1,246 @@
+"""Saving and loading a model and its optimizers, at any world size.
+
+Tables, and the optimizer state shaped like them, are stored in blocks of rows. Everything else is
+rank 0's, in one `torch.save` archive.
+"""
+
+import io
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from . import _storage
+from ._data_parallel import unwrapped
+from ._modules import ShardedEmbeddingBag
+from ._peers import Peers
+from ._row_blocks import Stored
+
+Optimizers = Optimizer | Sequence[Optimizer] | None
+_REST = "rest"
+
+
+class Table(NamedTuple):
+    module: Any
+    shard: int
+    shards: int
+
+
+class Inventory:
+    """A model's state, sorted into its tables and the rest."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.model = model = unwrapped(model)
+        self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+        self.tables: dict[str, Table] = {}
+        shard_labels = set()
+        for prefix, module in model.named_modules(remove_duplicate=False):
+            if isinstance(module, ShardedEmbeddingBag):
+                self.tables[self.names[module.weight]] = Table(
+                    module, module._peers.rank, module._peers.size
+                )
+                shard_labels.add(f"{prefix}._extra_state".removeprefix("."))
+            elif isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)):
+                if module.weight in self.names:
+                    self.tables[self.names[module.weight]] = Table(module, 0, 1)
+        self.rest = {
+            name: value.detach() if isinstance(value, Tensor) else value
+            for name, value in model.state_dict(keep_vars=True).items()
+            if name not in shard_labels
+            and not (isinstance(value, Tensor) and self.names.get(value) in self.tables)
+        }
+
+    def names_in(self, group: dict[str, Any]) -> list[str]:
+        for parameter in group["params"]:
+            if parameter not in self.names:
+                raise ValueError(
+                    f"the optimizer has a parameter of shape {list(parameter.shape)} that is not "
+                    "the model's"
+                )
+        return [self.names[parameter] for parameter in group["params"]]
+
+
+def _as_list(optimizer: Optimizers) -> list[Optimizer]:
+    return (
+        []
+        if optimizer is None
+        else [optimizer]
+        if isinstance(optimizer, Optimizer)
+        else list(optimizer)
+    )
+
+
+def _unpack(archive: Tensor) -> Any:
+    data = bytearray(len(archive))
+    torch.frombuffer(data, dtype=torch.uint8).copy_(archive)
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def _pack(rest: Any) -> Tensor:
+    buffer = io.BytesIO()
+    torch.save(rest, buffer)
+    buffer.seek(0)
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
+        raise TypeError(f"a checkpoint holds tensors and plain Python values, but got {unsafe}")
+    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+
+
+def _collect(inventory: Inventory, optimizers: list[Optimizer], extra: Any, rank: int) -> Any:
+    tensors: dict[str, Tensor] = {}
+
+    def store(key: str, local: Tensor, table: Table) -> Stored:
+        stored = Stored.describing(key, local, table.module.num_embeddings, table.shards)
+        if table.shards > 1 or rank == 0:
+            tensors.update(stored.split(local, table.shard))
+        return stored
+
+    tables = {n: store(f"model/{n}", t.module.weight, t) for n, t in inventory.tables.items()}
+    all_slots, described = [], []
+    for index, optimizer in enumerate(optimizers):
+        groups = [group | {"params": inventory.names_in(group)} for group in optimizer.param_groups]
+        slots: dict[str, dict[str, Stored]] = {}
+        small: dict[str, dict[str, Any]] = {}
+        for parameter, state in optimizer.state.items():
+            name = inventory.names[parameter]
+            for key, value in state.items():
+                if name in tables and isinstance(value, Tensor) and value.shape == parameter.shape:
+                    stored = store(f"optimizer{index}/{name}/{key}", value, inventory.tables[name])
+                    slots.setdefault(name, {})[key] = stored
+                else:
+                    small.setdefault(name, {})[key] = value
+        all_slots.append(slots)
+        described.append({"type": type(optimizer).__name__, "groups": groups, "state": small})
+    if rank == 0:
+        tensors[_REST] = _pack({"model": inventory.rest, "optimizers": described, "extra": extra})
+    return tensors, {"tables": tables, "slots": all_slots}
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: torch.nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    extra: Any = None,
+    group: Any = None,
+) -> None:
+    """Saves the weights, and the state of one optimizer or of several, in the folder ``path``.
+
+    Every rank calls it, and sees the same file system. If it is killed, the checkpoint that was
+    there still loads. ``extra`` holds tensors and plain values, such as a step or a scheduler's
+    state dict; rank 0's is saved.
+    """
+    peers = Peers(group)
+    tensors, contents = peers.together(
+        "save", lambda: _collect(Inventory(model), _as_list(optimizer), extra, peers.rank)
+    )
+    peers.meet(f"saving the tables and slots {json.dumps(contents, sort_keys=True)}")
+    _storage.write(Path(path), tensors, contents, peers)
+
+
+class Checkpoint:
+    """A checkpoint whose files have passed their checks."""
+
+    def __init__(self, path: Path, reader: _storage.Reader) -> None:
+        self.path, self.reader = path, reader
+        self.tables = {name: Stored(*each) for name, each in reader.contents["tables"].items()}
+        self.rest = _unpack(reader.read(_REST))
+
+    def _require_same(self, what: str, saved: Any, own: Any) -> None:
+        if saved != own:
+            raise ValueError(
+                f"the checkpoint {self.path} does not fit: {what} is {saved} there, but {own} here"
+            )
+
+    def check_model(self, inventory: Inventory) -> None:
+        def describe(value: Any) -> str:
+            return f"{list(value.shape)} {value.dtype}" if isinstance(value, Tensor) else "present"
+
+        saved = {name: describe(value) for name, value in self.rest["model"].items()}
+        saved |= {n: f"a table of {[t.rows, t.width]} {t.dtype}" for n, t in self.tables.items()}
+        own = {name: describe(value) for name, value in inventory.rest.items()}
+        for name, (module, _, _) in inventory.tables.items():
+            own[name] = (
+                f"a table of {[module.num_embeddings, module.embedding_dim]} {module.weight.dtype}"
+            )
+        for name in sorted(saved.keys() | own.keys()):
+            self._require_same(name, saved.get(name, "missing"), own.get(name, "missing"))
+
+    def check_optimizers(self, inventory: Inventory, optimizers: list[Optimizer]) -> None:
+        saved = self.rest["optimizers"]
+        kinds = [type(optimizer).__name__ for optimizer in optimizers]
+        self._require_same("the list of optimizers", [each["type"] for each in saved], kinds)
+        for each, optimizer in zip(saved, optimizers, strict=True):
+            own = [inventory.names_in(group) for group in optimizer.param_groups]
+            self._require_same(
+                f"what {each['type']} trains", [g["params"] for g in each["groups"]], own
+            )
+
+    def load_model(self, inventory: Inventory) -> None:
+        inventory.model.load_state_dict(self.rest["model"], strict=False)
+        for name, (module, shard, shards) in inventory.tables.items():
+            self.tables[name].read_into(module.weight, self.reader, shard, shards)
+
+    def load_optimizer(self, inventory: Inventory, index: int, optimizer: Optimizer) -> None:
+        """In place, as `load_state_dict` would need a second copy of the tables' state."""
+        saved, slots = self.rest["optimizers"][index], self.reader.contents["slots"][index]
+        for group, saved_group in zip(optimizer.param_groups, saved["groups"], strict=True):
+            group.update(saved_group | {"params": group["params"]})
+            for parameter, name in zip(group["params"], saved_group["params"], strict=True):
+                old, state = optimizer.state.pop(parameter, {}), {}
+                for key, value in saved["state"].get(name, {}).items():
+                    if isinstance(value, Tensor) and isinstance(old.get(key), Tensor):
+                        value = old[key].copy_(value)
+                    elif isinstance(value, Tensor) and key != "step":  # torch keeps that on the CPU
+                        value = value.to(parameter.device)
+                    state[key] = value
+                for key, fields in slots.get(name, {}).items():
+                    stored, (_, shard, shards) = Stored(*fields), inventory.tables[name]
+                    dtype = getattr(torch, stored.dtype.removeprefix("torch."))
+                    state[key] = (
+                        old[key] if key in old else torch.empty_like(parameter, dtype=dtype)
+                    )
+                    stored.read_into(state[key], self.reader, shard, shards)
+                if state:
+                    optimizer.state[parameter] = state
+        optimizer.__setstate__({})  # as load_state_dict ends
+
+
+@torch.no_grad()
+def load(
+    path: str | os.PathLike[str],
+    model: torch.nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    group: Any = None,
+) -> Any:
+    """Loads what `save` wrote, at any world size, into sharded or plain tables. Returns ``extra``.
+
+    Every rank calls it. A checkpoint that is damaged or does not fit raises on all of them, with
+    the model and the optimizers untouched.
+    """
+    peers, folder, optimizers = Peers(group), Path(path), _as_list(optimizer)
+    reader = peers.together("load", lambda: _storage.Reader(folder, peers.rank, peers.size))
+
+    def check() -> tuple[Checkpoint, Inventory]:
+        checkpoint, inventory = Checkpoint(folder, reader), Inventory(model)
+        checkpoint.check_model(inventory)
+        if optimizers:
+            checkpoint.check_optimizers(inventory, optimizers)
+        if on_meta := [name for parameter, name in inventory.names.items() if parameter.is_meta]:
+            raise ValueError(f"{on_meta[0]} is on the meta device; call model.to_empty first")
+        return checkpoint, inventory
+
+    checkpoint, inventory = peers.together("matching a checkpoint", check)
+
+    def fill() -> None:
+        checkpoint.load_model(inventory)
+        for index, each in enumerate(optimizers):
+            checkpoint.load_optimizer(inventory, index, each)
+
+    peers.together("reading a checkpoint", fill)
+    return checkpoint.rest["extra"]

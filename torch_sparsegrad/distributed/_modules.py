@@ -1,0 +1,185 @@
+"""Sharded tables as modules."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .. import _registry
+from .._library import ops
+from .._memory import empty_table
+from .._torch_internals import outside_compiler
+from ..nn._bags import check_table_options, plain_bags, require_matrix
+from ..nn._collection import Collection
+from ._lookup import Feature, sharded_lookup
+from ._peers import Peers
+from ._stack import number_table
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class ShardedEmbeddingBag(torch.nn.Module):
+    """`nn.EmbeddingBag`, with the rows ``rank, rank + world, ...`` in each rank's ``weight``.
+
+    A lookup is a collective over ``group``, in evaluation too, and so is its backward pass. Every
+    rank builds its tables in the same order. No rank ever holds a whole one, and the same
+    ``torch.manual_seed`` gives the same standard normal table at any world size.
+
+    ``average_gradients`` divides gradients by the world size, as DistributedDataParallel does.
+    Without it they are summed, as on SparseCores.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Self":
+        table = super().__new__(cls)
+        _registry.tables.add(table)
+        _registry.sharded_tables.add(table)
+        return table
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        mode: str = "mean",
+        padding_idx: int | None = None,
+        include_last_offset: bool = False,
+        sparse: bool = True,
+        fused: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        group: Any = None,
+        average_gradients: bool = True,
+    ) -> None:
+        super().__init__()
+        check_table_options(num_embeddings, embedding_dim, mode, padding_idx, sparse, fused, dtype)
+        self.num_embeddings, self.embedding_dim, self.mode = num_embeddings, embedding_dim, mode
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.include_last_offset, self.sparse, self.fused = include_last_offset, sparse, fused
+        self.average_gradients = average_gradients
+        self._peers = Peers(group)
+        self._number = number_table(self, self._peers)
+        shape = (self._rows_on(self._peers.rank), embedding_dim)
+        self.weight = torch.nn.Parameter(empty_table(shape, dtype, device))
+        self.reset_parameters()
+        self.register_load_state_dict_pre_hook(_refuse_other_shards)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._number = number_table(self, self._peers)  # a copy is another table
+
+    @classmethod
+    def from_pretrained(cls, full_table: Tensor, *, freeze: bool = True, **options: Any) -> "Self":
+        """Copies this rank's rows of ``full_table``, which may be memory-mapped."""
+        require_matrix("full_table", full_table)
+        device = options.pop("device", None) or full_table.device
+        dtype = options.pop("dtype", None) or full_table.dtype
+        table = cls(*full_table.shape, device="meta", dtype=dtype, **options)
+        rows = full_table.detach()[table._peers.rank :: table._peers.size]
+        shard = empty_table(rows.shape, dtype, device).copy_(rows)
+        table.weight = torch.nn.Parameter(shard, requires_grad=not freeze)
+        return table
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws the table anew."""
+        if self.weight.is_meta:
+            return
+        rank, world = self._peers.rank, self._peers.size
+        ops._normal_rows_(self.weight, int(torch.randint(1 << 62, (), device="cpu")), rank, world)
+        if self.padding_idx is not None and self.padding_idx % world == rank:
+            self.weight[self.padding_idx // world] = 0
+
+    @torch.no_grad()
+    def full_weight(self) -> Tensor:
+        """The whole table, on every rank. It is a collective, for tables that fit."""
+        peers = self._peers
+        peers.meet(f"full_weight() of table #{self._number}")
+        full = self.weight.new_empty(self.num_embeddings, self.embedding_dim)
+        counts = [self._rows_on(rank) for rank in range(peers.size)]
+        for rank, rows in enumerate(peers.gather_rows(self.weight, counts)):
+            full[rank :: peers.size] = rows
+        return full
+
+    @outside_compiler
+    def forward(
+        self, input: Any, offsets: Tensor | None = None, per_sample_weights: Any = None
+    ) -> Tensor:
+        """As `nn.EmbeddingBag`, on this rank's bags. It may have none."""
+
+        def read_features() -> list[Feature]:
+            bags = plain_bags(input, offsets, per_sample_weights, self.include_last_offset)
+            return [Feature(0, *bags)]
+
+        return sharded_lookup([self], read_features)[0]
+
+    def get_extra_state(self) -> Tensor:
+        """Which shard this is: the rank, the world size and the table's rows."""
+        return torch.tensor([self._peers.rank, self._peers.size, self.num_embeddings], device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """It was compared before the weight was loaded."""
+
+    def extra_repr(self) -> str:
+        shard = f"shard {self._peers.rank} of {self._peers.size}"
+        return f"{self.num_embeddings}, {self.embedding_dim}, mode={self.mode!r}, {shard}"
+
+    def _rows_on(self, rank: int) -> int:
+        return len(range(rank, self.num_embeddings, self._peers.size))
+
+    def _check_world(self) -> None:
+        built, now = self._peers, Peers(self._peers.group)
+        if (built.rank, built.size) != (now.rank, now.size):
+            raise RuntimeError(
+                f"this table is shard {built.rank} of {built.size}, but runs on rank {now.rank} of "
+                f"{now.size}; build it after init_process_group"
+            )
+
+
+def _refuse_other_shards(table: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    if prefix + "weight" not in state:
+        return
+
+    def describe(shard: Tensor | None) -> str:
+        return (
+            "not a shard" if shard is None else "shard {} of {} of {} rows".format(*shard.tolist())
+        )
+
+    saved, own = describe(state.get(prefix + "_extra_state")), describe(table.get_extra_state())
+    if saved != own:
+        raise RuntimeError(
+            f"the saved {prefix}weight is {saved}, but this is {own}; use tsg.distributed.save and "
+            "load, or from_pretrained"
+        )
+
+
+class ShardedEmbeddingBagCollection(Collection):
+    """`nn.EmbeddingBagCollection` for sharded tables. Those of one width share one exchange."""
+
+    def __init__(
+        self, tables: Mapping[str, ShardedEmbeddingBag], features: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(tables, features, ShardedEmbeddingBag)
+        groups = {name: table._peers.name for name, table in tables.items()}
+        if len(set(groups.values())) > 1:
+            raise ValueError(f"the tables must share one process group, but theirs are {groups}")
+
+    @outside_compiler
+    def forward(
+        self,
+        inputs: dict[str, Any],
+        offsets: dict[str, Tensor] | None = None,
+        per_sample_weights: dict[str, Any] | None = None,
+    ) -> dict[str, Tensor]:
+        """As `nn.EmbeddingBagCollection`, on this rank's bags."""
+        tables = list(self.tables.values())
+
+        def read_features() -> list[Feature]:
+            closed = [table.include_last_offset for table in tables]
+            return list(
+                map(Feature, *self._read_features(inputs, offsets, per_sample_weights, closed))
+            )
+
+        pooled = sharded_lookup(tables, read_features)
+        return dict(zip(inputs, pooled, strict=True))
