@@ -1,0 +1,98 @@
+"""Predicts whether a user likes a movie, by attention over their history, with no padding.
+
+A history has two ragged levels: user, then movie, then genre.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import torch
+from click_report import Scores
+from delimited import DataError
+from movie_data import Ratings, generate_ratings, read_movielens
+from torch import Tensor, nn
+
+import torch_sparsegrad as tsg
+
+HELD_OUT = 5  # each user's last ratings are the test
+
+
+class HistoryModel(nn.Module):
+    def __init__(self, movies: int, genres: int, width: int = 16) -> None:
+        super().__init__()
+        self.genres = nn.Parameter(0.5 * torch.randn(genres, width))
+        self.popularity = nn.Parameter(torch.zeros(movies))
+        self.strength = nn.Parameter(torch.ones(()))
+
+    def forward(
+        self,
+        history: tsg.RaggedTensor,
+        liked: tsg.RaggedTensor,
+        movie: Tensor,
+        genres: tsg.RaggedTensor,
+    ) -> Tensor:
+        """`history` is [users, (movies), (genres)]. Each user has one `movie`, with its `genres`."""
+        seen = tsg.gather(self.genres, history).mean(2)  # [users, (movies), width]
+        candidate = tsg.gather(self.genres, genres).mean(1)  # [users, width]
+        attention = (seen * candidate[:, None]).sum(2).softmax(1)  # [users, (movies)]
+        verdict = (attention * (2 * liked - 1)).sum(1)
+        return self.strength * verdict + tsg.gather(self.popularity, movie)
+
+
+def predict(
+    model: HistoryModel, data: Ratings, users: Tensor, position: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The logit and the label of one rating of each user, given the ones before it."""
+    first = data.movies.row_splits[users]
+    earlier = tsg.RaggedTensor.from_row_lengths(
+        torch.arange(int(position.sum()), device=users.device), position
+    )
+    earlier = earlier + (first - earlier.row_splits[:-1])[:, None]  # positions among all ratings
+    genres = data.genres[data.movies.values[earlier.values]]
+    history = tsg.RaggedTensor.from_row_splits(genres, earlier.row_splits)
+    movie = data.movies.values[first + position]
+    logits = model(history, tsg.gather(data.liked.values, earlier), movie, data.genres[movie])
+    return logits, data.liked.values[first + position].float()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="a MovieLens folder: ratings.csv and movies.csv")
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    try:
+        data = read_movielens(args.data) if args.data else generate_ratings()
+    except DataError as error:
+        sys.exit(f"error: {error}")
+    data = Ratings(*(part.to(args.device) for part in data))
+    known = data.movies.row_lengths() - HELD_OUT
+    users = (known > 0).nonzero()[:, 0]
+    if len(users) == 0:
+        sys.exit(f"error: no user has more than {HELD_OUT} ratings")
+    source = args.data or "generated ratings"
+    print(f"Training on {source}: {len(users):,} users, {len(data.movies.values):,} ratings.")
+
+    torch.manual_seed(0)
+    kinds = len(data.genres.values.unique())
+    model = HistoryModel(len(data.genres), kinds).to(args.device)
+    optimizer = tsg.optim.Adagrad(model.parameters(), lr=0.3, initial_accumulator_value=1.0)
+    for _ in range(args.steps):
+        batch = users[torch.randint(len(users), (128,))]
+        position = (torch.rand(len(batch)).to(args.device) * known[batch]).long()
+        logits, labels = predict(model, data, batch, position)
+        nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum").backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    scores = Scores()
+    with torch.no_grad():
+        for batch in users.split(1024):
+            for offset in range(HELD_OUT):
+                scores.add(*predict(model, data, batch, known[batch] + offset))
+    print(f"test log loss {scores.log_loss:.4f}\ntest AUC      {scores.auc:.4f}")
+
+
+if __name__ == "__main__":
+    main()
