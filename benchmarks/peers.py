@@ -122,7 +122,8 @@ def fbgemm_tables(workload: Workload, count: int = 1) -> Any:
     fbgemm = optional("fbgemm_gpu.split_table_batched_embeddings_ops_training")
     if fbgemm is None or workload.dtype != torch.float32:
         return None
-    spec = (workload.rows, workload.width, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
+    width = -(-workload.width // 4) * 4  # it takes no other, so width 1 costs its users 4
+    spec = (workload.rows, width, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
     return fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
         [spec] * count,
         optimizer=fbgemm.OptimType.EXACT_ADAGRAD,

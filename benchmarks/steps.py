@@ -97,7 +97,7 @@ def _joined(features: list[list[Batch]], index: int) -> Batch:
     """FBGEMM takes all the features in one array, so it is given them that way, untimed."""
     parts = [feature[index] for feature in features]
     lengths = torch.cat([torch.zeros(1, dtype=torch.int64), *(p.offsets.diff() for p in parts)])
-    grad = torch.cat([part.grad for part in parts], 1)
+    grad = torch.cat([torch.nn.functional.pad(p.grad, (0, -p.grad.shape[1] % 4)) for p in parts], 1)
     return Batch(torch.cat([part.ids for part in parts]), lengths.cumsum(0), grad)
 
 

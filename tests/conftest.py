@@ -1,0 +1,39 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=40,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tests make their tensors")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if config.getoption("device") != "cpu" and item.get_closest_marker("cpu_only"):
+            item.add_marker(pytest.mark.skip(reason="a test of the CPU alone"))
+        if "_TORCH_SPARSEGRAD_LIBRARY" in os.environ and item.get_closest_marker("toolchain"):
+            item.add_marker(pytest.mark.skip(reason="it needs the library as it is installed"))
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """Every test makes its tensors on --device, and starts from one seed."""
+    name = request.config.getoption("device")
+    torch.manual_seed(0)
+    if name == "cpu":
+        yield name
+    else:
+        with torch.device(name):
+            yield name

@@ -1,0 +1,61 @@
+"""Runs generated calls in a process of their own: for other builds of the library, and to soak.
+
+python tests/generated_calls.py soak 100000
+python tests/generated_calls.py SUITE RESULTS_FILE [OP ...]
+"""
+
+import random
+import sys
+
+import torch
+from samples import MAKERS, Draw
+from samples.sample import FLOATS
+
+SUITES = {
+    # With a grid of 256 threads, "many" has more rows than the grid covers.
+    "cuda": [
+        ("empty", 16),
+        *(("small", width) for width in (0, 1, 3, 16, 33, 128)),
+        *(("hot", width) for width in (1, 16, 33)),
+        ("many", 3),
+    ],
+    "vectors": [("small", width) for width in (1, 3, 7, 16, 33, 64, 100, 260)]
+    + [("hot", 20), ("many", 1)],
+}
+
+
+def samples_of(suite, names):
+    for name in names:
+        for i, (size, width) in enumerate(SUITES[suite]):
+            dtype = FLOATS[(i + len(name)) % len(FLOATS)]
+            yield MAKERS[name](Draw(random.Random(f"{name} {i}"), size, width, dtype))
+
+
+def run_suite(suite, names):
+    results = []
+    for i, sample in enumerate(samples_of(suite, names)):
+        for spoiler in sample.spoilers[i % 5 :: 5]:
+            sample.check_spoiled(spoiler)
+        results.append(sample.check())  # so a valid call works after a refused one
+    return results
+
+
+def soak(calls):
+    names, valid, spoiled = sorted(MAKERS), 0, 0
+    while valid + spoiled < calls:
+        source = random.Random(valid)
+        try:
+            sample = MAKERS[names[valid % len(names)]](Draw(source))
+            sample.check_spoiled(source.choice(sample.spoilers))
+            sample.check()
+        except Exception as error:
+            raise AssertionError(f"the sample of seed {valid} failed") from error
+        valid, spoiled = valid + 1, spoiled + 1
+    print(f"{valid} valid and {spoiled} spoiled calls of {len(names)} ops went as they should")
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "soak":
+        soak(int(sys.argv[2]))
+    else:
+        torch.save(run_suite(sys.argv[1], sys.argv[3:] or sorted(MAKERS)), sys.argv[2])

@@ -1,0 +1,100 @@
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import torch_sparsegrad as tsg
+
+ROOT = Path(__file__).resolve().parents[1]
+ERRORS = (ValueError, IndexError, TypeError, RuntimeError)
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+both_modes = pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
+
+
+def golden(name):
+    """TensorFlow's vectors, as {case: {field: array}}."""
+    cases = {}
+    with np.load(ROOT / "tests" / "golden" / f"{name}.npz", allow_pickle=False) as file:
+        for key in file:
+            case, field = key.split("/")
+            cases.setdefault(case, {})[field] = file[key]
+    return cases
+
+
+def each_golden(name):
+    cases = golden(name)
+    return pytest.mark.parametrize(("name", "case"), cases.items(), ids=list(cases))
+
+
+def assert_golden(got, want):
+    got, want = got.detach().cpu(), torch.tensor(want, device="cpu")
+    assert got.shape == want.shape
+    if got.is_floating_point():
+        tolerance = TOLERANCE[got.dtype]
+        torch.testing.assert_close(got.double(), want.double(), rtol=tolerance, atol=tolerance)
+    else:
+        assert got.dtype == want.dtype and torch.equal(got, want)
+
+
+def five_rows(**options):
+    """The table that holds 1 to 5."""
+    return tsg.nn.EmbeddingBag.from_pretrained(
+        torch.arange(1.0, 6.0)[:, None], freeze=False, **options
+    )
+
+
+def flat(tensor):
+    return tensor.detach().to_dense().flatten().tolist()
+
+
+def snapshot(*optimizers):
+    """Copies of every parameter and state tensor."""
+    return [
+        tensor.detach().clone()
+        for optimizer in optimizers
+        for parameter, state in optimizer.state.items()
+        for tensor in (parameter, *state.values())
+        if isinstance(tensor, torch.Tensor)
+    ]
+
+
+def same_bits(first, second):
+    return len(first) == len(second) and all(map(torch.equal, first, second))
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def run(*command, env=None, check=True, timeout=900, cwd=ROOT):
+    result = subprocess.run(
+        [str(part) for part in command],
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=cwd,
+    )
+    assert not check or result.returncode == 0, result.stdout[-4000:] + result.stderr[-6000:]
+    return result
+
+
+def python(*arguments, **options):
+    return run(sys.executable, *arguments, **options)
+
+
+def all_ops():
+    names = torch._C._dispatch_get_all_op_names()
+    return sorted(name.split("::")[1] for name in names if name.startswith("torch_sparsegrad::"))

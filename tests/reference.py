@@ -1,0 +1,148 @@
+"""The formulas in plain float64 PyTorch. Nothing here calls the package."""
+
+import math
+
+import torch
+
+
+def bag_of_entries(offsets, num_ids):
+    """`offsets` has each bag's start, without the last one's end."""
+    return torch.repeat_interleave(
+        torch.cat([offsets, offsets.new_tensor([num_ids])]).long().diff()
+    )
+
+
+def gains(bags, num_bags, weights, mode):
+    if mode == "sum":
+        return weights
+    terms = weights if mode == "mean" else weights**2
+    total = weights.new_zeros(num_bags).index_add(0, bags, terms)[bags]
+    safe = torch.where(total == 0, 1, total)
+    return torch.where(total == 0, 0, weights / (safe if mode == "mean" else safe.sqrt()))
+
+
+def _scale_rows(rows, factors):
+    return rows.double() * factors.view(-1, *[1] * (rows.dim() - 1))
+
+
+class Entries:
+    """A sparse matrix as (bag, id, gain) triples."""
+
+    def __init__(self, bags, ids, num_bags, weights=None, mode="sum", padding_idx=None):
+        ids = ids.reshape(-1).long()
+        weights = torch.ones_like(ids) if weights is None else weights.reshape(-1)
+        kept = ids != (-1 if padding_idx is None else padding_idx)
+        self.bags, self.ids, self.num_bags = bags.long()[kept], ids[kept], num_bags
+        self.gains = gains(self.bags, num_bags, weights.double()[kept], mode)
+
+    @classmethod
+    def of_bags(
+        cls,
+        ids,
+        offsets=None,
+        weights=None,
+        mode="mean",
+        include_last_offset=False,
+        padding_idx=None,
+    ):
+        if offsets is None:
+            offsets = torch.arange(len(ids), device=ids.device) * ids.shape[1]
+        elif include_last_offset:
+            offsets = offsets[:-1]
+        bags = bag_of_entries(offsets, ids.numel()) if len(offsets) else offsets
+        return cls(bags, ids, len(offsets), weights, mode, padding_idx)
+
+    def lookup(self, table):
+        out = table.new_zeros((self.num_bags, *table.shape[1:]), dtype=torch.float64)
+        return out.index_add(0, self.bags, _scale_rows(table[self.ids], self.gains))
+
+    def row_gradient(self, grad):
+        rows, inverse = self.ids.unique(return_inverse=True)
+        out = grad.new_zeros((len(rows), *grad.shape[1:]), dtype=torch.float64)
+        return out.index_add(0, inverse, _scale_rows(grad[self.bags], self.gains)), rows
+
+    def dense_gradient(self, grad, num_rows):
+        values, rows = self.row_gradient(grad)
+        return values.new_zeros(num_rows, *grad.shape[1:]).index_add(0, rows, values)
+
+
+def ftrl(
+    w,
+    n,
+    z,
+    g,
+    lr,
+    lr_power=-0.5,
+    l1=0.0,
+    l2=0.0,
+    l2_shrinkage=0.0,
+    beta=0.0,
+    clip_weight_min=-math.inf,
+    clip_weight_max=math.inf,
+    multiply_linear_by_lr=False,
+    warm_start=False,
+):
+    def denominator(power):
+        return power + beta + 2 * lr * l2 if multiply_linear_by_lr else (power + beta) / lr + 2 * l2
+
+    threshold = lr * l1 if multiply_linear_by_lr else l1
+    if warm_start:
+        z = torch.where(z == 0, -w * denominator(n**-lr_power) - w.sign() * threshold, z)
+    new_n = n + g * g
+    change = new_n**-lr_power - n**-lr_power
+    g = g + 2 * l2_shrinkage * w
+    z = z + (lr * g - change * w if multiply_linear_by_lr else g - change * w / lr)
+    q = denominator(new_n**-lr_power)
+    w = torch.where(q == 0, 0, (z.clamp(-threshold, threshold) - z) / q)
+    return w.clamp(clip_weight_min, clip_weight_max), new_n, z
+
+
+def adagrad(w, total, g, lr, lr_decay, weight_decay, eps, maximize, step):
+    g = (-g if maximize else g) + weight_decay * w
+    total = total + g * g
+    return w - lr / (1 + (step - 1) * lr_decay) * g / (total.sqrt() + eps), total
+
+
+def update_rows(rule, tensors, values, rows, *settings, **named):
+    """Float64 copies of `tensors`, with `rule` applied to these rows."""
+    results = [tensor.detach().to(torch.float64, copy=True) for tensor in tensors]
+    updated = rule(*(result[rows] for result in results), values, *settings, **named)
+    for result, new in zip(results, updated, strict=True):
+        result[rows] = new
+    return results
+
+
+def pack_csr(features, table_rows, combiners, replicas, cores, cuts):
+    """`features` has (table, ids, closed offsets, weights). Returns the four arrays as lists."""
+
+    def up8(n):
+        return -(-n // 8) * 8
+
+    shards = replicas * cores
+    tokens = [up8(-(-rows // shards)) for rows in table_rows]
+    bucket_width = -(-sum(tokens) * shards // 64)
+    partitions, first_sample = {}, 0
+    for table, ids, offsets, weights in features:
+        entries = Entries.of_bags(ids, offsets, weights, combiners[table], True)
+        per_core = entries.num_bags // cores
+        for bag, i, gain in zip(
+            *(t.tolist() for t in (entries.bags, entries.ids, entries.gains)), strict=True
+        ):
+            shard, token = (i + table * cores) % shards, sum(tokens[:table]) + i // shards
+            minibatch = sum(cut <= (token * shards + shard) // bucket_width for cut in cuts)
+            partition = partitions.setdefault((bag // per_core, minibatch, shard), {})
+            key = token, first_sample + bag % per_core
+            partition[key] = partition.get(key, 0.0) + gain
+        first_sample += per_core
+    pointers, rows = [], []
+    for core in range(cores):
+        for minibatch in range(len(cuts) + 1):
+            for shard in range(shards):
+                partition = partitions.get((core, minibatch, shard), {})
+                rows += [
+                    (sample, token, gain) for (token, sample), gain in sorted(partition.items())
+                ]
+                pointers.append(len(rows))
+                rows += [(2**31 - 1, 2**31 - 1, 2.0**31)] * (-len(rows) % 8)
+            pointers += [len(rows)] * (-shards % 8)
+    return pointers, *([row[i] for row in rows] for i in range(3))

@@ -1,0 +1,246 @@
+"""Calls of the ragged and variant ops, against loops over rows."""
+
+from itertools import accumulate, pairwise
+
+import torch
+
+from .lookup import HUGE
+from .sample import maker
+
+
+def _draw_ragged(draw):
+    splits = draw.splits()
+    return draw.values(int(splits[-1]), *draw.row_shape()), splits
+
+
+def _rows(values, splits):
+    return [values[begin:end].double() for begin, end in pairwise(splits.tolist())]
+
+
+def _reduce(values, splits, reduction):
+    reduce = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[reduction]
+    rows = [reduce(row, 0) if len(row) else row.sum(0) for row in _rows(values, splits)]
+    return torch.stack(rows) if rows else values[:0].double()
+
+
+def _softmax(values, splits):
+    return torch.cat([values[:0].double(), *(row.softmax(0) for row in _rows(values, splits))])
+
+
+@maker("ragged_reduce")
+def _(draw, sample):
+    (values, splits), reduction = _draw_ragged(draw), draw.pick(["sum", "mean", "max"])
+    if reduction == "sum" and draw.between(0, 3) == 0:
+        values = draw.strided((3 * values).long())
+    sample.given(
+        lambda: _reduce(values, splits, reduction),
+        values=values,
+        row_splits=splits,
+        reduction=reduction,
+    )
+    sample.spoil_offsets(draw, "row_splits").spoil_value("reduction", "min")
+    return sample.spoil_type("values").spoil_length("values")
+
+
+@maker("_ragged_max_grad")
+def _(draw, sample):
+    values, splits = _draw_ragged(draw)
+    values, grad = values.round_(), draw.values(len(splits) - 1, *values.shape[1:])  # with ties
+
+    def expected():
+        leaf = values.double().detach().requires_grad_()
+        return torch.autograd.grad(_reduce(leaf, splits, "max"), leaf, grad.double())
+
+    sample.given(expected, grad=grad, values=values, row_splits=splits)
+    return (
+        sample.spoil_offsets(draw, "row_splits")
+        .spoil_type("grad", "values")
+        .spoil_length("grad", "values")
+    )
+
+
+@maker("ragged_softmax")
+def _(draw, sample):
+    values, splits = _draw_ragged(draw)
+    values.mul_(draw.pick([1, 100]))
+    sample.given(lambda: _softmax(values, splits), values=values, row_splits=splits).slack = 0.01
+    return sample.spoil_offsets(draw, "row_splits").spoil_type("values").spoil_length("values")
+
+
+@maker("_ragged_softmax_grad")
+def _(draw, sample):
+    values, splits = _draw_ragged(draw)
+    output, grad = draw.strided(_softmax(values, splits).to(draw.dtype)), draw.values(*values.shape)
+
+    def expected():
+        pairs = zip(_rows(output, splits), _rows(grad, splits), strict=True)
+        return torch.cat([values[:0].double(), *(y * (g - (g * y).sum(0)) for y, g in pairs)])
+
+    sample.given(expected, grad=grad, output=output, row_splits=splits).slack = 1
+    return (
+        sample.spoil_offsets(draw, "row_splits").spoil_type("grad", "output").spoil_length("grad")
+    )
+
+
+@maker("ragged_expand")
+def _(draw, sample):
+    splits, average = draw.splits(), draw.flag()
+    rows, lengths = draw.values(len(splits) - 1, *draw.row_shape()), splits.diff().long()
+    scale = lengths.view(-1, *[1] * (rows.dim() - 1)) if average else 1
+    sample.given(
+        lambda: (rows.double() / scale).repeat_interleave(lengths, 0),
+        rows=rows,
+        row_splits=splits,
+        num_values=int(splits[-1]),
+        average=average,
+    ).slack = 0.01
+    return (
+        sample.spoil_offsets(draw, "row_splits")
+        .spoil_length("rows")
+        .spoil_value("num_values", *HUGE)
+    )
+
+
+@maker("ragged_to_padded", "ragged_from_padded")
+def _(draw, sample):
+    if draw.size == "large":
+        draw.size = "many"  # or the one long row would set the length of thousands
+    (values, splits), given, fill = _draw_ragged(draw), draw.flag(), draw.pick([None, -2.5])
+    longest = max(splits.diff().tolist(), default=0)
+    length = longest + 2 * given
+    padded = values.new_full((len(splits) - 1, length, *values.shape[1:]), fill or 0)
+    for target, row in zip(padded, _rows(values, splits), strict=True):
+        target[: len(row)] = row
+    if sample.name == "ragged_to_padded":
+        fill = None if fill is None else values.new_tensor(fill)
+        sample.given(
+            lambda: padded,
+            values=values,
+            row_splits=splits,
+            length=length if given else None,
+            padding_value=fill,
+        ).spoil_value("length", *HUGE)
+        if longest:
+            sample.spoil("length", lambda _: longest - 1, rf"row_lengths\[\d+\] = {longest}")
+        if padded.numel():
+            sample.spoil("length", lambda _: 2**47, "out of memory|overflows|limit")
+        return sample.spoil_offsets(draw, "row_splits").spoil_length("values")
+    count = len(values) if given else None
+    sample.given(lambda: values, padded=draw.strided(padded), row_splits=splits, num_values=count)
+    if longest:
+        sample.spoil("padded", lambda t: t[:, : longest - 1], rf"row_lengths\[\d+\] = {longest}")
+    return (sample.spoil_offsets(draw, "row_splits") if given else sample).spoil_length("padded")
+
+
+@maker("ragged_row_splits")
+def _(draw, sample):
+    splits, given = draw.splits(), draw.flag()
+    rowids = draw.strided(torch.repeat_interleave(splits.diff()))
+    rows = len(splits) - 1 if given else int(rowids[-1]) + 1 if len(rowids) else 0
+    sample.given(lambda: splits[: rows + 1], value_rowids=rowids, num_rows=rows if given else None)
+    return sample.spoil_ids(draw, "value_rowids", rows if given else 2**31 - 2).spoil_value(
+        "num_rows", *HUGE
+    )
+
+
+@maker("ragged_take_rows")
+def _(draw, sample):
+    splits = draw.splits()
+    rows, bounds = len(splits) - 1, splits.tolist()
+    index = draw.strided(
+        torch.tensor([draw.between(0, rows - 1) for _ in range(min(rows, 300))]).long()
+    )
+    taken = [range(bounds[row], bounds[row + 1]) for row in index.tolist()]
+    sample.given(
+        lambda: (
+            torch.tensor(list(accumulate(map(len, taken), initial=0))),
+            torch.tensor([position for row in taken for position in row]),
+        ),
+        row_splits=splits,
+        num_values=bounds[-1],
+        index=index,
+    )
+    return sample.spoil_offsets(draw, "row_splits").spoil_ids(draw, "index", rows)
+
+
+@maker("_check_row_splits")
+def _(draw, sample):
+    splits = draw.splits()
+    return sample.given(list, row_splits=splits, num_values=int(splits[-1])).spoil_offsets(
+        draw, "row_splits"
+    )
+
+
+@maker("_common_row_splits")
+def _(draw, sample):
+    splits = draw.splits()
+    sample.given(lambda: splits, first=splits, second=draw.strided(splits.long())).spoil_length(
+        "second"
+    )
+    return sample.spoil_element("second", -1, -7, rf"row_splits\[{len(splits) - 1}\] is \d+ .* -7")
+
+
+def _draw_parts(draw, lowest_rank=0):
+    """A tensor of ragged rank 0 to 3, and for each of its rows the values and the splits."""
+    levels = [draw.splits()][: draw.between(lowest_rank, 1)]
+    for _ in range(draw.between(0, 2) if levels else 0):
+        lengths = draw.ids(3, int(levels[-1][-1]))
+        levels.append(torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=lengths.dtype)]))
+    values = draw.values(int(levels[-1][-1]) if levels else draw.between(0, 4), *draw.row_shape())
+    part_values, part_splits = [], []
+    for row in range(len(levels[0]) - 1 if levels else len(values)):
+        low, high = row, row + 1
+        for depth, level in enumerate(levels):
+            part_splits += [level[low : high + 1] - level[low]] if depth else []
+            low, high = int(level[low]), int(level[high])
+        part_values.append(values[low:high] if levels else values[row])
+    return values, levels, part_values, part_splits
+
+
+@maker("ragged_tensor_to_variant")
+def _(draw, sample):
+    values, levels, *parts = _draw_parts(draw)
+    sample.given(lambda: parts, flat_values=values, nested_row_splits=levels)
+    if levels:
+        sample.spoil_offsets(draw, "nested_row_splits").spoil_length("flat_values")
+    return sample.spoil("flat_values", lambda t: t.sum(), "dimension")
+
+
+@maker("ragged_tensor_from_variant")
+def _(draw, sample):
+    values, levels, part_values, part_splits = _draw_parts(draw)
+    if not part_values:
+        values, levels, part_values = values.new_ones(1, 2), [], [values.new_ones(2)]
+    part_values = [draw.strided(part) for part in part_values]
+    sample.given(
+        lambda: (values, levels), part_values=part_values, part_splits=part_splits, stack=not levels
+    )
+    if part_splits:
+        sample.spoil_offsets(draw, "part_splits")
+    if len(part_values) > 1:
+        sample.spoil_type("part_values").spoil(
+            "part_values", lambda t: t[..., None], "part_values.* shape"
+        )
+    return sample.spoil("part_values", lambda t: t.to(torch.complex128), "complex128")
+
+
+@maker("ragged_tensor_to_variant_gradient")
+def _(draw, sample):
+    values, splits = _draw_ragged(draw)
+    parts = [
+        draw.strided(row.to(draw.dtype)) if draw.flag() else None for row in _rows(values, splits)
+    ]
+    filled = [r * (part is not None) for r, part in zip(_rows(values, splits), parts, strict=True)]
+    sample.given(
+        lambda: torch.cat([values[:0].double(), *filled]),
+        encoded_ragged_grad=parts,
+        row_splits=splits,
+        dense_values_shape=list(values.shape),
+        dtype=draw.dtype,
+    )
+    if parts and parts[-1] is not None:
+        sample.spoil_type("encoded_ragged_grad").spoil_length("encoded_ragged_grad")
+    sample.spoil("dense_values_shape", lambda shape: [*shape, -1], "dense_values_shape.* is -1")
+    if len(values):
+        sample.spoil("dense_values_shape", lambda shape: [*shape, 2**40, 2**40], "overflows")
+    return sample.spoil_offsets(draw, "row_splits")

@@ -1,0 +1,48 @@
+import io
+
+import pytest
+import torch
+from helpers import ERRORS
+
+import torch_sparsegrad as tsg
+
+
+def sparse_table(rows, kept, width=1, **options):
+    weight = torch.zeros(rows, width)
+    weight[torch.randperm(rows)[:kept]] = torch.randn(kept, width)
+    return tsg.nn.EmbeddingBag.from_pretrained(weight, freeze=False, **options)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "sqrt_n"])
+@pytest.mark.parametrize("kept", [0, 300, 3000])
+def test_same_predictions(mode, kept):
+    table = sparse_table(3000, kept, 3, mode=mode, padding_idx=7)
+    small, ids = tsg.nn.compact(table), torch.cat([torch.arange(3000), torch.full((30,), 7)])
+    ids, weights = ids[torch.randperm(3030)].view(-1, 5), torch.rand(606, 5)
+    assert torch.equal(small(ids), table(ids)) and len(small.rows) == kept + 1
+    assert torch.equal(small(ids, None, weights), table(ids, None, weights))
+    assert table.weight.requires_grad and table.training and not small.training
+
+
+def test_a_nan_row_is_kept_and_a_bad_id_is_named():
+    small = tsg.nn.compact(tsg.nn.EmbeddingBag.from_pretrained(torch.tensor([[0], [torch.nan]])))
+    assert small(torch.tensor([[1]])).isnan()
+    with pytest.raises(ERRORS, match=r"ids\[0\] = 2 is outside \[0, 2\)"):
+        small(torch.tensor([[2]]))
+
+
+def test_the_scripted_file_is_over_20_times_smaller():
+    def size(model):
+        file = io.BytesIO()
+        torch.jit.save(torch.jit.script(model), file)
+        return file.tell()
+
+    table = sparse_table(2**20, 7291)
+    assert size(table) > 20 * size(tsg.nn.compact(table))
+
+
+def test_loads_the_state_of_another_run():
+    first, second = (tsg.nn.compact(sparse_table(500, kept)) for kept in (10, 200))
+    first.load_state_dict(second.state_dict())
+    ids = torch.arange(500)[:, None]
+    assert torch.equal(first(ids), second(ids))
