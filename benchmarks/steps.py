@@ -80,13 +80,15 @@ def collection_step(
         for each in zip(*features, strict=True)
     ]
 
+    grads = [torch.cat(list(grad.values()), 1) for _, _, grad in inputs]
+
     def step(index: int) -> None:
-        ids, offsets, grads = inputs[index]
+        ids, offsets, _ = inputs[index]
         if separate:
             outputs = {name: table(ids[name], offsets[name]) for name, table in tables.items()}
         else:
             outputs = collection(ids, offsets)
-        torch.autograd.backward(list(outputs.values()), list(grads.values()))
+        torch.cat(list(outputs.values()), 1).backward(grads[index])
         optimizer.step()
         optimizer.zero_grad()
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 _HUGE_PAGE = 1 << 21
 # The allocator recycles smaller blocks: advice would come too late, and outlive the tensor.
-_SMALLEST_ADVISED = 1 << 25
+_SMALLEST_ADVISED = 1 << 23
 
 
 def empty_table(

@@ -29,6 +29,9 @@ struct Packing {
     const int id_bits = bits_below(num_rows);
     int bucket_bits = smaller(kMaxBucketBits, bits_below(bags.num_ids / kBucketEntries));
     bucket_bits = larger(bucket_bits, id_bits + payload_bits - 64);
+    if (id_bits + payload_bits - 32 <= smaller(kMaxBucketBits, bucket_bits + 3)) {
+      bucket_bits = larger(bucket_bits, id_bits + payload_bits - 32);  // for words of half the size
+    }
     low_bits = larger(0, id_bits - bucket_bits);
     buckets = int64_t{1} << (id_bits - low_bits);
   }
@@ -46,50 +49,57 @@ struct Piece {
   int64_t first_group;
 };
 
-// Calls `take(position, bag)` for the entries in [begin, end).
-template <class Take>
-void visit_entries(const Bags& bags, int64_t begin, int64_t end, const Take& take) {
-  if (bags.bag_of_entry.present()) {
-    for (int64_t j = begin; j < end; ++j) {
-      take(j, bags.bag_of_entry[j]);
+constexpr int64_t kWindow = 1024;
+
+// The payloads of the entries from `begin`, of which there are at most kWindow.
+void list_payloads(const Bags& bags, const Packing& packing, int64_t begin, int64_t count,
+                   int32_t* payloads) {
+  if (packing.by_position ||
+      (!bags.offsets.present() && !bags.bag_of_entry.present() && bags.bag_size == 1)) {
+    std::iota(payloads, payloads + count, static_cast<int32_t>(begin));
+  } else if (bags.bag_of_entry.present()) {
+    bags.bag_of_entry.typed([&](const auto* all) { std::copy_n(all + begin, count, payloads); });
+  } else {
+    // Marks where bags begin, and carries the marks forward: no branch depends on a bag's length.
+    std::fill_n(payloads, count, 0);
+    int64_t bag = bags.bag_containing(begin);
+    payloads[0] = static_cast<int32_t>(bag);
+    for (++bag; bags.begin(bag) < begin + count; ++bag) {
+      payloads[bags.begin(bag) - begin] = static_cast<int32_t>(bag);
     }
-    return;
-  }
-  for (int64_t j = begin, bag = begin < end ? bags.bag_containing(begin) : 0; j < end; ++bag) {
-    for (const int64_t stop = smaller(end, bags.end(bag)); j < stop; ++j) {
-      take(j, bag);
-    }
+    std::inclusive_scan(payloads, payloads + count, payloads,
+                        [](int32_t a, int32_t b) { return larger(a, b); });
   }
 }
 
+// Padding goes to one more bucket, which is then left out.
 template <class Word, class Id>
 std::vector<int32_t> split_entries(const Context& context, const Bags& bags, const Id* ids,
                                    const Packing& packing, Word* words) {
-  const auto take_entry = [ids, packing, padding = bags.padding_id](int64_t j, int64_t payload,
-                                                                    const auto& take) {
-    if (ids[j] != padding) [[likely]] {
-      const auto id = static_cast<uint64_t>(ids[j]);
-      const uint64_t low = id & ((uint64_t{1} << packing.low_bits) - 1);
-      take(id >> packing.low_bits, static_cast<Word>(low << packing.payload_bits | payload));
-    }
+  const auto item = [ids, packing, padding = bags.padding_id](int64_t j, uint32_t payload) {
+    const auto id = static_cast<uint64_t>(ids[j]);
+    const uint64_t low = id & ((uint64_t{1} << packing.low_bits) - 1);
+    return Item<Word>{ids[j] == padding ? packing.buckets : id >> packing.low_bits,
+                      static_cast<Word>(low << packing.payload_bits | payload)};
   };
-  const auto by_position = [&](int64_t begin, int64_t end, const auto& take) {
+  const auto count_range = [&](int64_t begin, int64_t end, int32_t* sizes) {
+    vectorized(
+        [=]<int>() { count_items(begin, end, [&](int64_t j) { return item(j, 0); }, sizes); });
+  };
+  const auto place_range = [&](int64_t begin, int64_t end, int32_t* next) {
     vectorized([=]<int>() {
-      for (int64_t j = begin; j < end; ++j) {
-        take_entry(j, j, take);
+      for (int64_t first = begin; first < end; first += kWindow) {
+        const int64_t count = smaller(kWindow, end - first);
+        int32_t payloads[kWindow];
+        list_payloads(bags, packing, first, count, payloads);
+        place_items(0, count, [&](int64_t i) { return item(first + i, payloads[i]); }, next, words);
       }
     });
   };
-  const auto by_bag = [&](int64_t begin, int64_t end, const auto& take) {
-    vectorized([=]<int>() {
-      visit_entries(bags, begin, end, [&](int64_t j, int64_t bag) { take_entry(j, bag, take); });
-    });
-  };
-  const int64_t count = bags.num_ids;
-  if (packing.by_position) {
-    return split_into_buckets(context, count, packing.buckets, words, by_position, by_position);
-  }
-  return split_into_buckets(context, count, packing.buckets, words, by_position, by_bag);
+  auto starts =
+      split_into_buckets(context, bags.num_ids, packing.buckets + 1, count_range, place_range);
+  starts.pop_back();
+  return starts;
 }
 
 // Sorts the buckets that are too large to leave to one thread, and cuts them up.

@@ -7,6 +7,22 @@ namespace tsg {
 
 inline constexpr int64_t kCacheLine = 64;
 
+// A row of more than half of kMaxBytes, from both ends, so that no loop or branch is needed.
+template <int64_t kMaxBytes>
+void prefetch_row(const void* row, int64_t bytes) {
+  const auto* first = static_cast<const char*>(row);
+  __builtin_prefetch(first);
+  if constexpr (kMaxBytes > 8) {
+#pragma GCC unroll 16
+    for (int64_t offset = 0; offset < kMaxBytes / 2; offset += kCacheLine) {
+      if constexpr (kMaxBytes > kCacheLine) {
+        __builtin_prefetch(first + offset + kCacheLine);
+      }
+      __builtin_prefetch(first + bytes - 1 - offset);
+    }
+  }
+}
+
 // Some columns of a matrix, to be fetched row by row.
 class RowPrefetcher {
  public:

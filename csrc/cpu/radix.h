@@ -11,21 +11,74 @@
 
 namespace tsg {
 
-// A stable split of `count` items into buckets, by all threads. `visit(begin, end, take)` calls
-// `take(bucket, word)` for the items in that range, in order; `count_only` may leave the word 0.
-// Returns where each bucket starts in `out`, and the end.
-template <class Word, class CountVisit, class Visit>
+template <class Word>
+struct Item {
+  uint64_t bucket;
+  Word word;
+};
+
+// Both loops take a few items at a time, and read before they write. A load that has to wait for
+// the store before it made them almost twice as slow.
+inline constexpr int kBatch = 8;
+
+template <class ItemAt>
+void count_items(int64_t begin, int64_t end, const ItemAt& item_at, int32_t* sizes) {
+  for (; begin + kBatch <= end; begin += kBatch) {
+    uint64_t buckets[kBatch];
+#pragma GCC unroll kBatch
+    for (int i = 0; i < kBatch; ++i) {
+      buckets[i] = item_at(begin + i).bucket;
+    }
+#pragma GCC unroll kBatch
+    for (const uint64_t bucket : buckets) {
+      ++sizes[bucket];
+    }
+  }
+  for (; begin < end; ++begin) {
+    ++sizes[item_at(begin).bucket];
+  }
+}
+
+template <class Word, class ItemAt>
+void place_items(int64_t begin, int64_t end, const ItemAt& item_at, int32_t* next, Word* out) {
+  for (; begin + kBatch <= end; begin += kBatch) {
+    Item<Word> items[kBatch];
+#pragma GCC unroll kBatch
+    for (int i = 0; i < kBatch; ++i) {
+      items[i] = item_at(begin + i);
+    }
+#pragma GCC unroll kBatch
+    for (Item<Word>& item : items) {
+      item.bucket = next[item.bucket]++;
+    }
+#pragma GCC unroll kBatch
+    for (const Item<Word>& item : items) {
+      out[item.bucket] = item.word;
+    }
+  }
+  for (; begin < end; ++begin) {
+    const Item<Word> item = item_at(begin);
+    out[next[item.bucket]++] = item.word;
+  }
+}
+
+// A stable split of `count` items into buckets, by all threads. Each calls `count_range(begin, end,
+// sizes)`, and later `place_range(begin, end, next)`. Returns where each bucket starts, and the
+// end.
+template <class CountRange, class PlaceRange>
 std::vector<int32_t> split_into_buckets(const Context& context, int64_t count, int64_t buckets,
-                                        Word* out, const CountVisit& count_only,
-                                        const Visit& visit) {
+                                        const CountRange& count_range,
+                                        const PlaceRange& place_range) {
   const int64_t parts = count_tasks(context, count * 2, 2);
   const int64_t stride = buckets + 16;  // keeps the parts' cursors on separate cache lines
   std::vector<int32_t> cursors(parts * stride);
-  run_tasks(context, parts, [&](int64_t part) {
-    int32_t* sizes = cursors.data() + part * stride;
-    count_only(part_begin(count, parts, part), part_begin(count, parts, part + 1),
-               [sizes](uint64_t bucket, Word /*word*/) { ++sizes[bucket]; });
-  });
+  const auto on_each_part = [&](const auto& body) {
+    run_tasks(context, parts, [&](int64_t part) {
+      body(part_begin(count, parts, part), part_begin(count, parts, part + 1),
+           cursors.data() + part * stride);
+    });
+  };
+  on_each_part(count_range);
   std::vector<int32_t> starts(buckets + 1);
   int32_t position = 0;
   for (int64_t bucket = 0; bucket < buckets; ++bucket) {
@@ -34,12 +87,14 @@ std::vector<int32_t> split_into_buckets(const Context& context, int64_t count, i
     }
     starts[bucket + 1] = position;
   }
-  run_tasks(context, parts, [&](int64_t part) {
-    int32_t* next = cursors.data() + part * stride;
-    visit(part_begin(count, parts, part), part_begin(count, parts, part + 1),
-          [next, out](uint64_t bucket, Word word) { out[next[bucket]++] = word; });
-  });
+  on_each_part(place_range);
   return starts;
+}
+
+template <class Word>
+auto digit_of(const Word* words, int shift, int bits) {
+  return
+      [=](int64_t i) { return Item<Word>{words[i] >> shift & ((Word{1} << bits) - 1), words[i]}; };
 }
 
 // The bits in which some of the words differ from `reference`.
@@ -75,18 +130,12 @@ void sort_words(Word* words, Word* spare, int64_t count, int low_bit) {
   Word* to = spare;
   for (int pass = 0; pass < passes; ++pass, std::swap(from, to)) {
     const int digit_bits = (bits + passes - 1) / passes;
-    const int shift = low_bit + pass * digit_bits;
-    const Word mask = (Word{1} << digit_bits) - 1;
+    const auto digit = digit_of(from, low_bit + pass * digit_bits, digit_bits);
     int32_t next[1 << kMaxDigitBits];
-    std::fill_n(next, mask + 1, 0);
-    for (int64_t i = 0; i < count; ++i) {
-      ++next[(from[i] >> shift) & mask];
-    }
-    std::exclusive_scan(next, next + mask + 1, next, 0);
-    for (int64_t i = 0; i < count; ++i) {
-      const Word word = from[i];
-      to[next[(word >> shift) & mask]++] = word;
-    }
+    std::fill_n(next, 1 << digit_bits, 0);
+    count_items(0, count, digit, next);
+    std::exclusive_scan(next, next + (1 << digit_bits), next, 0);
+    place_items(0, count, digit, next, to);
   }
   if (from != words) {
     std::copy_n(from, count, words);
@@ -98,7 +147,6 @@ template <class Word>
 void sort_words_in_parallel(const Context& context, Word* words, Word* spare, int64_t count,
                             int low_bit) {
   constexpr int kDigitBits = 8;
-  constexpr Word kMask = (1 << kDigitBits) - 1;
   Word differing = 0;
   run_ranges(context, count, count, [&](int64_t begin, int64_t end) {
     const Word here = differing_bits(words + begin, end - begin, words[0]);
@@ -108,12 +156,13 @@ void sort_words_in_parallel(const Context& context, Word* words, Word* spare, in
   Word* to = spare;
   const int high_bit = std::bit_width(differing);
   for (int shift = low_bit; shift < high_bit; shift += kDigitBits, std::swap(from, to)) {
-    const auto visit = [from, shift](int64_t begin, int64_t end, const auto& take) {
-      for (int64_t i = begin; i < end; ++i) {
-        take((from[i] >> shift) & kMask, from[i]);
-      }
-    };
-    split_into_buckets(context, count, kMask + 1, to, visit, visit);
+    const auto digit = digit_of(from, shift, kDigitBits);
+    split_into_buckets(
+        context, count, 1 << kDigitBits,
+        [&](int64_t begin, int64_t end, int32_t* sizes) { count_items(begin, end, digit, sizes); },
+        [&](int64_t begin, int64_t end, int32_t* next) {
+          place_items(begin, end, digit, next, to);
+        });
   }
   if (from != words) {
     run_ranges(context, count, count, [&](int64_t begin, int64_t end) {

@@ -4,75 +4,16 @@
 
 #include "cpu/isa.h"
 #include "cpu/prefetch.h"
+#include "cpu/registers.h"
 
 namespace tsg {
 namespace {
 
 constexpr int64_t kLinesAhead = 64;
 
-template <class S, int kLanes>
-struct VectorOf {
-  using Type [[gnu::vector_size(kLanes * sizeof(S))]] = S;
-};
-
-// kCount sums that stay in vector registers.
-template <class S, int kCount, int kVectorBytes>
-class Registers {
- public:
-  template <class T>
-  void add(const T* values) {
-#pragma GCC unroll 32
-    for (int i = 0; i < kVectors; ++i) {
-      Vector loaded;
-      load(loaded, values + i * kLanes);
-      sums_[i] += loaded;
-    }
-  }
-
-  template <class T>
-  void add(const T* values, S gain) {
-#pragma GCC unroll 32
-    for (int i = 0; i < kVectors; ++i) {
-      Vector loaded;
-      load(loaded, values + i * kLanes);
-      sums_[i] += loaded * gain;
-    }
-  }
-
-  void store(S* out, S scale) const {
-#pragma GCC unroll 32
-    for (int i = 0; i < kVectors; ++i) {
-      const Vector scaled = sums_[i] * scale;
-      memcpy(out + i * kLanes, &scaled, sizeof(Vector));
-    }
-  }
-
- private:
-  static constexpr int kLanes = smaller<int>(kCount, kVectorBytes / sizeof(S));
-  static constexpr int kVectors = kCount / kLanes;
-  using Vector = typename VectorOf<S, kLanes>::Type;
-
-  template <class T>
-  static void load(Vector& out, const T* values) {
-    if constexpr (std::is_same_v<T, S>) {
-      memcpy(&out, values, sizeof(Vector));
-    } else {
-      S widened[kLanes];
-#pragma omp simd
-      for (int lane = 0; lane < kLanes; ++lane) {
-        widened[lane] = S(values[lane]);
-      }
-      memcpy(&out, widened, sizeof(Vector));
-    }
-  }
-
-  Vector sums_[kVectors] = {};
-};
-
 // `out` holds the sum of a long bag's first chunk. Adds the others, and scales the whole.
 template <class S>
-[[gnu::noinline]] void finish_long_bag(const Pooling& pooling, const Block& block, int64_t bag,
-                                       S* out) {
+void finish_long_bag(const Pooling& pooling, const Block& block, int64_t bag, S* out) {
   const Bags& bags = pooling.bags;
   const S* partial_sums = static_cast<const S*>(pooling.partial_sums.get()) + block.first_column;
   const int64_t chunk = pooling.chunk_size;
@@ -88,95 +29,223 @@ template <class S>
   }
 }
 
-// Stands for absent ids.
-struct Positions {
-  int64_t operator[](int64_t position) const { return position; }
+// Consecutive bags, with all that varies between kinds of Bags worked out beforehand.
+template <class S>
+struct Run {
+  int64_t count;
+  const int64_t* bounds;  // count + 1 of them
+  const S* scales;
+  S* out;
+  int64_t out_stride;
+};
+
+// The two kinds of entries that the hot loops are compiled for. A lookup has ids of either width,
+// and a gradient has int32.
+template <class Id, bool kHasWeights>
+struct PlainEntries {
+  static constexpr bool kWeighted = kHasWeights;
+  const Id* ids;
+
+  int64_t id(int64_t position) const { return ids[position]; }
+  bool skips(int64_t /*id*/) const { return false; }
+
+  template <class S>
+  S weight(const Bags& bags, int64_t position) const {
+    return kWeighted ? static_cast<const S*>(bags.weights)[position] : S{1};
+  }
+};
+
+struct AnyEntries {
+  static constexpr bool kWeighted = true;
+  Indices ids;
+  int64_t padding_id;
+
+  int64_t id(int64_t position) const { return ids.or_position(position); }
+  bool skips(int64_t id) const { return id == padding_id; }
+
+  template <class S>
+  S weight(const Bags& bags, int64_t position) const {
+    return bags.weight<S>(position);
+  }
 };
 
 // Sums kHalf columns from the block's start and kHalf up to its end. Where the halves overlap they
 // hold the same sums, so one loop serves every width from kHalf to 2 * kHalf, with no remainder.
 // kHalf == 0 stands for a single column.
-template <class T, int kHalf, class Ids>
-void sum_block(const Pooling& pooling, const Block& block, Ids ids, Sum<T>* out,
-               int64_t out_stride) {
+template <class T, int kHalf, class Entries>
+void sum_run(const Pooling& pooling, const Block& block, Entries entries, const Run<Sum<T>>& run) {
   using S = Sum<T>;
-  vectorized([&pooling, block, ids, out, out_stride]<int kVectorBytes>() {
+  vectorized([&pooling, block, entries, run]<int kVectorBytes>() {
     constexpr int kCount = larger(kHalf, 1);
     const Bags bags = pooling.bags;
-    const Matrix source = pooling.source;
-    const int64_t chunk = pooling.chunk_size;
-    const auto* weights = static_cast<const S*>(bags.weights);
-    const T* first_cell = &source.at<T>(0, block.first_column);
+    const int64_t row_stride = pooling.source.row_stride;
+    const T* first_cell = &pooling.source.at<T>(0, block.first_column);
     const int64_t second_half = block.columns - kCount;
-    const RowPrefetcher prefetcher(source, block.first_column, block.columns);
-    const int64_t distance = prefetch_distance(block.columns * sizeof(T), kLinesAhead);
-    const int64_t last_position = bags.num_ids - 1;
+    const int64_t row_bytes = block.columns * int64_t{sizeof(T)};
+    const int64_t distance = prefetch_distance(row_bytes, kLinesAhead);
+    const int64_t last_to_prefetch = bags.num_ids - distance;
 
-    int64_t begin = bags.begin(block.first_bag);
-    for (int64_t i = 0; i < block.bags; ++i) {
-      const int64_t bag = block.first_bag + i;
-      const int64_t end = bags.end(bag);
-      Registers<S, kCount, kVectorBytes> left;
-      Registers<S, kCount, kVectorBytes> right;
-      for (int64_t j = begin, stop = smaller(end, begin + chunk); j < stop; ++j) {
-        const int64_t upcoming = ids[smaller(j + distance, last_position)];
-        if constexpr (kHalf == 0) {
-          prefetcher.fetch_first_line(upcoming);
-        } else {
-          prefetcher.fetch<2 * kHalf * sizeof(T)>(upcoming);
+    S* sums = run.out;
+    int64_t j = run.bounds[0];
+    for (int64_t i = 0; i < run.count; ++i, sums += run.out_stride) {
+      Registers<T, kCount, kVectorBytes> left;
+      Registers<T, kCount, kVectorBytes> right;
+      for (const int64_t end = run.bounds[i + 1]; j < end; ++j) {
+        if (j < last_to_prefetch) [[likely]] {
+          prefetch_row<2 * kHalf * sizeof(T)>(first_cell + entries.id(j + distance) * row_stride,
+                                              row_bytes);
         }
-        const int64_t id = ids[j];
-        if (id == bags.padding_id) [[unlikely]] {
+        const int64_t id = entries.id(j);
+        if (entries.skips(id)) [[unlikely]] {
           continue;
         }
-        const T* row = first_cell + id * source.row_stride;
-        if (weights != nullptr) {
-          left.add(row, weights[j]);
-          right.add(row + second_half, weights[j]);
-        } else {
-          left.add(row);
-          right.add(row + second_half);
+        const T* row = first_cell + id * row_stride;
+        const S gain = entries.template weight<S>(bags, j);
+        left.template add<Entries::kWeighted>(row, gain);
+        if constexpr (kHalf > 0) {
+          right.template add<Entries::kWeighted>(row + second_half, gain);
         }
       }
-      const bool is_long = end - begin > chunk;
-      const S scale = is_long ? S{1} : bags.scale<S>(bag);
-      S* sums = out + i * out_stride;
+      const S scale = run.scales[i];
       left.store(sums, scale);
       if constexpr (kHalf > 0) {
         right.store(sums + second_half, scale);
       }
-      if (is_long) [[unlikely]] {
-        finish_long_bag(pooling, block, bag, sums);
-      }
-      begin = end;
     }
   });
 }
 
-// Reads ids of either width, or positions. Testing which costs little beside a row of values.
-struct AnyIds {
-  Indices ids;
-  int64_t operator[](int64_t position) const { return ids.or_position(position); }
-};
+constexpr int64_t kMaxShortEntries = 2048;
 
-template <class T>
-void sum_column(const Pooling& pooling, const Block& block, Sum<T>* out, int64_t out_stride) {
-  const auto run = [&](auto ids) { sum_block<T, 0>(pooling, block, ids, out, out_stride); };
-  if (pooling.bags.ids.present()) {
-    pooling.bags.ids.typed(run);
-  } else {
-    run(Positions{});
+// One column of short bags, as a gradient's groups are. Their lengths cannot be predicted, so this
+// keeps a running sum over all the entries, which a mask resets where a bag begins.
+template <class T, class Entries>
+void sum_short_bags(const Pooling& pooling, const Block& block, Entries entries,
+                    const Run<float>& run) {
+  vectorized([&pooling, block, entries, run]<int>() {
+    const Bags bags = pooling.bags;
+    const Matrix source = pooling.source;
+    const int64_t first = run.bounds[0];
+    const int64_t count = run.bounds[run.count] - first;
+    float running[kMaxShortEntries + 1];
+    uint32_t keep[kMaxShortEntries + 1];
+    std::fill_n(keep, count, ~0U);
+    for (int64_t i = 0; i < run.count; ++i) {
+      keep[run.bounds[i] - first] = 0;
+    }
+    running[0] = 0;
+    for (int64_t j = 0; j < count; ++j) {
+      const auto value = float(source.at<T>(entries.id(first + j), block.first_column));
+      running[j + 1] = value * entries.template weight<float>(bags, first + j);
+    }
+    // One lane of a vector, so that the mask is applied without leaving the vector registers.
+    using Lane = VectorOf<float, 4>::Type;
+    using Mask = VectorOf<uint32_t, 4>::Type;
+    Lane sum = {};
+    for (int64_t j = 0; j < count; ++j) {
+      sum = bits_as<Lane>(bits_as<Mask>(sum) & Mask{keep[j]}) + Lane{running[j + 1]};
+      running[j + 1] = sum[0];
+    }
+    for (int64_t i = 0; i < run.count; ++i) {
+      const int64_t end = run.bounds[i + 1];
+      run.out[i * run.out_stride] = running[end > run.bounds[i] ? end - first : 0] * run.scales[i];
+    }
+  });
+}
+
+template <class T, int kHalf, class Entries>
+void sum_plain_run(const Pooling& pooling, const Block& block, Entries entries,
+                   const Run<float>& run) {
+  if constexpr (kHalf == 0) {
+    if (run.bounds[run.count] - run.bounds[0] <= smaller(kMaxShortEntries, 8 * run.count)) {
+      return sum_short_bags<T>(pooling, block, entries, run);
+    }
   }
+  sum_run<T, kHalf>(pooling, block, entries, run);
 }
 
 template <class T, int kHalf = kMaxColumns / 2>
-void sum_columns(const Pooling& pooling, const Block& block, Sum<T>* out, int64_t out_stride) {
-  if constexpr (kHalf == 0) {
-    sum_column<T>(pooling, block, out, out_stride);
-  } else if (block.columns > kHalf) {
-    sum_block<T, kHalf>(pooling, block, AnyIds{pooling.bags.ids}, out, out_stride);
-  } else {
-    sum_columns<T, kHalf / 2>(pooling, block, out, out_stride);
+void sum_run_of_any_width(const Pooling& pooling, const Block& block, const Run<Sum<T>>& run) {
+  if constexpr (kHalf > 0) {
+    if (block.columns <= kHalf) {
+      return sum_run_of_any_width<T, kHalf / 2>(pooling, block, run);
+    }
+  }
+  const Bags& bags = pooling.bags;
+  // Each further kind of loop costs build time, so the rare ones share the slower general loop.
+  if constexpr (!std::is_same_v<T, double>) {
+    if (bags.ids.present() && bags.padding_id == kNoPadding) {
+      return bags.ids.typed([&]<class Id>(const Id* ids) {
+        if (bags.weights == nullptr) {
+          sum_plain_run<T, kHalf>(pooling, block, PlainEntries<Id, false>{ids}, run);
+        } else {
+          sum_plain_run<T, kHalf>(pooling, block, PlainEntries<Id, true>{ids}, run);
+        }
+      });
+    }
+  }
+  sum_run<T, kHalf>(pooling, block, AnyEntries{bags.ids, bags.padding_id}, run);
+}
+
+// Fills in each bag's bounds and scale. Returns whether any is longer than a chunk.
+template <class S>
+bool describe_bags(const Pooling& pooling, const Block& block, int64_t* bounds, S* scales) {
+  bool any_long = false;
+  vectorized([&pooling, &any_long, block, bounds, scales]<int>() {
+    const Bags bags = pooling.bags;
+    const int64_t chunk_size = pooling.chunk_size;
+    const int64_t first = block.first_bag;
+    if (bags.offsets.present()) {
+      bags.offsets.typed(
+          [&](const auto* offsets) { std::copy_n(offsets + first, block.bags, bounds); });
+    } else {
+      for (int64_t i = 0; i < block.bags; ++i) {
+        bounds[i] = (first + i) * bags.bag_size;
+      }
+    }
+    bounds[block.bags] = bags.begin(first + block.bags);
+    int64_t longest = 0;
+    for (int64_t i = 0; i < block.bags; ++i) {
+      longest |= bounds[i + 1] - bounds[i] > chunk_size ? 1 : 0;
+    }
+    any_long = longest != 0;
+    if (bags.combiner == Combiner::kSum) {
+      std::fill_n(scales, block.bags, 1);
+    } else {
+      for (int64_t i = 0; i < block.bags; ++i) {
+        scales[i] = bags.scale<S>(first + i);
+      }
+    }
+  });
+  return any_long;
+}
+
+template <class T>
+void sum_block(const Pooling& pooling, const Block& block, Sum<T>* out, int64_t out_stride) {
+  using S = Sum<T>;
+  int64_t bounds[kMaxBlockBags + 1];
+  S scales[kMaxBlockBags];
+  const bool any_long = describe_bags(pooling, block, bounds, scales);
+  for (int64_t first = 0; first < block.bags;) {
+    // A run ends with the first chunk of a long bag.
+    int64_t last = any_long ? first : block.bags - 1;
+    while (last + 1 < block.bags && bounds[last + 1] - bounds[last] <= pooling.chunk_size) {
+      ++last;
+    }
+    const int64_t end = bounds[last + 1];
+    const bool is_long = end - bounds[last] > pooling.chunk_size;
+    if (is_long) {
+      bounds[last + 1] = bounds[last] + pooling.chunk_size;
+      scales[last] = 1;
+    }
+    sum_run_of_any_width<T>(
+        pooling, block,
+        {last + 1 - first, bounds + first, scales + first, out + first * out_stride, out_stride});
+    if (is_long) {
+      finish_long_bag(pooling, block, block.first_bag + last, out + last * out_stride);
+    }
+    first = last + 1;
+    bounds[first] = end;
   }
 }
 
@@ -190,11 +259,11 @@ void sum_bags(const Pooling& pooling, const Block& block, void* out, int64_t out
         std::fill_n(sums + i * out_stride, block.columns, 0);
       }
     } else if (pooling.source.column_stride == 1) {
-      sum_columns<T>(pooling, block, sums, out_stride);
+      sum_block<T>(pooling, block, sums, out_stride);
     } else {
       for (int64_t i = 0; i < block.columns; ++i) {
         const Block column{block.first_bag, block.bags, block.first_column + i, 1};
-        sum_column<T>(pooling, column, sums + i, out_stride);
+        sum_block<T>(pooling, column, sums + i, out_stride);
       }
     }
   });

@@ -8,9 +8,11 @@ namespace tsg {
 // The columns whose sums fit in the vector registers.
 inline constexpr int64_t kMaxColumns = 128;
 
+inline constexpr int64_t kMaxBlockBags = 256;
+
 struct Block {
   int64_t first_bag;
-  int64_t bags;
+  int64_t bags;  // 1 to kMaxBlockBags
   int64_t first_column;
   int64_t columns;  // 1 to kMaxColumns
 };

@@ -7,7 +7,6 @@
 namespace tsg {
 
 inline constexpr int64_t kTileCells = 2048;
-inline constexpr int64_t kMaxTileBags = 256;
 
 // Calls `body(block)` on blocks of at most `tile_cells` that cover the result. `bag_cost` is the
 // time spent on a finished row, in entries. Threads own whole bags, so none needs an atomic.
@@ -26,7 +25,7 @@ void for_each_tile(const Context& context, const Pooling& pooling, int64_t bag_c
     const int64_t goal = part_begin(cost, tasks, task);
     return first_reaching(bags.num_bags, [&](int64_t bag) { return cost_before(bag) >= goal; });
   };
-  const int64_t tile_bags = smaller(kMaxTileBags, tile_cells / smaller(width, kMaxColumns));
+  const int64_t tile_bags = smaller(kMaxBlockBags, tile_cells / smaller(width, kMaxColumns));
   run_tasks(context, tasks, [&](int64_t task) {
     const int64_t end = first_bag(task + 1);
     for (int64_t bag = first_bag(task); bag < end; bag += tile_bags) {

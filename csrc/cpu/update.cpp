@@ -26,6 +26,16 @@ struct RowUpdater {
     return targets.or_position(smaller(bag + distance, last_bag));
   }
 
+  // The loops below look ahead, so nothing else asks for the very first rows in time.
+  void fetch_first_rows(const Block& block) const {
+    for (const Matrix* matrix : {&table, &first_slot, &second_slot}) {
+      const RowPrefetcher prefetcher(*matrix, block.first_column, block.columns);
+      for (int64_t bag = 0; bag < smaller(block.bags, kLinesAhead); ++bag) {
+        prefetcher.fetch_first_line(targets.or_position(bag));
+      }
+    }
+  }
+
   // Vectorised along each row.
   void update_wide(const Block& block, const S* gradients) const {
     const int64_t columns = block.columns;
@@ -108,6 +118,9 @@ void update_with(const Context& context, const Pooling& pooling, const Update& u
   for_each_tile(context, pooling, kUpdateCost, kTileCells, [&](const Block& block) {
     alignas(64) Sum<T> tile[kTileCells];
     const Sum<T>* gradients = tile;
+    if (block.first_bag == 0) {
+      updater.fetch_first_rows(block);
+    }
     sum_bags(pooling, block, tile, block.columns);
     vectorized([updater, block, gradients, contiguous_rows]<int>() {
       if (block.columns == 1) {

@@ -16,21 +16,25 @@ void find_violation(const Context& context, Kind kind, const Id* values, int64_t
                [=] TSG_HOST_DEVICE(int64_t i) { return (values[i] < 0) | (values[i] >= limit); });
     return;
   }
+  if (count == 0) {
+    return;
+  }
   const bool is_offsets = kind == Kind::kOpenOffsets || kind == Kind::kClosedOffsets;
   const bool strict = kind == Kind::kIncreasing;
   const int64_t highest = is_offsets ? limit : limit - 1;
   const int64_t highest_first = is_offsets ? 0 : highest;
   const int64_t lowest_last = kind == Kind::kClosedOffsets ? limit : 0;
-  find_first(context, count, found, [=] TSG_HOST_DEVICE(int64_t i) {
-    const int64_t value = values[i];
-    if (i == 0 || i == count - 1) {
-      const int64_t low = i == count - 1 ? lowest_last : 0;
-      if (value < low || (i == 0 && value > highest_first)) {
-        return true;
-      }
+  // The ends are checked apart, which leaves a loop that vectorises.
+  find_first(context, count - 1, found, [=] TSG_HOST_DEVICE(int64_t i) {
+    const int64_t value = values[i + 1];
+    return (value < values[i]) | (value > highest) | (strict & (value == values[i]));
+  });
+  for_each(context, 1, [=] TSG_HOST_DEVICE(int64_t /*only*/) {
+    if (values[0] < 0 || values[0] > highest_first) {
+      atomic_max(found, count);
+    } else if (values[count - 1] < lowest_last) {
+      atomic_max(found, 1);
     }
-    return i > 0 &&
-           (value < values[i - 1] || value > highest || (strict && value == values[i - 1]));
   });
 }
 

@@ -196,6 +196,7 @@ Call::Call(Name name, const Tensor& tensor) : first_name_(name) {
   require(tensor.defined(), name, " is None, but must be a tensor");
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device_type_));
   device_index_ = tensor.get_device_index();
+  is_cpu_ = tensor.is_cpu();
 #ifdef USE_CUDA
   require(tensor.is_cuda(), name, " is on the CPU, but another argument is on a CUDA device");
   guard_.emplace(device_index_);
@@ -209,7 +210,7 @@ void Call::require_usable(Name name, const Tensor& tensor) const {
   int32_t type = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &type));
   const auto device = [](int32_t index) { return index < 0 ? "cpu" : join("cuda:", index); };
-  if (type != device_type_ || (!tensor.is_cpu() && tensor.get_device_index() != device_index_)) {
+  if (type != device_type_ || (!is_cpu_ && tensor.get_device_index() != device_index_)) {
     fail(name, " is on ", device(tensor.get_device_index()), ", but ", first_name_, " is on ",
          device(device_index_));
   }
@@ -286,8 +287,7 @@ Tensor Call::empty(const Shape& shape, ScalarType type) const {
     fail("the size of a tensor of shape ", describe(shape), " overflows 64 bits");
   }
   // The system may grant host memory that it does not have, and kill the process when it is used.
-  const bool hopeless =
-      device_type_ == aoti_torch_device_type_cpu() && !is_empty && exceeds_host_memory(bytes);
+  const bool hopeless = is_cpu_ && !is_empty && exceeds_host_memory(bytes);
   AtenTensorHandle handle = nullptr;
   if (hopeless ||
       aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), type_code,
@@ -305,6 +305,10 @@ Tensor Call::copy(const Tensor& tensor, ScalarType type) const {
 }
 
 std::shared_ptr<void> Call::allocate(int64_t count, int64_t element_bytes) const {
+  constexpr int64_t kSmall = 1 << 14;  // below this, making a tensor costs more than using it
+  if (is_cpu_ && count <= kSmall && element_bytes <= kSmall && count * element_bytes <= kSmall) {
+    return std::shared_ptr<char[]>(new char[count * element_bytes]);
+  }
   const Tensor bytes = empty({count, element_bytes}, ScalarType::Byte);
   return {bytes.mutable_data_ptr(), [bytes](void* /*data*/) {}};
 }

@@ -76,6 +76,7 @@ class Call final : public Context {
   Name first_name_;
   int32_t device_type_ = 0;
   int32_t device_index_ = 0;
+  bool is_cpu_ = true;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   void* stream_ = nullptr;
   std::vector<Tensor> copies_;

@@ -62,7 +62,9 @@ class DeferredGradient(Tensor):
                     "the gradient of a fused table's output was changed in place between "
                     "backward() and its use; pass backward() a copy, or use fused=False"
                 )
-            moved |= grad.device != device or grad.dtype not in (dtype, sum_dtype(dtype))
+            moved |= grad.device != device or (
+                grad.dtype is not dtype and grad.dtype is not sum_dtype(dtype)
+            )
         if moved:  # by Module.to, which changes this tensor's type and device behind its back
             ledger.replace(
                 [term.to(device, sum_dtype(dtype)) for term in ledger.terms], ledger.merged

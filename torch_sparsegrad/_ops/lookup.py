@@ -174,6 +174,9 @@ class _CollectionLookup(torch.autograd.Function):
         return None, *table_grads, *weight_grads
 
 
+_apply_collection = direct_apply(_CollectionLookup)
+
+
 @differentiable_form("embedding_bag_collection")
 def embedding_bag_collection(
     tables: Sequence[Tensor],
@@ -192,4 +195,4 @@ def embedding_bag_collection(
         raise ValueError(f"modes has {len(modes)} entries, but must have {len(tables)}")
     fused = fused or [False] * len(tables)
     rest = (feature_tables, ids, offsets, modes, include_last_offset, padding_idx, sparse, fused)
-    return list(_CollectionLookup.apply(rest, *tables, *weights))
+    return list(_apply_collection(rest, *tables, *weights))

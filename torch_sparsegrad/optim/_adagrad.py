@@ -6,7 +6,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .._library import ops
-from ._base import Group, Job, RowOptimizer
+from ._base import Batch, Group, RowOptimizer
 
 _SEEDS = 1 << 48  # the op takes its settings as doubles
 
@@ -50,17 +50,19 @@ class Adagrad(RowOptimizer):
             raise TypeError(f"seed is {group['seed']!r}, but must be an int")
         return {"step": 0, "seed": (group["seed"] * 1_000_003 + position) % _SEEDS}
 
-    def _settings(self, group: Group, state: dict[str, Any]) -> list[float]:
+    def _group_settings(self, group: Group) -> list[float]:
+        maximize = 1.0 if group["maximize"] else 0.0
         return [
             float(group["lr"]),
             group["lr_decay"],
             group["weight_decay"],
             group["eps"],
-            1.0 if group["maximize"] else 0.0,
-            state["step"] + 1.0,
-            float(state["seed"]),
+            maximize,
         ]
 
-    def _after_update(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            job.state["step"] += 1
+    def _counters(self, state: dict[str, Any]) -> list[float]:
+        return [state["step"] + 1.0, float(state["seed"])]
+
+    def _after_update(self, batch: Batch) -> None:
+        for state in batch.states:
+            state["step"] += 1

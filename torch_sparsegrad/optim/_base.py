@@ -1,11 +1,13 @@
 """What the optimizers share: their state, and a step that changes everything or nothing."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from .._memory import empty_table, sum_dtype
 from .._ops.deferred import DeferredGradient
@@ -15,29 +17,48 @@ from .._torch_internals import below_autograd, is_profiling, lean_step
 Group = dict[str, Any]
 
 
-class Job(NamedTuple):
-    parameter: Tensor
-    state: dict[str, Any]
-    term: Term
-    settings: list[float]
+class Batch:
+    """The op's arguments for the parameters of one device."""
+
+    __slots__ = ("layouts", "parameters", "settings", "states", "terms")
+
+    def __init__(self) -> None:
+        self.parameters: list[Tensor] = []
+        self.states: list[dict[str, Any]] = []
+        self.terms: list[Term] = []
+        self.layouts: list[int] = []
+        self.settings: list[float] = []
+
+    def add(
+        self, parameter: Tensor, state: dict[str, Any], term: Term, settings: list[float]
+    ) -> None:
+        self.parameters.append(parameter)
+        self.states.append(state)
+        self.terms.append(term)
+        self.layouts += term.layout
+        self.settings += settings
 
 
 class RowOptimizer(torch.optim.Optimizer):
     _op: ClassVar[Any]
     _slots: ClassVar[tuple[str, ...]]  # the first starts at initial_accumulator_value, others at 0
 
-    def _settings(self, group: Group, state: dict[str, Any]) -> list[float]:
-        """The numbers that the op takes for one parameter."""
+    def _group_settings(self, group: Group) -> list[float]:
+        """The numbers that the op takes for each parameter of the group."""
         raise NotImplementedError
+
+    def _counters(self, state: dict[str, Any]) -> list[float]:
+        """The numbers that follow those, for one parameter."""
+        return []
+
+    def _before_update(self, group: Group, parameter: Tensor, term: Term) -> None:
+        """May warn or raise. Nothing has changed yet."""
 
     def _new_counters(self, group: Group, position: int) -> dict[str, int]:
         """The state that is not shaped like the parameter."""
         return {}
 
-    def _before_update(self, group: Group, job: Job) -> None:
-        """May warn or raise. Nothing has changed yet."""
-
-    def _after_update(self, jobs: list[Job]) -> None:
+    def _after_update(self, batch: Batch) -> None:
         """The step has succeeded."""
 
     def add_param_group(self, param_group: Group) -> None:
@@ -62,7 +83,11 @@ class RowOptimizer(torch.optim.Optimizer):
         for dtype in {p.dtype for p in group["params"]} or {torch.float32}:
             empty = torch.empty(0, dtype=dtype, device="cpu")
             state = self._new_slots(empty, group) | self._new_counters(group, 0)
-            self._run([Job(empty, state, Term(empty), self._settings(group, state))], True)
+            batch = Batch()
+            batch.add(
+                empty, state, Term(empty), self._group_settings(group) + self._counters(state)
+            )
+            self._run(batch, check_only=True)
 
     def _new_slots(self, parameter: Tensor, group: Group) -> dict[str, Any]:
         # A row's slots lie side by side, so that they share cache lines and pages.
@@ -80,38 +105,47 @@ class RowOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        by_device: dict[torch.device, list[Job]] = {}
+        batches: dict[torch.device, Batch] = defaultdict(Batch)
         for group in self.param_groups:
+            settings = self._group_settings(group)
             for parameter in group["params"]:
                 gradient = parameter.grad
                 if gradient is None:
                     continue
-                deferred = isinstance(gradient, DeferredGradient)
-                term = gradient.as_one_term() if deferred else term_of(gradient)
+                term = (
+                    gradient.as_one_term()
+                    if type(gradient) is DeferredGradient
+                    else term_of(gradient)
+                )
+                self._before_update(group, parameter, term)
                 state = self.state[parameter]
-                job = Job(parameter, state, term, self._settings(group, state))
-                self._before_update(group, job)
-                by_device.setdefault(parameter.device, []).append(job)
-        if len(by_device) > 1:
-            for jobs in by_device.values():
-                self._run(jobs, True)
-        for jobs in by_device.values():
-            self._run(jobs, False)
-            self._after_update(jobs)
+                batches[parameter.device].add(
+                    parameter, state, term, settings + self._counters(state)
+                )
+        if len(batches) > 1:
+            for batch in batches.values():
+                self._run(batch, check_only=True)
+        for batch in batches.values():
+            self._run(batch, check_only=False)
+            increment_version(batch.parameters)
+            self._after_update(batch)
         return loss
 
-    def _run(self, jobs: list[Job], check_only: bool) -> None:
-        parameters, states, terms, all_settings = zip(*jobs, strict=True)
-        grads, ids, offsets, weights, all_layouts = zip(*terms, strict=True)
-        slots = [[state[slot] for state in states] for slot in self._slots]
-        layouts = [number for layout in all_layouts for number in layout]
-        settings = [number for each in all_settings for number in each]
+    def _run(self, batch: Batch, check_only: bool) -> None:
+        slots = [[state[slot] for state in batch.states] for slot in self._slots]
+        grads, ids, offsets, weights, _ = zip(*batch.terms, strict=True)
         with below_autograd():
             self._op(
-                parameters, *slots, grads, ids, offsets, weights, layouts, settings, check_only
+                batch.parameters,
+                *slots,
+                grads,
+                ids,
+                offsets,
+                weights,
+                batch.layouts,
+                batch.settings,
+                check_only,
             )
-        if not check_only:
-            torch.autograd.graph.increment_version(parameters)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As torch's. Zeroed sparse and deferred gradients have no rows, and update none."""

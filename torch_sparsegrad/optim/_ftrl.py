@@ -12,7 +12,8 @@ from .. import _registry
 from .._library import ops
 from .._memory import row_blocks
 from .._ops.optimizers import ftrl_settings
-from ._base import Group, Job, RowOptimizer
+from .._ops.terms import Term
+from ._base import Batch, Group, RowOptimizer
 
 _settings_of = itemgetter(
     *("lr", "lr_power", "l1", "l2", "l2_shrinkage", "beta"),
@@ -108,26 +109,29 @@ class FTRL(RowOptimizer):
         self._last_lr: dict[int, float] = {}  # by id(parameter), as are the next
         self._is_table: dict[int, bool] = {}
 
-    def _settings(self, group: Group, state: dict[str, Any]) -> list[float]:
+    def _group_settings(self, group: Group) -> list[float]:
         return ftrl_settings(*_settings_of(group))
 
-    def _before_update(self, group: Group, job: Job) -> None:
-        parameter, state, term, settings = job
+    def _before_update(self, group: Group, parameter: Tensor, term: Term) -> None:
         key = id(parameter)
         last_lr = self._last_lr.get(key)
         if last_lr is None:
             self._is_table[key] = term.ids is not None or _registry.is_table(parameter)
             unsure = group["warm_start"] is None and "wipe" not in self._warned
-            if unsure and _has_non_zero(parameter) and not _has_non_zero(state["linear"]):
+            if (
+                unsure
+                and _has_non_zero(parameter)
+                and not _has_non_zero(self.state[parameter]["linear"])
+            ):
                 self._warn("wipe")
-        elif last_lr != settings[0] and settings[0] > 0 and not group["multiply_linear_by_lr"]:
+        elif last_lr != group["lr"] and group["lr"] > 0 and not group["multiply_linear_by_lr"]:
             self._warn("lr")
         if term.ids is None and self._is_table[key]:
             self._warn("dense")
 
-    def _after_update(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            self._last_lr[id(job.parameter)] = job.settings[0]
+    def _after_update(self, batch: Batch) -> None:
+        rates = batch.settings[:: len(batch.settings) // len(batch.parameters)]  # each one's first
+        self._last_lr.update(zip(map(id, batch.parameters), rates, strict=True))
 
     def _warn(self, trap: str) -> None:
         if trap not in self._warned:
