@@ -1,19 +1,29 @@
 """Runs the benchmark, and prints its tables. docs/performance.md has the method."""
 
 import argparse
-import json
 import platform
+import sys
 from importlib import metadata
 from pathlib import Path
 
+import chart
+import growth
+import layouts
+import ragged_ops
+import sharding
 import steps
 import torch
 from timing import Settings, markdown
 
 SUITES = {
     suite.__name__: suite
-    for suite in (steps.ftrl, steps.lookup, steps.adagrad, steps.grad_v2, steps.collection)
+    for suite in (
+        *(steps.ftrl, steps.lookup, steps.adagrad, steps.grad_v2, steps.collection),
+        *(growth.scaling, growth.memory, ragged_ops.ragged, ragged_ops.variant),
+        *(layouts.csr, layouts.compact, sharding.sharded),
+    )
 }
+CPU_ONLY = ("memory", "sharded")
 
 
 def describe_machine(settings: Settings) -> str:
@@ -37,19 +47,19 @@ def main() -> None:
     parser.add_argument("--batch-scale", type=int, default=1, help="multiplies each batch's size")
     parser.add_argument("--click-log", type=Path, help="a log in Criteo's format, for real ids")
     parser.add_argument("--only", nargs="+", default=[], metavar="WORKLOAD")
-    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--chart", type=Path, help="draw the ftrl suite in this image file")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {sorted(unknown)}; choose among {list(SUITES)}")
     settings = Settings(args.device, args.threads, args.batch_scale, args.click_log, args.only)
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))  # for its reader of click logs
     torch.set_num_threads(args.threads)
     print(describe_machine(settings))
-    results = {}
-    for name in args.suites or SUITES:
-        results[name] = SUITES[name](settings)
-        print(f"\n{name}: {SUITES[name].__doc__}\n\n{markdown(results[name])}", flush=True)
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1))
+    for name in args.suites or [s for s in SUITES if args.device == "cpu" or s not in CPU_ONLY]:
+        rows = SUITES[name](settings)
+        print(f"\n{name}: {SUITES[name].__doc__}\n\n{markdown(rows)}", flush=True)
+        if name == "ftrl" and args.chart:
+            chart.draw(rows, describe_machine(settings), args.chart)
 
 
 if __name__ == "__main__":

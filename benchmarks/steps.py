@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import replace
+from typing import Any
 
 import ours
 import peers
@@ -69,17 +70,17 @@ def _backward_only(table: torch.nn.Module, batches: list[Batch]) -> Contender:
 
 
 def collection_step(
-    workload: Workload, features: list[list[Batch]], optimizer_for: object, separate: bool = False
+    workload: Workload, features: list[list[Batch]], optimizer_for: Any, separate: bool = False
 ) -> Contender:
+    """Without an optimizer it is the lookup alone, recorded for a backward pass."""
     device = str(features[0][0].ids.device)
     tables = {f"t{i}": ours.make_table(workload, device) for i in range(len(features))}
     collection = tsg.nn.EmbeddingBagCollection(tables)
-    optimizer = optimizer_for(collection)  # type: ignore[operator]
+    optimizer = optimizer_for and optimizer_for(collection)
     inputs = [
         [dict(zip(tables, column, strict=True)) for column in zip(*each, strict=True)]
         for each in zip(*features, strict=True)
     ]
-
     grads = [torch.cat(list(grad.values()), 1) for _, _, grad in inputs]
 
     def step(index: int) -> None:
@@ -88,9 +89,10 @@ def collection_step(
             outputs = {name: table(ids[name], offsets[name]) for name, table in tables.items()}
         else:
             outputs = collection(ids, offsets)
-        torch.cat(list(outputs.values()), 1).backward(grads[index])
-        optimizer.step()
-        optimizer.zero_grad()
+        if optimizer:
+            torch.cat(list(outputs.values()), 1).backward(grads[index])
+            optimizer.step()
+            optimizer.zero_grad()
 
     return step
 
@@ -132,17 +134,19 @@ def adagrad(settings: Settings) -> list[Row]:
 
 
 def collection(settings: Settings) -> list[Row]:
-    """The fused FTRL step of 26 tables at batch 256, in ms."""
+    """26 fused tables at batch 256, in ms. The separate modules also share one optimizer."""
     workload = replace(TABLES_26, bags=256)
     features = [workload.batches(settings.device, seed) for seed in range(26)]
-    times = race(
-        {
-            "collection": collection_step(workload, features, ours.make_ftrl),
-            "separate modules": collection_step(workload, features, ours.make_ftrl, separate=True),
-        },
-        settings.device,
-    )
-    return [{**times, "speed-up": times["separate modules"] / times["collection"]}]
+    rows: list[Row] = []
+    for part, optimizer in (("lookup", None), ("FTRL step", ours.make_ftrl)):
+        together, apart = (
+            collection_step(workload, features, optimizer, each) for each in (False, True)
+        )
+        times = race({"collection": together, "separate modules": apart}, settings.device)
+        rows.append(
+            {"part": part, **times, "speed-up": times["separate modules"] / times["collection"]}
+        )
+    return rows
 
 
 def _mean_grad_v2(workload: Workload, batches: list[Batch]) -> Contender:

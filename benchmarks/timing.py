@@ -13,7 +13,6 @@ from workloads import BATCHES, LARGE, ODD, SMALL, Workload, click_workload
 Contender = Callable[[int], object]
 Row = dict[str, str | float]
 
-ROUNDS = 7
 SECONDS_A_TURN = 0.1
 
 
@@ -31,11 +30,13 @@ class Settings:
         return [workload.scaled(bags=self.batch_scale) for workload in chosen]
 
 
-def race(contenders: Mapping[str, Contender], device: str = "cpu") -> dict[str, float]:
+def race(
+    contenders: Mapping[str, Contender], device: str = "cpu", rounds: int = 7
+) -> dict[str, float]:
     """Median milliseconds. They take turns, so that a busy spell of the machine hits them all."""
     wait = torch.cuda.synchronize if device != "cpu" else lambda: None
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for turn in range(ROUNDS + 1):
+    for turn in range(rounds + 1):
         for name, run in contenders.items():
             run(BATCHES - 1)  # the last contender's threads may still be spinning
             wait()

@@ -116,7 +116,9 @@ def read_blocks(layout: Layout) -> Iterator[dict[str, Any]]:
                     encoding=layout.encoding,
                 ),
                 pyarrow.csv.ParseOptions(
-                    layout.separator, newlines_in_values=True, invalid_row_handler=skip_if_blank
+                    delimiter=layout.separator,
+                    newlines_in_values=True,
+                    invalid_row_handler=skip_if_blank,
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
             ) as reader,

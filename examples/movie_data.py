@@ -1,6 +1,6 @@
 """Ratings and each movie's genres: from a MovieLens folder, or generated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,9 @@ class Ratings(NamedTuple):
     genres: tsg.RaggedTensor  # [movies, (genres)]
 
 
-def _read_columns(folder: Path, stem: str, parsers: dict[str, Callable[[str], Any]]) -> list[Any]:
+def _read_columns(
+    folder: Path, stem: str, parsers: Mapping[str, Callable[[str], Any]]
+) -> list[Any]:
     paths = [path for end in (".csv", ".csv.gz") if (path := folder / (stem + end)).exists()]
     if not paths:
         raise DataError(f"{folder} has no {stem}.csv or {stem}.csv.gz")
@@ -62,8 +64,8 @@ def read_movielens(folder: Path) -> Ratings:
     users, stars, times, movies = _read_columns(folder, "ratings", parsers)
     order = np.lexsort((movies, times, users))
     users = np.unique(users[order], return_inverse=True)[1]
-    columns = map(torch.from_numpy, (users, movies[order], stars[order] >= 4))
-    return _by_user(*columns, genres=tsg.RaggedTensor.from_list(genres, torch.int64))  # type: ignore[misc]
+    users, movies, liked = map(torch.from_numpy, (users, movies[order], stars[order] >= 4))
+    return _by_user(users, movies, liked, tsg.RaggedTensor.from_list(genres, torch.int64))
 
 
 def generate_ratings(users: int = 600, movies: int = 2000, kinds: int = 18) -> Ratings:

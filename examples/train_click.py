@@ -99,7 +99,10 @@ def train(args: argparse.Namespace, log: Log, model: WideAndDeep) -> tuple[list[
     optimizers, checkpoint = make_optimizers(model, args.l1), args.out / "checkpoint"
     state: dict[str, Any] = {"seen": 0, "curve": []}
     if args.resume:
-        state = tsg.distributed.load(checkpoint, model, optimizers)
+        try:
+            state = tsg.distributed.load(checkpoint, model, optimizers)
+        except (OSError, ValueError, RuntimeError) as error:
+            sys.exit(f"error: {error}")
         say(f"Resuming after {state['seen']:,} examples.")
     parallel = tsg.distributed.data_parallel(model) if RANKS > 1 else model
     begin = plotted = state["seen"]

@@ -1,11 +1,7 @@
-"""Runs generated calls in a process of their own: for other builds of the library, and to soak.
+"""Runs generated calls in a process of their own: on other builds of the library, or to soak."""
 
-python tests/generated_calls.py soak 100000
-python tests/generated_calls.py SUITE RESULTS_FILE [OP ...]
-"""
-
+import argparse
 import random
-import sys
 
 import torch
 from samples import MAKERS, Draw
@@ -55,7 +51,17 @@ def soak(calls):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "soak":
-        soak(int(sys.argv[2]))
-    else:
-        torch.save(run_suite(sys.argv[1], sys.argv[3:] or sorted(MAKERS)), sys.argv[2])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ops", nargs="*", default=sorted(MAKERS))
+    parser.add_argument("--suite", choices=list(SUITES))
+    parser.add_argument("--save", help="a file for the suite's results")
+    parser.add_argument("--soak", type=int, default=0, metavar="CALLS")
+    parser.add_argument("--device")
+    args = parser.parse_args()
+    torch.set_default_device(args.device)
+    if args.soak:
+        soak(args.soak)
+    if args.suite:
+        results = run_suite(args.suite, args.ops)
+        if args.save:
+            torch.save(results, args.save)

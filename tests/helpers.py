@@ -1,16 +1,12 @@
 import contextlib
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from processes import ROOT
 
 import torch_sparsegrad as tsg
 
-ROOT = Path(__file__).resolve().parents[1]
 ERRORS = (ValueError, IndexError, TypeError, RuntimeError)
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
@@ -76,23 +72,6 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def run(*command, env=None, check=True, timeout=900, cwd=ROOT):
-    result = subprocess.run(
-        [str(part) for part in command],
-        env=os.environ | (env or {}),
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-        cwd=cwd,
-    )
-    assert not check or result.returncode == 0, result.stdout[-4000:] + result.stderr[-6000:]
-    return result
-
-
-def python(*arguments, **options):
-    return run(sys.executable, *arguments, **options)
 
 
 def all_ops():

@@ -15,8 +15,9 @@ def sparse_table(rows, kept, width=1, **options):
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "sqrt_n"])
 @pytest.mark.parametrize("kept", [0, 300, 3000])
-def test_same_predictions(mode, kept):
-    table = sparse_table(3000, kept, 3, mode=mode, padding_idx=7)
+@pytest.mark.parametrize(("width", "padding_idx"), [(3, 7), (1, 7), (1, None)])
+def test_same_predictions(mode, kept, width, padding_idx):
+    table = sparse_table(3000, kept, width, mode=mode, padding_idx=padding_idx)
     small, ids = tsg.nn.compact(table), torch.cat([torch.arange(3000), torch.full((30,), 7)])
     ids, weights = ids[torch.randperm(3030)].view(-1, 5), torch.rand(606, 5)
     assert torch.equal(small(ids), table(ids)) and len(small.rows) == kept + 1

@@ -83,3 +83,8 @@ def test_bad_slices():
     ]:
         with pytest.raises(ERRORS, match=message):
             action()
+
+
+def test_expanded_values_survive_to_sparse():
+    slices = IndexedSlices(torch.tensor([1]), torch.ones(()).expand(1, 1), (2, 1))
+    assert flat(slices.to_sparse()) == [0, 1]

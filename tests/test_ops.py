@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 from generated_calls import run_suite
-from helpers import all_ops, python, same_bits, threads
+from helpers import all_ops, same_bits, threads
 from hypothesis import given
 from hypothesis import strategies as st
+from processes import python
 from samples import MAKERS, Draw
 from torch.utils._pytree import tree_map_only
 
@@ -84,7 +85,13 @@ def test_same_bits_with_any_number_of_threads(name, width):
 def test_each_vector_path_gives_the_same_bits(isa, tmp_path):
     file = tmp_path / "results.pt"
     forced = python(
-        "tests/generated_calls.py", "vectors", file, env={"TORCH_SPARSEGRAD_ISA": isa}, check=False
+        "tests/generated_calls.py",
+        "--suite",
+        "vectors",
+        "--save",
+        file,
+        env={"TORCH_SPARSEGRAD_ISA": isa},
+        check=False,
     )
     if "this processor goes up to" in forced.stderr:
         assert isa != "baseline"

@@ -81,6 +81,8 @@ class _PythonOnly:
         shape = self._known_shape()
         ids, values = self._flat()
         torch.ops.torch_sparsegrad._check_indices(ids, shape[0])  # torch's kernels would not
+        if 0 in values.stride():  # torch reads such a value as zero, if it is the only one
+            values = values.clone(memory_format=torch.contiguous_format)
         return make_coo(ids.long()[None], values, shape, coalesced=False)
 
     def to(self, *args: Any, **kwargs: Any) -> "Self":

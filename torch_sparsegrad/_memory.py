@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 1 << 21
-# The allocator recycles smaller blocks: advice would come too late, and outlive the tensor.
+# The allocator tends to recycle smaller blocks: advice would come too late, and outlive the tensor.
 _SMALLEST_ADVISED = 1 << 23
 
 

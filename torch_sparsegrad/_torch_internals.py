@@ -19,7 +19,7 @@ from torch.utils import _pytree
 
 pytree: Any = _pytree
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
-any_requires_grad: Any = torch._C._any_requires_grad  # type: ignore[attr-defined]
+any_requires_grad: Any = torch._C._any_requires_grad
 make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 outside_compiler: Any = torch._disable_dynamo
@@ -59,7 +59,7 @@ def make_coo(indices: Tensor, values: Tensor, shape: Iterable[int], coalesced: b
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python preamble, which serves only torch.func."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def after_backward(callback: Callable[[], None]) -> None:

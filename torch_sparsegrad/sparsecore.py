@@ -164,8 +164,9 @@ def convert_to_csr(
     ``offsets`` has one entry more than there are samples, whose number is a multiple of the cores'.
     ``bucket_cuts`` ascend within 1 to 63, and split the ids into minibatches.
 
+    >>> ids, offsets = torch.tensor([5, 2]), torch.tensor([0, 2])
     >>> csr = tsg.sparsecore.convert_to_csr(
-    ...     torch.tensor([5, 2]), torch.tensor([0, 2]), num_embeddings=8, num_sparsecores_per_device=1
+    ...     ids, offsets, num_embeddings=8, num_sparsecores_per_device=1
     ... )
     >>> csr.row_pointers[0].item(), csr.sorted_token_ids[:2].tolist()
     (2, [2, 5])

@@ -38,6 +38,16 @@ TSG_HOST_DEVICE constexpr int64_t divide_up(int64_t a, int64_t b) {
   return (a + b - 1) / b;
 }
 
+// a / b, for a >= 0 and b > 0. A shift is far quicker, and shard counts are often powers of two.
+TSG_HOST_DEVICE inline int64_t quotient(int64_t a, int64_t b) {
+#ifndef __CUDA_ARCH__
+  if ((b & (b - 1)) == 0) {
+    return a >> __builtin_ctzll(b);
+  }
+#endif
+  return a / b;
+}
+
 // The 16-bit conversions have no branches, so that loops around them vectorise.
 struct BFloat16 {
   static constexpr int kFractionBits = 7;

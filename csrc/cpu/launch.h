@@ -35,6 +35,13 @@ struct Team {
   }
 };
 
+// Asks for the start of some memory that is needed soon. The processor follows on by itself.
+inline void prefetch(const void* data, uint64_t bytes) {
+  for (uint64_t offset = 0; offset < smaller<uint64_t>(bytes, 512); offset += 64) {
+    __builtin_prefetch(static_cast<const char*>(data) + offset);
+  }
+}
+
 // Relaxed, as the end of a kernel orders everything.
 inline void atomic_add(int64_t* target, int64_t value) {
   __atomic_fetch_add(target, value, __ATOMIC_RELAXED);

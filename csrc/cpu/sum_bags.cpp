@@ -39,8 +39,7 @@ struct Run {
   int64_t out_stride;
 };
 
-// The two kinds of entries that the hot loops are compiled for. A lookup has ids of either width,
-// and a gradient has int32.
+// The kinds of entries that the hot loop is compiled for.
 template <class Id, bool kHasWeights>
 struct PlainEntries {
   static constexpr bool kWeighted = kHasWeights;
@@ -53,6 +52,11 @@ struct PlainEntries {
   S weight(const Bags& bags, int64_t position) const {
     return kWeighted ? static_cast<const S*>(bags.weights)[position] : S{1};
   }
+};
+
+// A ragged tensor's own values.
+struct ConsecutiveEntries : PlainEntries<int32_t, false> {
+  int64_t id(int64_t position) const { return position; }
 };
 
 struct AnyEntries {
@@ -115,7 +119,7 @@ void sum_run(const Pooling& pooling, const Block& block, Entries entries, const 
   });
 }
 
-constexpr int64_t kMaxShortEntries = 2048;
+constexpr int64_t kMaxShortEntries = 4096;
 
 // One column of short bags, as a gradient's groups are. Their lengths cannot be predicted, so this
 // keeps a running sum over all the entries, which a mask resets where a bag begins.
@@ -134,21 +138,42 @@ void sum_short_bags(const Pooling& pooling, const Block& block, Entries entries,
       keep[run.bounds[i] - first] = 0;
     }
     running[0] = 0;
-    for (int64_t j = 0; j < count; ++j) {
-      const auto value = float(source.at<T>(entries.id(first + j), block.first_column));
-      running[j + 1] = value * entries.template weight<float>(bags, first + j);
-    }
     // One lane of a vector, so that the mask is applied without leaving the vector registers.
     using Lane = VectorOf<float, 4>::Type;
     using Mask = VectorOf<uint32_t, 4>::Type;
-    Lane sum = {};
-    for (int64_t j = 0; j < count; ++j) {
-      sum = bits_as<Lane>(bits_as<Mask>(sum) & Mask{keep[j]}) + Lane{running[j + 1]};
+    const auto advance = [&](Lane& sum, int64_t j) {
+      const auto value = float(source.at<T>(entries.id(first + j), block.first_column));
+      sum = bits_as<Lane>(bits_as<Mask>(sum) & Mask{keep[j]}) +
+            Lane{value * entries.template weight<float>(bags, first + j)};
       running[j + 1] = sum[0];
+    };
+    // Each addition waits for the last, so a few stretches of whole bags go side by side.
+    constexpr int kStretches = 3;
+    int64_t starts[kStretches + 1] = {};
+    int64_t shortest = count;
+    for (int k = 1; k <= kStretches; ++k) {
+      starts[k] =
+          *std::lower_bound(run.bounds, run.bounds + run.count, first + count * k / kStretches) -
+          first;
+      shortest = smaller(shortest, starts[k] - starts[k - 1]);
+    }
+    Lane sums[kStretches] = {};
+    for (int64_t j = 0; j < shortest; ++j) {
+#pragma GCC unroll kStretches
+      for (int k = 0; k < kStretches; ++k) {
+        advance(sums[k], starts[k] + j);
+      }
+    }
+#pragma GCC unroll kStretches
+    for (int k = 0; k < kStretches; ++k) {
+      for (int64_t j = starts[k] + shortest; j < starts[k + 1]; ++j) {
+        advance(sums[k], j);
+      }
     }
     for (int64_t i = 0; i < run.count; ++i) {
       const int64_t end = run.bounds[i + 1];
-      run.out[i * run.out_stride] = running[end > run.bounds[i] ? end - first : 0] * run.scales[i];
+      const int64_t last = (end - first) & -int64_t{end > run.bounds[i]};  // 0 for an empty bag
+      run.out[i * run.out_stride] = running[last] * run.scales[i];
     }
   });
 }
@@ -157,7 +182,7 @@ template <class T, int kHalf, class Entries>
 void sum_plain_run(const Pooling& pooling, const Block& block, Entries entries,
                    const Run<float>& run) {
   if constexpr (kHalf == 0) {
-    if (run.bounds[run.count] - run.bounds[0] <= smaller(kMaxShortEntries, 8 * run.count)) {
+    if (run.bounds[run.count] - run.bounds[0] <= smaller(kMaxShortEntries, 16 * run.count)) {
       return sum_short_bags<T>(pooling, block, entries, run);
     }
   }
@@ -174,6 +199,9 @@ void sum_run_of_any_width(const Pooling& pooling, const Block& block, const Run<
   const Bags& bags = pooling.bags;
   // Each further kind of loop costs build time, so the rare ones share the slower general loop.
   if constexpr (!std::is_same_v<T, double>) {
+    if (kHalf == 0 && !bags.ids.present() && bags.weights == nullptr) {
+      return sum_plain_run<T, 0>(pooling, block, ConsecutiveEntries{}, run);
+    }
     if (bags.ids.present() && bags.padding_id == kNoPadding) {
       return bags.ids.typed([&]<class Id>(const Id* ids) {
         if (bags.weights == nullptr) {
@@ -211,9 +239,15 @@ bool describe_bags(const Pooling& pooling, const Block& block, int64_t* bounds, 
     any_long = longest != 0;
     if (bags.combiner == Combiner::kSum) {
       std::fill_n(scales, block.bags, 1);
+    } else if (bags.scales != nullptr) {
+      std::copy_n(static_cast<const S*>(bags.scales) + first, block.bags, scales);
     } else {
       for (int64_t i = 0; i < block.bags; ++i) {
-        scales[i] = bags.scale<S>(first + i);
+        scales[i] = static_cast<S>(bounds[i + 1] - bounds[i]);
+      }
+#pragma omp simd
+      for (int64_t i = 0; i < block.bags; ++i) {
+        scales[i] = combiner_scale(bags.combiner, scales[i]);
       }
     }
   });

@@ -37,6 +37,9 @@ struct Team {
   }
 };
 
+// Other warps run while one waits for memory.
+TSG_HOST_DEVICE inline void prefetch(const void* /*data*/, uint64_t /*bytes*/) {}
+
 TSG_HOST_DEVICE inline void atomic_add([[maybe_unused]] int64_t* target,
                                        [[maybe_unused]] int64_t value) {
   using Word = unsigned long long;

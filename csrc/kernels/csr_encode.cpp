@@ -18,10 +18,10 @@ struct KeyMaker {
 
   TSG_HOST_DEVICE int64_t operator()(int64_t core, int64_t id) const {
     const int64_t shards = topology.shards();
-    const int64_t quotient = id / shards;
-    const int64_t rotated = id - quotient * shards + rotation;
+    const int64_t row = quotient(id, shards);
+    const int64_t rotated = id - row * shards + rotation;
     const int64_t shard = rotated < shards ? rotated : rotated - shards;
-    const int64_t token = first_token + quotient;
+    const int64_t token = first_token + row;
     int64_t block = core;
     if (topology.minibatches > 1) {
       const int64_t bucket_width = divide_up(rows_per_core * shards, kCsrBuckets);

@@ -9,8 +9,11 @@ namespace {
 template <class Word>
 void gather_rows_as(const Context& context, const Matrix& table, Indices ids, const Matrix& out) {
   for_each_cell(context, out.rows, out.width, [=] TSG_HOST_DEVICE(int64_t i, Stride columns) {
+    constexpr int64_t kRowsAhead = 12;
+    prefetch(table.row<Word>(ids[smaller(i + kRowsAhead, out.rows - 1)]),
+             table.width * sizeof(Word));
     const int64_t id = ids[i];
-    Word* to = out.row<Word>(i);
+    Word* __restrict__ to = out.row<Word>(i);
     for (const int64_t column : columns) {
       to[column] = table.at<Word>(id, column);
     }

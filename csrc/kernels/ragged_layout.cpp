@@ -6,13 +6,17 @@
 namespace tsg {
 namespace {
 
-// Calls `body(i, column)` for a team's share of a block of `rows` rows. A single column gets a
-// loop of its own, along the rows.
+// Calls `body(i, column)` for a team's share of a block of `rows` rows. A single column goes along
+// the rows in fixed steps, repeating the last: most blocks then take one step, which is
+// predictable.
 template <class Body>
 TSG_HOST_DEVICE void share_cells(const Team& team, int64_t rows, int64_t width, const Body& body) {
   if (width == 1) {
-    for (const int64_t i : team.share(0, rows)) {
-      body(i, 0);
+    constexpr int64_t kStep = 8;
+    for (const int64_t step : team.share(0, divide_up(rows, kStep))) {
+      for (int64_t i = 0; i < kStep; ++i) {
+        body(smaller(step * kStep + i, rows - 1), 0);
+      }
     }
     return;
   }

@@ -26,7 +26,8 @@ void fill_normal_rows_as(const Context& context, const Matrix& shard, uint64_t s
 void keys_of_ids(const Context& context, const Bags& bags, const KeySpace& space, int64_t* keys) {
   for_each(context, bags.num_ids, [=] TSG_HOST_DEVICE(int64_t j) {
     const int64_t id = bags.ids[j];
-    const int64_t key = id % space.shards * space.shard_rows + space.first_row + id / space.shards;
+    const int64_t row = quotient(id, space.shards);
+    const int64_t key = (id - row * space.shards) * space.shard_rows + space.first_row + row;
     keys[j] = id == bags.padding_id ? space.padding_key() : key;
   });
 }

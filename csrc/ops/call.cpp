@@ -3,7 +3,7 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include "core/limits.h"
-#include "ops/memory_limit.h"
+#include "ops/host_memory.h"
 
 namespace tsg {
 namespace {
@@ -295,7 +295,11 @@ Tensor Call::empty(const Shape& shape, ScalarType type) const {
     throw std::runtime_error(join("out of memory: a ", TypeName{type}, " tensor of shape ",
                                   describe(shape), " needs ", bytes, " bytes"));
   }
-  return Tensor(handle);
+  Tensor tensor(handle);
+  if (is_cpu_ && !is_empty) {
+    advise_huge_pages(tensor.mutable_data_ptr(), bytes);
+  }
+  return tensor;
 }
 
 Tensor Call::copy(const Tensor& tensor, ScalarType type) const {

@@ -2,17 +2,16 @@
 #include "kernels/compact.h"
 
 #include "core/limits.h"
-#include "kernels/products.h"
 #include "ops/bag_arguments.h"
 #include "ops/register.h"
 
 namespace tsg {
 namespace {
 
-const uint64_t* read_words(Call& call, Name name, const Tensor& words) {
+const CompactWord* read_words(Call& call, Name name, const Tensor& words) {
   const Indices values = call.index_vector(name, words);
   require_type(name, words, ScalarType::Long);
-  return static_cast<const uint64_t*>(values.data);
+  return static_cast<const CompactWord*>(values.data);
 }
 
 Tensor compact_embedding_bag(const Tensor& rows, const Tensor& coarse, const Tensor& fine,
@@ -26,22 +25,18 @@ Tensor compact_embedding_bag(const Tensor& rows, const Tensor& coarse, const Ten
   require_count("the number of stored rows", source.rows, kMaxIds);
   const BagArguments arguments{ids,    offsets, weights, parse_combiner("mode", mode),
                                closed, padding};
-  Bags bags = arguments.read_but_trust_ids(call, checks, num_embeddings, source.dtype);
+  const Bags bags = arguments.read_but_trust_ids(call, checks, num_embeddings, source.dtype);
   const CompactIndex index{read_words(call, "coarse", coarse), read_words(call, "fine", fine),
                            uint64_t(num_embeddings), uint64_t(fine.numel()), uint64_t(source.rows)};
   require_shape("coarse", coarse, {divide_up(num_embeddings, kIdsPerCoarseWord)});
-  const auto positions = call.scratch<int32_t>(bags.num_ids);
-  if (!locate_rows(call, index, bags, positions.get())) {
+  checks.run();
+  Tensor out = call.empty({bags.num_bags, source.width}, rows.scalar_type());
+  if (!pool_compact(call, index, source, bags, new_rows(out))) {
     checks.in_range("ids", bags.ids, num_embeddings, "the table's rows");
     checks.run();
     fail("coarse and fine are damaged: they point past the ", index.fine_words,
          " words of fine or the ", source.rows, " stored rows");
   }
-  checks.run();
-  bags.ids = Indices(positions.get(), bags.num_ids);
-  bags.padding_id = padding ? source.rows : kNoPadding;
-  Tensor out = call.empty({bags.num_bags, source.width}, rows.scalar_type());
-  Lookup(call, source, bags).write(new_rows(out));
   return out;
 }
 

@@ -13,6 +13,7 @@ OUT ?= build/native/$(BACKEND)-$(SANITIZE)
 TORCH := $(shell $(PYTHON) -c "import importlib.util as u; print(*u.find_spec('torch').submodule_search_locations)")
 SANITIZERS_address := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 SANITIZERS_thread := -fsanitize=thread
+SANITIZERS_fuzzer := $(SANITIZERS_address) -fsanitize=fuzzer-no-link -Wno-error
 OPTIMISE_cpu := -O1
 OPTIMISE_cuda := -O0
 FLAGS := -std=c++20 $(OPTIMISE_$(BACKEND)) -g1 -fPIC -fvisibility=hidden -fopenmp-simd \
@@ -37,3 +38,17 @@ $(OUT)/threads.o: tests/native/cuda_on_host/threads.cpp
 	$(CXX) $(FLAGS) -MMD -MP -c $< -o $@
 
 -include $(OBJECTS:.o=.d)
+
+# The decoders' fuzz target. Without libFuzzer it is a program that replays the files it is given.
+DECODERS := $(patsubst %,$(OUT)/kernels/%.cpp.o,bag_gains checks csr_decode indexing products ragged_layout)
+DRIVER_fuzzer := -fsanitize=fuzzer
+DRIVER_address := -DREPLAY
+$(OUT)/decoders: tests/native/fuzz_decoders.cpp $(DECODERS) $(filter $(OUT)/cpu/%,$(OBJECTS))
+	$(CXX) $(FLAGS) $(DRIVER_$(SANITIZE)) $^ -o $@
+
+# The sources that both backends share are checked once, with the CPU's.
+TIDIED := $(if $(filter cpu,$(BACKEND)),$(FILES),$(filter %.cu,$(FILES)))
+.PHONY: tidy
+tidy: $(TIDIED:%=tidy/%)
+tidy/%:
+	clang-tidy --quiet $* -- -x c++ $(filter -std% -D% -I% -fopenmp-simd,$(FLAGS)) -isystem $(TORCH)/include

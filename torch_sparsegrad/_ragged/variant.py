@@ -57,7 +57,8 @@ def ragged_tensor_from_variant(
     stack = rank == 0 and ragged_rank == 0
     if not stack and ragged_rank not in (None, rank + batched_input):
         raise ValueError(
-            f"ragged_rank is {ragged_rank}, but parts of ragged rank {rank} give {rank + batched_input}"
+            f"ragged_rank is {ragged_rank}, but parts of ragged rank {rank} give "
+            f"{rank + batched_input}"
         )
     if not batched_input:
         return parts[0]

@@ -7,7 +7,7 @@ An exchange inside backward would hang, or mix tables up, whenever the ranks' gr
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -39,7 +39,9 @@ class BackwardPass:
     """What is left to do when the running backward pass ends."""
 
     # The engine alone holds each one, so a pass that fails leaves nothing behind.
-    _running: "weakref.WeakValueDictionary[int, BackwardPass]" = weakref.WeakValueDictionary()
+    _running: ClassVar["weakref.WeakValueDictionary[int, BackwardPass]"] = (
+        weakref.WeakValueDictionary()
+    )
 
     def __init__(self) -> None:
         self._groups: dict[str, tuple[Peers, list[Record]]] = {}

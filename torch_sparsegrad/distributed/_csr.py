@@ -122,7 +122,7 @@ def sparse_dense_matmul_grad_with_ftrl_and_csr_input_(
     def read_bags() -> Any:
         minibatches = num_minibatches_per_physical_sparse_core
         bags = ops._csr_to_bags(*csr, minibatches, len(grad), table_rows, peers.size, cores)
-        # With no entries, the op of one replica checks all the other arguments, and changes nothing.
+        # With no entries, one replica's op checks all the other arguments, and changes nothing.
         no_entries = row_pointers.new_zeros(cores * (cores + 7))
         ops.sparse_dense_matmul_grad_with_ftrl_and_csr_input_(
             *(no_entries, *csr[1:], grad, learning_rate, *state, 1),

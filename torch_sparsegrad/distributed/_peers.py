@@ -20,7 +20,7 @@ def fingerprint(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "little")
 
 
-def attempt(work: Callable[[], Result]) -> tuple[Result | None, Exception | None]:
+def attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
     """Holds an error back until the other ranks can be told of it."""
     try:
         return work(), None
@@ -37,7 +37,8 @@ class Peers:
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
             if self.rank < 0:
                 raise ValueError(f"rank {dist.get_rank()} is not a member of group")
-            self.name = (dist.group.WORLD if group is None else group).group_name
+            resolved: Any = dist.group.WORLD if group is None else group
+            self.name = resolved.group_name
 
     def __deepcopy__(self, memo: Any) -> "Peers":
         return self
@@ -54,7 +55,7 @@ class Peers:
         counts: Sequence[int] | None = None,
         notes: Sequence[int] = (),
     ) -> list[list[int]]:
-        """Tells rank r `counts[r]`, and all of them `notes`. Returns each rank's count and notes."""
+        """Tells rank r `counts[r]`, and all ranks `notes`. Returns what each has told this one."""
         padded = [*notes, *[0] * (_NOTES - len(notes))]
         tag = fingerprint(doing)
         headers = [
@@ -89,7 +90,7 @@ class Peers:
         """Runs `work` on every rank. If it raises on one, it raises on all."""
         result, error = attempt(work)
         self.meet(doing, error)
-        return result  # type: ignore[return-value]
+        return result
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, for small Python objects."""

@@ -88,7 +88,9 @@ def write(path: Path, tensors: dict[str, Tensor], contents: Any, peers: Peers) -
     )
     files = {name: checksum for each in peers.gather(share) for name, checksum in each.items()}
     body = {"data": folder.name, "files": files, "contents": contents}
-    peers.together("committing a checkpoint", lambda: peers.rank > 0 or _commit(path, body))
+    peers.together(
+        "committing a checkpoint", lambda: _commit(path, body) if peers.rank == 0 else None
+    )
 
 
 class Reader:

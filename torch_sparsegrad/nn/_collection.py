@@ -17,7 +17,7 @@ class Collection(torch.nn.Module):
     """Named tables, and the table that each feature reads."""
 
     def __init__(
-        self, tables: Mapping[str, Any], features: Mapping[str, str] | None, table_type: type
+        self, tables: Mapping[str, Any], features: Mapping[str, str] | None, table_type: Any
     ) -> None:
         super().__init__()
         if not tables:

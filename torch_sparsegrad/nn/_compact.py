@@ -21,8 +21,9 @@ def _index_level(present: Tensor) -> tuple[Tensor, Tensor]:
     """The words that mark these ascending numbers, and which words they are."""
     numbers, counts = (present // _MARKS_A_WORD).unique_consecutive(return_counts=True)
     splits = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
-    marks = torch.ops.torch_sparsegrad.ragged_reduce(1 << (present % _MARKS_A_WORD), splits, "sum")
-    return marks | (splits[:-1] + 1) << 32, numbers
+    bits = 1 << (_MARKS_A_WORD - 1 - present % _MARKS_A_WORD)
+    marks = torch.ops.torch_sparsegrad.ragged_reduce(bits, splits, "sum")
+    return marks | (splits[1:] + 1) << 32, numbers
 
 
 class CompactEmbeddingBag(torch.nn.Module):

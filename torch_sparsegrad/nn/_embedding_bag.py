@@ -30,7 +30,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     equal to ``padding_idx`` count for nothing.
 
     ``weight.grad`` is a sparse COO tensor of distinct rows, or dense if not ``sparse``. With
-    ``fused`` it is a deferred gradient, which the optimizers in `optim` sum and apply in one kernel.
+    ``fused`` it is a deferred gradient, which `optim`'s optimizers sum and apply in one kernel.
 
     >>> bag = tsg.nn.EmbeddingBag.from_pretrained(torch.tensor([[1.0], [2.0], [4.0]]))
     >>> bag(torch.tensor([0, 1, 2]), torch.tensor([0, 2, 2])).tolist()

@@ -31,8 +31,8 @@ _TRAPS = {
         "multiply_linear_by_lr=True to use a schedule."
     ),
     "dense": (
-        "FTRL got a dense gradient for an embedding table, so it updates every row, and wipes those "
-        "that were never used. Keep sparse=True, and use FTRL's l2 in place of a term in the loss."
+        "FTRL got a dense gradient for an embedding table, so it updates every row, and wipes the "
+        "unused ones. Keep sparse=True, and use FTRL's l2 in place of a term in the loss."
     ),
 }
 

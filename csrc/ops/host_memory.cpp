@@ -1,5 +1,6 @@
-#include "ops/memory_limit.h"
+#include "ops/host_memory.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -44,6 +45,18 @@ bool exceeds_host_memory(int64_t bytes) {
   // Reading the limits costs nothing beside filling this much, and they may have changed.
   constexpr int64_t kWorthAsking = int64_t{1} << 28;
   return bytes > kWorthAsking && bytes > host_memory();
+}
+
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePage = int64_t{1} << 21;
+  constexpr int64_t kAlwaysFresh = int64_t{1} << 25;  // the allocator recycles smaller blocks
+  if (bytes >= kAlwaysFresh) {
+    const auto skipped = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(data) % kHugePage);
+    madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage,
+            MADV_HUGEPAGE);
+  }
+#endif
 }
 
 }  // namespace tsg

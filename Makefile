@@ -1,0 +1,86 @@
+# Each target sets up what it needs in $(VENV). It takes Python, make and a C++20 compiler.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+NATIVE := $(MAKE) -s -j$(shell getconf _NPROCESSORS_ONLN) -f tests/native/build.mk PYTHON=$(BIN)/python
+
+.PHONY: example test test-slow bench build lint format sanitize fuzz test-cuda-build \
+	test-torch-versions test-install docs clean
+
+example: build $(VENV)/.examples
+	$(BIN)/python examples/train_click.py $(ARGS)
+
+test: build $(VENV)/.examples $(VENV)/.test
+	$(BIN)/python -m pytest $(ARGS)
+
+test-slow: build $(VENV)/.examples $(VENV)/.test
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+bench: build $(VENV)/.examples $(VENV)/.bench
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+build: $(VENV)/.torch
+	@echo "Building the kernels, which takes about two minutes the first time"
+	@mkdir -p build
+	@$(BIN)/python setup.py build_ext --inplace >build/build.log 2>&1 || { cat build/build.log; false; }
+	@grep 'CPU alone' build/build.log || true
+
+lint: $(VENV)/.examples $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/mypy
+	$(NATIVE) BACKEND=cpu tidy
+	$(NATIVE) BACKEND=cuda tidy
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP_FILES)
+
+# The tests, then CALLS generated calls, under AddressSanitizer and UndefinedBehaviorSanitizer.
+CALLS ?= 100000
+sanitize: $(VENV)/.examples $(VENV)/.test
+	$(NATIVE) BACKEND=cpu SANITIZE=address
+	$(BIN)/python tests/native_builds.py -m pytest $(ARGS)
+	$(BIN)/python tests/native_builds.py tests/generated_calls.py --soak $(CALLS)
+
+# Needs clang with libFuzzer.
+SECONDS ?= 600
+fuzz: $(VENV)/.torch
+	$(NATIVE) CXX=clang++ SANITIZE=fuzzer build/native/cpu-fuzzer/decoders
+	mkdir -p build/fuzz
+	build/native/cpu-fuzzer/decoders -max_total_time=$(SECONDS) -max_len=512 -timeout=10 \
+		-artifact_prefix=build/ build/fuzz
+
+# These three make environments of their own, of some gigabytes each, in build/envs.
+test-cuda-build:
+	PYTHON=$(PYTHON) tools/check_cuda_build.sh
+
+test-torch-versions: $(VENV)/.torch
+	PYTHON=$(BIN)/python tools/check_torch_versions.sh
+
+test-install: $(VENV)/.test
+	PYTHON=$(BIN)/python tools/check_install.sh
+
+docs: build
+	$(BIN)/python tools/api_reference.py > docs/api.md
+
+clean:
+	rm -rf build dist torch_sparsegrad/*.so
+
+# The .pth file makes the package importable from the source folder.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet '$(TORCH)' 'setuptools>=77' ninja numpy
+	echo '$(CURDIR)' > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/torch_sparsegrad.pth"
+	touch $@
+
+$(VENV)/.%: requirements/%.txt $(VENV)/.torch
+	$(BIN)/python -m pip install --quiet -r $<
+	touch $@

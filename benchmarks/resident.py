@@ -1,0 +1,31 @@
+"""The process's resident memory, as Linux counts it."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+_MMAP_THRESHOLD = -3  # for mallopt
+
+
+def _status(field: str) -> int:
+    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) * 1024
+
+
+def release_freed_memory_at_once() -> None:
+    """Or the allocator's spare memory would hide an allocation, or be counted as one. It is slow."""
+    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 16)
+
+
+def resident() -> int:
+    ctypes.CDLL(None).malloc_trim(0)
+    return _status("VmRSS")
+
+
+def peak_during(action: Callable[[], object]) -> int:
+    resident()
+    Path("/proc/self/clear_refs").write_text("5")
+    action()
+    return _status("VmHWM")

@@ -1,0 +1,69 @@
+"""Runs a function on several real processes."""
+
+import datetime
+import multiprocessing
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch.distributed.checkpoint", "helpers"]
+)
+
+
+def _main(rank, world, folder, device, timeout, function, arguments):
+    try:
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        if device == "cuda":
+            torch.cuda.set_device(rank)
+            torch.set_default_device(device)
+        dist.init_process_group(
+            "nccl" if device == "cuda" else "gloo",
+            f"file://{folder}/store",
+            datetime.timedelta(seconds=timeout),
+            world,
+            rank,
+        )
+        outcome = True, function(rank, world, *arguments)
+    except BaseException:
+        outcome = False, traceback.format_exc()
+    torch.save(outcome, f"{folder}/{rank}")
+    if outcome[0] and timeout > 10:
+        dist.barrier()  # or a slower rank may find this one gone
+        dist.destroy_process_group()
+
+
+def on_ranks(world, function, *arguments, timeout=60, may_die=()):
+    """Each rank's `function(rank, world, *arguments)`."""
+    device = torch.get_default_device()
+    if device.type == "cuda" and torch.cuda.device_count() < world:
+        pytest.skip(f"NCCL needs {world} GPUs")
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            _processes.Process(
+                target=_main, args=(rank, world, folder, device.type, timeout, function, arguments)
+            )
+            for rank in range(world)
+        ]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + timeout + 240
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+            process.kill()
+        files = [Path(folder, str(rank)) for rank in range(world) if rank not in may_die]
+        outcomes = [
+            torch.load(file, device, weights_only=False)
+            if file.exists()
+            else (False, "it hung or died")
+            for file in files
+        ]
+    assert all(ok for ok, _ in outcomes), "\n".join(result for ok, result in outcomes if not ok)
+    return [result for _, result in outcomes]

@@ -1,0 +1,189 @@
+import json
+import os
+import signal
+
+import pytest
+import torch
+from helpers import ERRORS, same_bits, snapshot
+from ranks import on_ranks
+from test_sharded import Model, full_state, ids_of, make_optimizer
+from torch.testing import assert_close
+
+import torch_sparsegrad as tsg
+from torch_sparsegrad.distributed import (
+    _row_blocks,
+    _storage,
+    data_parallel,
+    load,
+    load_for_serving,
+    save,
+)
+
+
+def trained(rank, sharded=True, steps=2):
+    model = Model(sharded, fused=True)
+    parallel, optimizer = data_parallel(model), make_optimizer(model, "ftrl")
+    for step in range(steps):
+        parallel(ids_of(rank, step, 4)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return parallel, optimizer
+
+
+def everything(parallel, optimizer):
+    """The whole weights, accumulators and linear terms."""
+    model = parallel.module
+    result = [{name: tensor.clone() for name, tensor in full_state(model).items()}]
+    for slot in ("accumulator", "linear"):
+        for parameter in model.parameters():
+            parameter.data.copy_(optimizer.state[parameter][slot])
+        result.append({name: tensor.clone() for name, tensor in full_state(model).items()})
+    return result
+
+
+def train_and_save(rank, world, path, sharded=True):
+    _row_blocks._BLOCK_ELEMENTS, before = 8, _row_blocks._BLOCK_ELEMENTS  # several blocks a shard
+    parallel, optimizer = trained(rank, sharded)
+    optimizer.param_groups[0]["l2"] = 0.25
+    save(path, parallel, optimizer, extra={"step": 2})
+    _row_blocks._BLOCK_ELEMENTS = before
+    return everything(parallel, optimizer)
+
+
+def load_everything(rank, world, path, sharded=True):
+    parallel, optimizer = trained(rank, sharded, steps=0)
+    assert (
+        load(path, parallel, optimizer) == {"step": 2} and optimizer.param_groups[0]["l2"] == 0.25
+    )
+    return everything(parallel, optimizer)
+
+
+def test_resharding_keeps_the_bits(tmp_path):
+    want = on_ranks(4, train_and_save, tmp_path)[0]
+    loaded = [load_everything(0, 1, tmp_path), load_everything(0, 1, tmp_path, sharded=False)]
+    for got in (
+        loaded + on_ranks(3, load_everything, tmp_path) + on_ranks(2, load_everything, tmp_path)
+    ):
+        assert_close(got, want, rtol=0, atol=0)
+
+
+def test_a_plain_model_loads_into_a_sharded_one(tmp_path):
+    want = train_and_save(0, 1, tmp_path, sharded=False)
+    assert_close(on_ranks(2, load_everything, tmp_path)[1], want, rtol=0, atol=0)
+
+
+def test_one_of_torchs_optimizers_resumes(tmp_path):
+    runs = []
+    for resumes in (False, True):
+        model = torch.nn.Sequential(
+            tsg.distributed.ShardedEmbeddingBag(9, 2), torch.nn.Linear(2, 1)
+        )
+        optimizers = [
+            torch.optim.SparseAdam(model[0].parameters()),
+            torch.optim.Adam(model[1].parameters()),
+        ]
+        if resumes:
+            load(tmp_path, model, optimizers)
+        for step in range(resumes, 2):
+            model(torch.tensor([[1, 2]])).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            if step == 0:
+                save(tmp_path, model, optimizers)
+        runs.append(snapshot(*optimizers))
+    assert same_bits(runs[0][:3], runs[1][:3]) and torch.equal(runs[0][3], runs[1][3])
+
+
+def killed_while_saving(rank, world, path, module, name):
+    parallel, optimizer = trained(rank, steps=3)
+    if rank == 0:
+        target = {"torch": torch, "storage": _storage}[module]
+        original = getattr(target, name)
+        calls = iter(range(3 if module == "torch" else 0))
+
+        def kill():
+            return os.kill(os.getpid(), signal.SIGKILL)
+
+        setattr(
+            target, name, lambda *a, **k: kill() if next(calls, None) is None else original(*a, **k)
+        )
+    with pytest.raises(RuntimeError):
+        save(path, parallel, optimizer)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "moment", [("torch", "save"), ("storage", "_file_checksum"), ("storage", "_sync_folder")]
+)
+def test_a_killed_save_leaves_the_previous_checkpoint(tmp_path, moment):
+    want = train_and_save(0, 1, tmp_path)
+    on_ranks(2, killed_while_saving, tmp_path, *moment, timeout=10, may_die=[0])
+    assert len(list(tmp_path.glob("data-*"))) == 2
+    assert_close(load_everything(0, 1, tmp_path), want, rtol=0, atol=0)
+    train_and_save(0, 1, tmp_path)
+    assert len(list(tmp_path.glob("data-*"))) == 1
+
+
+def refuses(rank, world, path, message):
+    parallel, optimizer = trained(rank, steps=0)
+    before = snapshot(optimizer)
+    with pytest.raises((*ERRORS, FileNotFoundError), match=message):
+        load(path, parallel, optimizer)
+    assert same_bits(before, snapshot(optimizer))
+
+
+def flip_a_bit(file):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+
+
+@pytest.mark.parametrize("pattern", ["data-*/*_7.distcp", "data-*/.metadata", "manifest.json"])
+@pytest.mark.parametrize("damage", [flip_a_bit, os.remove, lambda file: os.truncate(file, 20)])
+def test_a_damaged_checkpoint_is_refused_by_name(tmp_path, pattern, damage):
+    train_and_save(0, 1, tmp_path)
+    (file,) = tmp_path.glob(pattern)
+    damage(file)
+    refuses(0, 1, tmp_path, file.name)
+    if damage is flip_a_bit:
+        on_ranks(2, refuses, tmp_path, file.name)
+
+
+def test_a_checkpoint_that_does_not_fit_is_refused_by_name(tmp_path):
+    for change, message in [
+        (
+            lambda m: m.add_module("alone", tsg.nn.EmbeddingBag(24, 4)),
+            r"alone.weight is a table of \[24, 4\]",
+        ),
+        (lambda m: m.head.double(), "head.bias is .*float64"),
+        (lambda m: m.register_buffer("more", torch.ones(1)), "more is .* there, but missing here"),
+        (lambda m: None, r"optimizers is \['Adagrad'\]"),
+    ]:
+        model = Model(False, True)
+        change(model)
+        save(tmp_path, model, make_optimizer(model, "adagrad"))
+        refuses(0, 1, tmp_path, message)
+    manifest = tmp_path / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    refuses(0, 1, tmp_path, "format 2.*upgrade")
+
+
+def test_extra_that_could_not_be_loaded_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="Path"):
+        save(tmp_path, Model(False, True), extra=tmp_path)
+
+
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.cpu_only
+def test_a_sharded_checkpoint_becomes_a_servable_model(tmp_path, compact):
+    whole = Model(False, False)
+    whole.load_state_dict(on_ranks(2, train_and_save, tmp_path)[0][0])
+    served, ids = (
+        load_for_serving(tmp_path, Model(True, True).to("meta"), compact=compact),
+        ids_of(0, 0, 9),
+    )
+    assert torch.equal(served(ids), whole(ids))
+    assert torch.equal(
+        torch.jit.script(served.collection)({"a2": ids})["a2"], whole.collection({"a2": ids})["a2"]
+    )

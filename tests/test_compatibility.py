@@ -1,0 +1,206 @@
+"""What was released stays. Add to tests/released; never change what is there.
+
+`python tests/test_compatibility.py` appends the new schemas and signatures, and writes the stored
+files of a format that has none yet.
+"""
+
+import ast
+import inspect
+import io
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import all_ops
+from processes import ROOT
+from ranks import on_ranks
+from torch.testing import assert_close
+
+sys.path.append(str(ROOT / "tools"))
+from api_reference import members, public_objects, signature
+
+import torch_sparsegrad as tsg
+from torch_sparsegrad.distributed._storage import FORMAT_VERSION
+
+RELEASED = ROOT / "tests" / "released"
+each_format = pytest.mark.parametrize(
+    "folder", sorted(RELEASED.glob("format_*")), ids=lambda path: path.name
+)
+pytestmark = pytest.mark.cpu_only
+
+
+def schemas():
+    return {name: getattr(torch.ops.torch_sparsegrad, name).default._schema for name in all_ops()}
+
+
+def signatures():
+    found = {}
+    for name, each in public_objects():
+        found[name] = signature(each)
+        for member_name, member in members(each) if inspect.isclass(each) else ():
+            found[f"{name}.{member_name}"] = signature(member)
+    return found
+
+
+def pinned(file):
+    return dict(line.split(" ", 1) for line in (RELEASED / file).read_text().splitlines())
+
+
+def test_schemas_accept_every_released_call():
+    old, new = pinned("schemas.txt"), schemas()
+    assert old.keys() == new.keys(), "run this file to pin a new op"
+    for name, text in old.items():
+        assert new[name].is_backward_compatible_with(torch._C.parse_schema(text)), name
+
+
+def accepts(new, old):
+    """Whether every call of the old signature still means the same."""
+    if "-" in (new, old):  # a property
+        return new == old
+
+    def parts(text):
+        arguments = ast.parse(f"def f{text}: ...").body[0].args
+        defaults = [None] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
+        pairs = zip(
+            arguments.args + arguments.kwonlyargs, defaults + arguments.kw_defaults, strict=True
+        )
+        return (
+            [a.arg for a in arguments.args],
+            {a.arg: d and ast.unparse(d) for a, d in pairs},
+            arguments.kwarg,
+        )
+
+    (order, defaults, rest), (old_order, old_defaults, old_rest) = parts(new), parts(old)
+    kept = all(
+        name in defaults and value in (None, defaults[name]) for name, value in old_defaults.items()
+    )
+    optional = all(
+        value is not None for name, value in defaults.items() if name not in old_defaults
+    )
+    return order[: len(old_order)] == old_order and kept and optional and bool(rest or not old_rest)
+
+
+def test_signatures_accept_every_released_call():
+    old, new = pinned("signatures.txt"), signatures()
+    assert old.keys() == new.keys(), "run this file to pin a new name"
+    assert [name for name, text in old.items() if not accepts(new[name] or "-", text)] == []
+    assert accepts("(a, b=1, c=2)", "(a, b=1)")
+    assert not any(
+        accepts(changed, "(a, b=1)")
+        for changed in ("(a)", "(a, b=2)", "(b, a)", "(a, *, b=1)", "(a, b=1, *, c)")
+    )
+
+
+class Stored(torch.nn.Module):
+    def __init__(self, sharded=False):
+        super().__init__()
+        kinds = tsg.distributed.ShardedEmbeddingBag, tsg.distributed.ShardedEmbeddingBagCollection
+        table, collection = (
+            kinds if sharded else (tsg.nn.EmbeddingBag, tsg.nn.EmbeddingBagCollection)
+        )
+        self.wide = table(7, 1, mode="sum", fused=True)
+        self.deep = collection({"t": table(7, 2, dtype=torch.bfloat16)})
+        self.head = torch.nn.Linear(2, 1)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.wide(ids) + self.head(self.deep({"t": ids})["t"].float())
+
+    def optimizers(self):
+        deep = [*self.deep.parameters(), *self.head.parameters()]
+        return [
+            tsg.optim.FTRL(self.wide.parameters(), 0.1, l1=0.1, warm_start=True),
+            tsg.optim.Adagrad(deep, 0.1),
+        ]
+
+
+def ids():
+    return torch.tensor([[1, 1, 6], [0, 3, 1]])
+
+
+def step(model, optimizers):
+    """The prediction after it depends on the weights, the state and the settings."""
+    model(ids()).sum().backward()
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+    return model(ids()).detach()
+
+
+@each_format
+@pytest.mark.parametrize("source", ["state_dicts.pt", "checkpoint"])
+def test_stored_training_resumes(folder, source):
+    model, expected = Stored(), torch.load(folder / "predictions.pt")
+    optimizers = model.optimizers()
+    if source == "checkpoint":
+        assert tsg.distributed.load(folder / source, model, optimizers) == {"step": 1}
+    else:
+        for each, state in zip([model, *optimizers], torch.load(folder / source), strict=True):
+            each.load_state_dict(state)
+    assert_close([model(ids()), step(model, optimizers)], expected)
+
+
+@each_format
+@pytest.mark.parametrize("file", ["scripted.pt", "compact.pt"])
+def test_stored_scripted_models_run(folder, file):
+    assert_close(torch.jit.load(folder / file)(ids()), torch.load(folder / "predictions.pt")[0])
+
+
+def load_shard(rank, world, folder):
+    model = Stored(sharded=True)
+    model.load_state_dict(torch.load(folder / f"shard_{rank}.pt"))
+    return model(ids()).detach()
+
+
+@each_format
+def test_stored_shards_load(folder):
+    assert_close(on_ranks(2, load_shard, folder)[0], torch.load(folder / "predictions.pt")[0])
+
+
+def save_shards(rank, world, folder):
+    model = Stored(sharded=True)
+    optimizers = model.optimizers()
+    step(tsg.distributed.data_parallel(model), optimizers)
+    tsg.distributed.save(folder / "checkpoint", model, optimizers, extra={"step": 1})
+    torch.save(model.state_dict(), folder / f"shard_{rank}.pt")
+
+
+def store_format(folder):
+    folder.mkdir()
+    on_ranks(2, save_shards, folder)
+    model = Stored()
+    optimizers = model.optimizers()
+    tsg.distributed.load(folder / "checkpoint", model, optimizers)
+    torch.save([each.state_dict() for each in (model, *optimizers)], folder / "state_dicts.pt")
+    for name, each in (("scripted.pt", model), ("compact.pt", tsg.nn.compact(model))):
+        data = without_sources(torch.jit.script(each))
+        (folder / name).write_bytes(data)
+    torch.save([model(ids()).detach(), step(model, optimizers)], folder / "predictions.pt")
+
+
+def without_sources(scripted):
+    """The archive without its debug records, which hold the paths of the sources."""
+    whole, slim = io.BytesIO(), io.BytesIO()
+    torch.jit.save(scripted, whole)
+    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(slim, "w") as target:
+        for name in source.namelist():
+            if not name.endswith(".debug_pkl"):
+                target.writestr(name, source.read(name))
+    return slim.getvalue()
+
+
+if __name__ == "__main__":
+    for file, current in (("schemas.txt", schemas()), ("signatures.txt", signatures())):
+        (RELEASED / file).touch()
+        new = [
+            f"{name} {str(text) or '-'}\n"
+            for name, text in current.items()
+            if name not in pinned(file)
+        ]
+        with (RELEASED / file).open("a") as out:
+            out.writelines(new)
+    if not (RELEASED / f"format_{FORMAT_VERSION}").exists():
+        store_format(
+            Path("tests", "released", f"format_{FORMAT_VERSION}")
+        )  # its metadata keeps the path

@@ -1,0 +1,98 @@
+"""Every snippet of the README and the manual runs."""
+
+import doctest
+import gzip
+import importlib.util
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from processes import ROOT, lacking, python, run
+
+import torch_sparsegrad as tsg
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+pytestmark = [pytest.mark.toolchain, pytest.mark.cpu_only]
+
+
+def blocks(page, language):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    assert {each for each, _ in found} <= {"python", "pycon", "sh", "text"}
+    return [code for each, code in found if each == language]
+
+
+def run_python(source, folder):
+    if "import tensorflow" in source and importlib.util.find_spec("tensorflow") is None:
+        lacking("tensorflow", "the snippets that compare with it")
+    (folder / "page.py").write_text(source)
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    python(*(torchrun if "init_process_group" in source else []), "page.py", cwd=folder)
+
+
+def run_command(line, folder):
+    """In a folder that stands for the clone. Commands that take minutes have their own checks."""
+    words = shlex.split(line, comments=True)
+    if words[0] == "pip":  # tools/check_install.sh installs for real
+        python("-m", "pip", "install", "--dry-run", "--no-deps", "--no-build-isolation", *words[2:])
+        return
+    if words[0] == "make":
+        planned = run(
+            "make",
+            "--dry-run",
+            "--no-print-directory",
+            *words[1:],
+            "VENV=.venv",
+            env={"MAKEFLAGS": ""},
+        )
+        if words[1] != "example":
+            return
+        line = planned.stdout.splitlines()[-1].replace(f"{ROOT}/", "")
+    shorter = " --examples 2000 --rows 4096 --sweep 1" if "train_click" in line else ""
+    run("bash", "-c", line + shorter, cwd=folder)
+
+
+@each_page
+def test_snippets(page, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / ".venv").symlink_to(Path(sys.prefix))
+    rows = "".join(f"{i % 2},{i % 60},c{i % 7}\n" for i in range(600))
+    (tmp_path / "clicks.csv.gz").write_bytes(gzip.compress(f"clicked,age,city\n{rows}".encode()))
+    if source := "\n".join(blocks(page, "python")):
+        run_python(source, tmp_path)
+    for line in "".join(blocks(page, "sh")).splitlines():
+        run_command(line, tmp_path)
+    scope = {"torch": torch, "tsg": tsg}
+    examples = doctest.DocTestParser().get_doctest(
+        "\n".join(blocks(page, "pycon")), scope, page.name, None, 0
+    )
+    assert doctest.DocTestRunner().run(examples).failed == 0
+
+
+@each_page
+def test_links(page):
+    for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
+        assert (page.parent / target).exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_api_reference_is_current():
+    assert python("tools/api_reference.py").stdout == (ROOT / "docs" / "api.md").read_text(), (
+        "run make docs"
+    )
+
+
+def test_the_benchmark_runs():
+    output = python("benchmarks/run.py", "ftrl", "--only", "small").stdout
+    assert re.search(r"\| small( \| [\d.,]+){7,} \|", output)
