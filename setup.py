@@ -98,8 +98,12 @@ def cuda_libraries() -> list[Extension]:
         extra_compile_args={
             "cxx": COMMON_FLAGS + HOST_FLAGS,
             # Without --fmad=false, fused and unfused training would round differently.
-            "nvcc": [*COMMON_FLAGS, "--extended-lambda", "--fmad=false"]
-            + ["-Xcompiler=-fvisibility=hidden"],
+            "nvcc": [
+                *COMMON_FLAGS,
+                "--extended-lambda",
+                "--fmad=false",
+                "-Xcompiler=-fvisibility=hidden",
+            ],
         },
         py_limited_api=True,
     )

@@ -15,7 +15,7 @@ def _status(field: str) -> int:
 
 
 def release_freed_memory_at_once() -> None:
-    """Or the allocator's spare memory would hide an allocation, or be counted as one. It is slow."""
+    """Spare memory would hide an allocation, or be counted as one. This makes allocation slow."""
     ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 16)
 
 

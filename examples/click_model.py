@@ -39,7 +39,7 @@ def make_optimizers(model: WideAndDeep, l1: float) -> list[torch.optim.Optimizer
 def train_step(
     model: nn.Module, optimizers: list[Any], ids: Tensor, labels: Tensor, ranks: int = 1
 ) -> Tensor:
-    # L1 is weighed against the summed loss. A mean, over examples or ranks, would zero most weights.
+    # L1 is weighed against the summed loss. A mean over examples or ranks would strengthen it.
     loss = nn.functional.binary_cross_entropy_with_logits(model(ids), labels, reduction="sum")
     (loss * ranks).backward()
     for optimizer in optimizers:

@@ -146,9 +146,8 @@ def report(
     say(f"test log loss     {scores.log_loss:.4f}")
     say(f"test AUC          {scores.auc:.4f}")
     say(f"examples a second {speed:,.0f}")
-    say(
-        f"non-zero weights  {int(served.wide.rows.count_nonzero()):,} of {args.rows:,} in the wide part"
-    )
+    kept = int(served.wide.rows.count_nonzero())
+    say(f"non-zero weights  {kept:,} of {args.rows:,} in the wide part")
     say(f"Saved model.pt, report.png and checkpoint in {args.out}")
 
 

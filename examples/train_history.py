@@ -32,7 +32,7 @@ class HistoryModel(nn.Module):
         movie: Tensor,
         genres: tsg.RaggedTensor,
     ) -> Tensor:
-        """`history` is [users, (movies), (genres)]. Each user has one `movie`, with its `genres`."""
+        """`history` is [users, (movies), (genres)]. Each user has a `movie`, with `genres`."""
         seen = tsg.gather(self.genres, history).mean(2)  # [users, (movies), width]
         candidate = tsg.gather(self.genres, genres).mean(1)  # [users, width]
         attention = (seen * candidate[:, None]).sum(2).softmax(1)  # [users, (movies)]

@@ -130,7 +130,8 @@ def test_every_public_op_scripts_traces_and_exports(name):
         f"{k} = {source(v)}" if not isinstance(v, list) else f"{k}: {kinds[k]} = {source(v)}"
         for k, v in sample.arguments.items()
     ]
-    call = f"torch.ops.torch_sparsegrad.{name}({', '.join(f'{key}={key}' for key in sample.arguments)})"
+    keywords = ", ".join(f"{key}={key}" for key in sample.arguments)
+    call = f"torch.ops.torch_sparsegrad.{name}({keywords})"
     lines += [call, f"return {', '.join(sample.written)}"] if sample.written else [f"return {call}"]
     text = (
         f"def call({', '.join(f't{i}' for i in range(len(tensors)))}):\n    "

@@ -1,6 +1,7 @@
 // The value types, and the type in which each is summed.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <stdexcept>
@@ -36,6 +37,11 @@ TSG_HOST_DEVICE constexpr T larger(T a, T b) {
 
 TSG_HOST_DEVICE constexpr int64_t divide_up(int64_t a, int64_t b) {
   return (a + b - 1) / b;
+}
+
+// The bits that a value needs.
+constexpr int bit_length(uint64_t value) {
+  return static_cast<int>(std::bit_width(value));
 }
 
 // a / b, for a >= 0 and b > 0. A shift is far quicker, and shard counts are often powers of two.

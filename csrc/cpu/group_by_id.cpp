@@ -15,7 +15,7 @@ constexpr int kMaxBucketBits = 10;  // more streams of writes than this thrash t
 constexpr int64_t kStackWords = 8192;
 
 int bits_below(int64_t limit) {
-  return std::bit_width(static_cast<uint64_t>(larger<int64_t>(limit, 1) - 1));
+  return bit_length(static_cast<uint64_t>(larger<int64_t>(limit, 1) - 1));
 }
 
 struct Packing {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -122,9 +121,9 @@ void sort_words(Word* words, Word* spare, int64_t count, int low_bit) {
     }
     return;
   }
-  const int bits = std::bit_width(differing_bits(words, count, words[0]) >> low_bit);
+  const int bits = bit_length(differing_bits(words, count, words[0]) >> low_bit);
   // A pass also costs a step for each digit, so few words get short digits.
-  const int longest = smaller<int>(kMaxDigitBits, std::bit_width(uint64_t(count)));
+  const int longest = smaller<int>(kMaxDigitBits, bit_length(uint64_t(count)));
   const int passes = (bits + longest - 1) / longest;
   Word* from = words;
   Word* to = spare;
@@ -154,7 +153,7 @@ void sort_words_in_parallel(const Context& context, Word* words, Word* spare, in
   });
   Word* from = words;
   Word* to = spare;
-  const int high_bit = std::bit_width(differing);
+  const int high_bit = bit_length(differing);
   for (int shift = low_bit; shift < high_bit; shift += kDigitBits, std::swap(from, to)) {
     const auto digit = digit_of(from, shift, kDigitBits);
     split_into_buckets(

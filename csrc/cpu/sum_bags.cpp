@@ -40,10 +40,10 @@ struct Run {
 };
 
 // The kinds of entries that the hot loop is compiled for.
-template <class Id, bool kHasWeights>
+template <class Ids, bool kHasWeights>
 struct PlainEntries {
   static constexpr bool kWeighted = kHasWeights;
-  const Id* ids;
+  Ids ids;
 
   int64_t id(int64_t position) const { return ids[position]; }
   bool skips(int64_t /*id*/) const { return false; }
@@ -54,9 +54,9 @@ struct PlainEntries {
   }
 };
 
-// A ragged tensor's own values.
-struct ConsecutiveEntries : PlainEntries<int32_t, false> {
-  int64_t id(int64_t position) const { return position; }
+// The ids of a ragged tensor's own values.
+struct Positions {
+  int64_t operator[](int64_t position) const { return position; }
 };
 
 struct AnyEntries {
@@ -96,7 +96,7 @@ void sum_run(const Pooling& pooling, const Block& block, Entries entries, const 
       Registers<T, kCount, kVectorBytes> right;
       for (const int64_t end = run.bounds[i + 1]; j < end; ++j) {
         if (j < last_to_prefetch) [[likely]] {
-          prefetch_row<2 * kHalf * sizeof(T)>(first_cell + entries.id(j + distance) * row_stride,
+          prefetch_row<sizeof(T) * 2 * kHalf>(first_cell + entries.id(j + distance) * row_stride,
                                               row_bytes);
         }
         const int64_t id = entries.id(j);
@@ -200,14 +200,14 @@ void sum_run_of_any_width(const Pooling& pooling, const Block& block, const Run<
   // Each further kind of loop costs build time, so the rare ones share the slower general loop.
   if constexpr (!std::is_same_v<T, double>) {
     if (kHalf == 0 && !bags.ids.present() && bags.weights == nullptr) {
-      return sum_plain_run<T, 0>(pooling, block, ConsecutiveEntries{}, run);
+      return sum_plain_run<T, 0>(pooling, block, PlainEntries<Positions, false>{}, run);
     }
     if (bags.ids.present() && bags.padding_id == kNoPadding) {
       return bags.ids.typed([&]<class Id>(const Id* ids) {
         if (bags.weights == nullptr) {
-          sum_plain_run<T, kHalf>(pooling, block, PlainEntries<Id, false>{ids}, run);
+          sum_plain_run<T, kHalf>(pooling, block, PlainEntries<const Id*, false>{ids}, run);
         } else {
-          sum_plain_run<T, kHalf>(pooling, block, PlainEntries<Id, true>{ids}, run);
+          sum_plain_run<T, kHalf>(pooling, block, PlainEntries<const Id*, true>{ids}, run);
         }
       });
     }

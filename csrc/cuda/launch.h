@@ -1,8 +1,6 @@
 // How the kernels in kernels/*.cpp run on a GPU. cpu/launch.h has the contracts.
 #pragma once
 
-#include <bit>
-
 #include "core/stride.h"
 #include "cuda/runtime.h"
 
@@ -77,7 +75,7 @@ void for_each_lane(const Context& context, int64_t rows, int lane_bits, const Bo
 
 // The fewest lanes that cover `columns`, up to a warp: narrow rows share one.
 inline int lane_bits_for(int64_t columns) {
-  return std::bit_width(static_cast<uint64_t>(smaller<int64_t>(columns, kWarp) - 1));
+  return bit_length(static_cast<uint64_t>(smaller<int64_t>(columns, kWarp) - 1));
 }
 
 template <class Body>

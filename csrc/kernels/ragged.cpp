@@ -53,7 +53,7 @@ void with_strips(const Matrix& values, Indices splits, const Body& body) {
 struct MaxOrNan {
   template <class S>
   TSG_HOST_DEVICE S operator()(S a, S b) const {
-    return (b > a) | (b != b) ? b : a;
+    return b > a || std::isnan(b) ? b : a;
   }
 };
 
@@ -101,7 +101,7 @@ void max_gradient_as(const Context& context, const Matrix& grad, const Matrix& v
         for (int c = 0; c < kColumns; ++c) {
           const auto wins = [&](int64_t j) {
             const auto value = S(strip.template in<T>(values, j)[c]);
-            return value == maxima[c] || value != value;
+            return value == maxima[c] || std::isnan(value);
           };
           int64_t winners = 0;
           for (const int64_t j : strip.positions) {

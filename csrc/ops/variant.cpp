@@ -48,6 +48,7 @@ Splits download_all(const Call& call, const std::vector<Indices>& vectors) {
   const auto memory = call.allocate(all.size, bytes);
   all.data = memory.get();
   std::vector<BlockCopy> copies;
+  copies.reserve(vectors.size());
   auto* to = static_cast<char*>(all.data);
   for (const Indices& vector : vectors) {
     copies.push_back({std::exchange(to, to + vector.size * bytes), vector.data, vector.size});

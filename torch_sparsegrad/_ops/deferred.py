@@ -106,7 +106,7 @@ class DeferredGradient(Tensor):
             return self.to_dense().to_sparse(1)
         return sum_to_coo([self.merge()], self.shape, self.dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"DeferredGradient(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:

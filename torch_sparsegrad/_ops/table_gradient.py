@@ -45,16 +45,18 @@ def table_gradient(form: Form, terms: Sequence[Term]) -> Tensor:
         return TracedGradient.of(Ledger(terms), shape, dtype, terms[0].grad.device, not fused)
     if not fused:
         return sum_to_coo(terms, shape, dtype)
-    owned = [_with_own_inputs(term) for term in terms]
+    owned = [_with_own_inputs(term, shape[0]) for term in terms]
     return DeferredGradient.of(Ledger(owned), shape, dtype, terms[0].grad.device)
 
 
-def _with_own_inputs(term: Term) -> Term:
+def _with_own_inputs(term: Term, rows: int) -> Term:
     """A loader may refill its buffers before the step, through NumPy too, which no check sees."""
     grad, ids, offsets, weights, layout = term
+    if ids is not None:  # the lookup has checked them, and 32 bits halve the traffic of the step
+        ids = ids.int() if rows <= 1 << 31 and ids.dtype is torch.int64 else ids.clone()
     return Term(
         grad,
-        None if ids is None else ids.clone(),
+        ids,
         None if offsets is None else offsets.clone(),
         None if weights is None else weights.clone(),
         layout,

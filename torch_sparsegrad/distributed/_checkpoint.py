@@ -23,6 +23,7 @@ from ._row_blocks import Stored
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 _REST = "rest"
+_PLAIN_TABLES = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 
 
 class Table(NamedTuple):
@@ -45,9 +46,8 @@ class Inventory:
                     module, module._peers.rank, module._peers.size
                 )
                 shard_labels.add(f"{prefix}._extra_state".removeprefix("."))
-            elif isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)):
-                if module.weight in self.names:
-                    self.tables[self.names[module.weight]] = Table(module, 0, 1)
+            elif isinstance(module, _PLAIN_TABLES) and module.weight in self.names:
+                self.tables[self.names[module.weight]] = Table(module, 0, 1)
         self.rest = {
             name: value.detach() if isinstance(value, Tensor) else value
             for name, value in model.state_dict(keep_vars=True).items()

@@ -27,9 +27,9 @@ def _sum_at_owners(
             grad, peers.size * table_rows, *read_bags(), "sum", True, None, True
         )
     )
-    values, keys = summed or (None, None)
+    keys = summed[1] if summed else None
     exchange = Exchange.open(peers, doing, keys, table_rows, error)
-    return exchange.rows, exchange.deliver(values)
+    return exchange.rows, exchange.deliver(summed[0])
 
 
 class _Matmul(torch.autograd.Function):
@@ -46,9 +46,10 @@ class _Matmul(torch.autograd.Function):
             return bags, *ops._route_ids(rows, [0], bags[:1], bags[1:2], [None], [True], [-1], 1)
 
         routed, error = attempt(route)
-        bags, keys, positions = routed or (None, None, None)
+        keys = routed[1] if routed else None
         rows_here = table.shape[0] if table.dim() else 0
         exchange = Exchange.open(peers, _describe("lookup", table, cores), keys, rows_here, error)
+        bags, _, positions = routed
         rows = exchange.fetch(lambda wanted: ops.gather(table, wanted))
         ctx.facts = peers, _describe("backward pass", table, cores), len(table), bags
         return ops.embedding_bag(rows, positions[0], *bags[1:], "sum", True)
