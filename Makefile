@@ -43,10 +43,11 @@ format: $(VENV)/.lint
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP_FILES)
 
-# The tests, then CALLS generated calls, under AddressSanitizer and UndefinedBehaviorSanitizer.
+# The fuzzer's cases, the tests and CALLS generated calls, under ASan and UBSan.
 CALLS ?= 100000
 sanitize: $(VENV)/.examples $(VENV)/.test
-	$(NATIVE) BACKEND=cpu SANITIZE=address
+	$(NATIVE) build/native/cpu-address/library.so build/native/cpu-address/decoders
+	build/native/cpu-address/decoders tests/native/fuzz_cases/*
 	$(BIN)/python tests/native_builds.py -m pytest $(ARGS)
 	$(BIN)/python tests/native_builds.py tests/generated_calls.py --soak $(CALLS)
 
@@ -56,7 +57,7 @@ fuzz: $(VENV)/.torch
 	$(NATIVE) CXX=clang++ SANITIZE=fuzzer build/native/cpu-fuzzer/decoders
 	mkdir -p build/fuzz
 	build/native/cpu-fuzzer/decoders -max_total_time=$(SECONDS) -max_len=512 -timeout=10 \
-		-artifact_prefix=build/ build/fuzz
+		-artifact_prefix=build/ build/fuzz tests/native/fuzz_cases
 
 # These three make environments of their own, of some gigabytes each, in build/envs.
 test-cuda-build:

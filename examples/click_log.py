@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -15,28 +16,33 @@ from torch import Tensor
 Block = tuple[Tensor, Tensor]  # ids [examples, columns], labels [examples]
 
 CRITEO = ["LABEL", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
-_LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "FALSE": 0, "TRUE": 1, "NO": 0, "YES": 1}
+_WORDS = {"FALSE": "0", "TRUE": "1", "NO": "0", "YES": "1"}
+_LABEL = re.compile(r"[01](\.0*)?(E[+-]?0+)?")
 _MISSING = {"", "NA", "N/A", "#N/A", "NAN", "NULL", "NONE"}
 
 
 def _parse_label(text: str) -> int:
-    if text.upper() not in _LABELS:
+    text = _WORDS.get(text.upper(), text.upper())
+    if not _LABEL.fullmatch(text):
         raise ValueError("a label must be 0 or 1")
-    return _LABELS[text.upper()]
+    return int(text[0])
 
 
-def _hash_cell(column: str, numeric: bool, text: str) -> int:
+def _hash_cell(column: str, numeric: bool, may_group_digits: bool, text: str) -> int:
     if text.upper() in _MISSING:
         text = ""
     elif numeric:  # counts have long tails, so all of one bit length share a weight
+        if may_group_digits and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text):
+            raise ValueError("its point may mark thousands; save the file without digit grouping")
         number = math.floor(parse_number(text))
         text = str(number) if number < 4 else f"b{number.bit_length()}"
-    return zlib.crc32(f"{column}={text}".encode())
+    return zlib.crc32(unicodedata.normalize("NFC", f"{column}={text}").encode())
 
 
 def _criteo_names(cells: list[str]) -> list[str] | None:
-    is_row = len(cells) >= len(CRITEO) and cells[0] in _LABELS and not any(cells[len(CRITEO) :])
-    return CRITEO + cells[len(CRITEO) :] if is_row else None
+    spare = cells[len(CRITEO) :]
+    is_row = len(cells) >= len(CRITEO) and _LABEL.fullmatch(cells[0]) and not any(spare)
+    return CRITEO + spare if is_row else None
 
 
 def read_log(
@@ -58,10 +64,12 @@ def read_log(
         labels = convert(layout, label, block.pop(label), done, _parse_label)
         columns = []
         for name, cells in block.items():
-            is_numeric = name in numeric or re.fullmatch(r"I\d+", name) is not None
-            columns.append(
-                convert(layout, name, cells, done, partial(_hash_cell, name, is_numeric))
+            is_count = re.fullmatch(r"I\d+", name) is not None
+            # Semicolons come of locales that write a thousand as 1.000.
+            parse = partial(
+                _hash_cell, name, is_count or name in numeric, is_count or layout.separator == ";"
             )
+            columns.append(convert(layout, name, cells, done, parse))
         columns.append(np.full(len(labels), zlib.crc32(b"bias=1")))
         done += len(labels)
         if len(labels):

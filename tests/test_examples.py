@@ -38,6 +38,7 @@ def read(tmp_path, data, label="clicked", numeric=("age",)):
         *(CLEAN.replace(",", separator) for separator in ("\t", ";", "|", ", ")),
         *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
         *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", ",\n", "\n,,\n", "\n  \n")),
+        CLEAN.replace("ü", "u\u0308").replace(",1,", ",1.0E+00,"),
         "Clicks, by city\n\n" + CLEAN,
         "sep=;\r\n" + CLEAN.replace(",", ";"),
         CLEAN.replace("31,1", '"31.0","true"'),
@@ -73,11 +74,12 @@ def test_criteos_format(tmp_path):
         (CLEAN.replace("city", "age"), "two columns are named AGE"),
         (CLEAN + "5,maybe,Oslo\n", "data row 4: CLICKED is 'maybe'"),
         (CLEAN + '"1,5",1,Oslo\n', "data row 4: AGE is '1,5'"),
+        (CLEAN.replace(",", ";") + "1.250;1;Oslo\n", "may mark thousands"),
         (CLEAN + "5,1\n", "Expected 3 columns, got 2"),
         (gzip.compress(CLEAN.encode())[:-9], "cannot be read"),
         (b"PK\x03\x04", "workbook"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_file_gets_its_cause(tmp_path, data, message):
     with pytest.raises(DataError, match=message):

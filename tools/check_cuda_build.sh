@@ -47,6 +47,6 @@ if grep -rl '#include <torch' csrc | grep -v '^csrc/ops/'; then
 fi
 for device in -UUSE_CUDA -DUSE_CUDA; do
   printf '%s\n' csrc/ops/*.cpp | xargs -P 2 -n 1 "${CXX:-c++}" -std=c++20 -fsyntax-only "$device" \
-    -DTORCH_TARGET_VERSION=0x020b000000000000 -Icsrc -isystem "$headers"
+    -fvisibility=hidden -DTORCH_TARGET_VERSION=0x020b000000000000 -Icsrc -isystem "$headers"
 done
 echo "The CUDA build checks passed."
