@@ -52,7 +52,7 @@ def run_command(line, folder):
             "--no-print-directory",
             *words[1:],
             "VENV=.venv",
-            env={"MAKEFLAGS": ""},
+            env={"MAKEFLAGS": "", "ARGS": ""},
         )
         if words[1] != "example":
             return

@@ -121,7 +121,7 @@ def figure(name, output):
     return float(re.search(rf"{name} +([\d.,]+)", output)[1].replace(",", ""))
 
 
-CLICK = ("examples/train_click.py", "--examples", 20_000, "--rows", 2**16)
+CLICK = ("examples/train_click.py", "--examples", 40_000, "--rows", 2**16)
 
 
 @pytest.fixture(scope="module")

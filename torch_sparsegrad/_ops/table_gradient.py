@@ -85,6 +85,10 @@ class TracedGradient(DeferredGradient):
     def holding(self, ledger: Ledger) -> DeferredGradient:
         return self.of(ledger, self.shape, self.dtype, self.device, self.ends_sparse)
 
+    def _stable_hash_for_caching(self) -> str:
+        """The compiler's cache asks this of the anchor. Change it when the traced code changes."""
+        return "torch_sparsegrad anchor 1"
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         layouts = tuple(term.layout for term in self.ledger.terms)
         return list(_named_tensors(self.ledger.terms)), (layouts, self.dtype, self.ends_sparse)
