@@ -123,7 +123,7 @@ def ragged(settings: Settings) -> list[Row]:
                 for n, f in forms.items()
                 if n != "padding" or once[n] < limit
             }
-            times = race(kept, device, rounds=3)
+            times = race(kept, device)
             own, best = times.pop("ours"), min(times, key=times.__getitem__)
             row: Row = {"op": name, "width": str(max(row_shape, default=1)), "ours": own}
             rows.append(

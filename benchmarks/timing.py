@@ -31,7 +31,7 @@ class Settings:
 
 
 def race(
-    contenders: Mapping[str, Contender], device: str = "cpu", rounds: int = 7
+    contenders: Mapping[str, Contender], device: str = "cpu", rounds: int = 4
 ) -> dict[str, float]:
     """Median milliseconds. They take turns, so that a busy spell of the machine hits them all."""
     wait = torch.cuda.synchronize if device != "cpu" else lambda: None

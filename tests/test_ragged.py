@@ -272,3 +272,10 @@ def test_bad_row_splits(splits, message):
 def test_other_bad_input(action, message):
     with pytest.raises(ERRORS, match=message):
         action(RaggedTensor.from_list([[1.0, 2.0], [3.0]]))
+
+
+def test_both_classes_load_without_running_pickled_code(tmp_path):
+    slices = tsg.IndexedSlices(tensor([1]), torch.ones(1), [2])
+    torch.save([RaggedTensor.from_list([[1], []]), slices], tmp_path / "saved.pt")
+    rt, slices = torch.load(tmp_path / "saved.pt", weights_only=True)
+    assert rt.to_list() == [[1], []] and slices.to_dense().tolist() == [0, 1]

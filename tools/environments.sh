@@ -18,3 +18,6 @@ copy_sources() {
     setup.py pyproject.toml MANIFEST.in README.md Makefile requirements csrc torch_sparsegrad \
     tests examples benchmarks docs tools | tar -x -C "$1"
 }
+
+# Packages are installed uncompiled, so Python must be free to cache what it imports.
+unset PYTHONDONTWRITEBYTECODE

@@ -232,6 +232,7 @@ def _context(slices: IndexedSlices) -> list[int] | None:
     return None if slices.dense_shape is None else list(slices.dense_shape)
 
 
+torch.serialization.add_safe_globals([IndexedSlices])  # the kernels check whatever is loaded
 pytree.register_pytree_node(
     IndexedSlices,
     lambda slices: ([slices.indices, slices.values], _context(slices)),

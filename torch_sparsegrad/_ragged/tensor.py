@@ -212,6 +212,7 @@ def _flatten_with_keys(tensor: RaggedTensor) -> tuple[list[Any], None]:
     return [(pytree.GetAttrKey(name), getattr(tensor, name)) for name in names], None
 
 
+torch.serialization.add_safe_globals([RaggedTensor])  # the kernels check whatever is loaded
 pytree.register_pytree_node(
     RaggedTensor,
     lambda tensor: ([tensor.flat_values, tensor.nested_row_splits], None),
