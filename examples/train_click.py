@@ -124,6 +124,20 @@ def train(args: argparse.Namespace, log: Log, model: WideAndDeep) -> tuple[list[
     return state["curve"], speed
 
 
+def save_for_serving(model: torch.nn.Module, columns: int, out: Path) -> str:
+    """As TorchScript, which examples/serve loads, or by torch.export where torch has dropped that."""
+    if hasattr(torch.jit, "script"):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*torch.jit.*")  # its deprecation notice
+            torch.jit.script(model).save(out / "model.pt")
+        return "model.pt"
+    ids, batch = torch.zeros(2, columns, dtype=torch.int64), torch.export.Dim("batch")
+    torch.export.save(
+        torch.export.export(model, (ids,), dynamic_shapes=({0: batch},)), out / "model.pt2"
+    )
+    return "model.pt2"
+
+
 def report(
     args: argparse.Namespace, log: Log, model: WideAndDeep, curve: Any, speed: float
 ) -> None:
@@ -132,11 +146,7 @@ def report(
     scores = Scores()
     for ids, labels in log.read("testing", log.train_size, log.size):
         scores.add(served(ids), labels)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*torch.jit.*")  # its deprecation notice
-        torch.jit.script(torch.nn.Sequential(served, torch.nn.Sigmoid())).save(
-            args.out / "model.pt"
-        )
+    saved = save_for_serving(torch.nn.Sequential(served, torch.nn.Sigmoid()), log.columns, args.out)
     sweep = []
     if args.sweep:
         training = log.read("sweeping l1", 0, log.train_size)
@@ -148,7 +158,7 @@ def report(
     say(f"examples a second {speed:,.0f}")
     kept = int(served.wide.rows.count_nonzero())
     say(f"non-zero weights  {kept:,} of {args.rows:,} in the wide part")
-    say(f"Saved model.pt, report.png and checkpoint in {args.out}")
+    say(f"Saved {saved}, report.png and checkpoint in {args.out}")
 
 
 def say(text: str) -> None:

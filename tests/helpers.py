@@ -10,6 +10,9 @@ import torch_sparsegrad as tsg
 ERRORS = (ValueError, IndexError, TypeError, RuntimeError)
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+
 both_modes = pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
 
 

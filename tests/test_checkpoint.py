@@ -4,7 +4,7 @@ import signal
 
 import pytest
 import torch
-from helpers import ERRORS, same_bits, snapshot
+from helpers import ERRORS, HAS_TORCHSCRIPT, same_bits, snapshot
 from ranks import on_ranks
 from test_sharded import Model, full_state, ids_of, make_optimizer
 from torch.testing import assert_close
@@ -184,6 +184,5 @@ def test_a_sharded_checkpoint_becomes_a_servable_model(tmp_path, compact):
         ids_of(0, 0, 9),
     )
     assert torch.equal(served(ids), whole(ids))
-    assert torch.equal(
-        torch.jit.script(served.collection)({"a2": ids})["a2"], whole.collection({"a2": ids})["a2"]
-    )
+    collection = torch.jit.script(served.collection) if HAS_TORCHSCRIPT else served.collection
+    assert torch.equal(collection({"a2": ids})["a2"], whole.collection({"a2": ids})["a2"])

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import reference
 import torch
-from helpers import both_modes
+from helpers import both_modes, needs_torchscript
 from ranks import on_ranks
 
 pytest.importorskip("pyarrow")
@@ -83,6 +83,12 @@ def test_one_process(log_and_weights, fused):
     got, kept = table.weight.detach(), int(table.weight.count_nonzero())
     print(f"difference {(got - want).abs().max():.2g}, {kept} non-zero, AUC {auc(got, blocks):.6f}")
     assert (got - want).abs().max() < 1e-5 and abs(kept - want.count_nonzero()) <= 2 < kept
+
+
+@needs_torchscript
+def test_the_compacted_model(log_and_weights):
+    blocks, _ = log_and_weights
+    table = train(0, 1, blocks, True)
     full, small = torch.jit.script(table), torch.jit.script(tsg.nn.compact(table))
     files = [io.BytesIO(), io.BytesIO()]
     for model, file in zip((full, small), files, strict=True):

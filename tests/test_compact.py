@@ -2,7 +2,7 @@ import io
 
 import pytest
 import torch
-from helpers import ERRORS
+from helpers import ERRORS, needs_torchscript
 
 import torch_sparsegrad as tsg
 
@@ -32,6 +32,7 @@ def test_a_nan_row_is_kept_and_a_bad_id_is_named():
         small(torch.tensor([[2]]))
 
 
+@needs_torchscript
 def test_the_scripted_file_is_over_20_times_smaller():
     def size(model):
         file = io.BytesIO()

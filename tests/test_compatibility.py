@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import all_ops
+from helpers import all_ops, needs_torchscript
 from processes import ROOT
 from ranks import on_ranks
 from torch.testing import assert_close
@@ -143,6 +143,7 @@ def test_stored_training_resumes(folder, source):
 
 @each_format
 @pytest.mark.parametrize("file", ["scripted.pt", "compact.pt"])
+@needs_torchscript
 def test_stored_scripted_models_run(folder, file):
     assert_close(torch.jit.load(folder / file)(ids()), torch.load(folder / "predictions.pt")[0])
 

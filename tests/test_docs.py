@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import HAS_TORCHSCRIPT
 from processes import ROOT, lacking, python, run
 
 import torch_sparsegrad as tsg
@@ -28,6 +29,8 @@ def blocks(page, language):
 def run_python(source, folder):
     if "import tensorflow" in source and importlib.util.find_spec("tensorflow") is None:
         lacking("tensorflow", "the snippets that compare with it")
+    if "torch.jit" in source and not HAS_TORCHSCRIPT:
+        pytest.skip("this torch has no TorchScript")
     (folder / "page.py").write_text(source)
     torchrun = [
         "-m",

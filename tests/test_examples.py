@@ -10,7 +10,7 @@ import torch
 from click_log import CRITEO, batches, read_log
 from click_report import Scores
 from delimited import DataError
-from helpers import five_rows
+from helpers import five_rows, needs_torchscript
 from movie_data import read_movielens
 from processes import ROOT, needs_tool, python, run
 
@@ -224,6 +224,7 @@ def test_the_history_example_learns():
 
 
 @pytest.mark.toolchain
+@needs_torchscript
 def test_serving_without_python(click_run, tmp_path):
     needs_tool("cmake", "the serving test")
     run("cmake", "-S", "examples/serve", "-B", tmp_path, f"-DPYTHON={sys.executable}")

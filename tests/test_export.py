@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from helpers import both_modes, five_rows, flat, snapshot
+from helpers import HAS_TORCHSCRIPT, both_modes, five_rows, flat, needs_torchscript, snapshot
 from samples import MAKERS, Draw
 from torch import Tensor
 from torch.testing import assert_close
@@ -85,7 +85,9 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way", [pytest.param(way, marks=() if way == "export" else needs_torchscript) for way in WAYS]
+)
 @pytest.mark.parametrize(
     "build",
     [
@@ -96,7 +98,7 @@ WAYS = {
     ],
     ids=["unfused", "fused", "compact", "functions"],
 )
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore:.*might cause the trace to be incorrect")
 def test_a_saved_model_runs_at_any_batch_size(way, build):
     model = build()
     served = WAYS[way](model)
@@ -104,6 +106,7 @@ def test_a_saved_model_runs_at_any_batch_size(way, build):
         assert_close(served(*inputs), model(*inputs))
 
 
+@needs_torchscript
 def test_a_scripted_model_trains():
     table = torch.jit.script(five_rows(mode="sum", fused=True))
     table(torch.tensor([[1, 1, 3]])).backward()
@@ -145,13 +148,14 @@ def test_every_public_op_scripts_traces_and_exports(name):
         def forward(self, *inputs):
             return tuple(torch.utils._pytree.tree_leaves(scope["call"](*inputs)))
 
-    programs = [
-        reloaded(torch.jit.save, torch.jit.load, torch.jit.CompilationUnit(text).call),
-        reloaded(
-            torch.export.save, torch.export.load, torch.export.export(Model(), tuple(tensors))
-        ).module(),
-        reloaded(torch.jit.save, torch.jit.load, torch.jit.trace(Model(), tuple(tensors))),
-    ]
+    exported = torch.export.export(Model(), tuple(tensors))
+    programs = [reloaded(torch.export.save, torch.export.load, exported).module()]
+    if HAS_TORCHSCRIPT:
+        for each in (
+            torch.jit.CompilationUnit(text).call,
+            torch.jit.trace(Model(), tuple(tensors)),
+        ):
+            programs.append(reloaded(torch.jit.save, torch.jit.load, each))
     for program in programs:
         assert_close(tuple(torch.utils._pytree.tree_leaves(program(*tensors))), Model()(*tensors))
 
@@ -232,6 +236,7 @@ def test_both_classes_pass_through_compile_and_export(compiler):
         add(weights, RaggedTensor.from_list([[1.0], [3.0], [2.0]]))
 
 
+@needs_torchscript
 def test_the_scripted_subset_of_both_classes():
     def function(
         rt: RaggedTensor, slices: IndexedSlices

@@ -33,6 +33,11 @@ def below_versioning() -> Any:
     )
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, torch.compiler.is_exporting() is also true under torch.compile."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_being_traced(tensor: Tensor) -> bool:
     return isinstance(tensor, (FakeTensor, FunctionalTensor))
 

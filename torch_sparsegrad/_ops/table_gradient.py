@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch_internals import is_being_traced, is_leaf
+from .._torch_internals import is_being_traced, is_exporting, is_leaf
 from .deferred import DeferredGradient, Ledger
 from .terms import Term, sum_to_coo, sum_to_dense
 
@@ -133,6 +133,6 @@ _markers.impl("mark", _mark, "CompositeImplicitAutograd")
 
 def announce_lookup(table: Tensor, sparse: bool, fused: bool = False) -> None:
     """Call this before an op that reads `table`. It does something only under torch.compile."""
-    compiling = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    compiling = torch.compiler.is_dynamo_compiling() and not is_exporting()
     if compiling and sparse and torch.is_grad_enabled() and table.requires_grad:
         torch.ops._torch_sparsegrad_tracing.mark(table, _ANCHOR, table.is_leaf, fused)
