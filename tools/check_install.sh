@@ -16,7 +16,7 @@ awk '/^```python/ {inside = 1; next} inside && /^```/ {exit} inside' README.md >
 cd "$work"
 
 for package in "$(echo dist/*.whl)[examples]" "$(echo dist/*.tar.gz)[examples]" \
-  "torch_sparsegrad[examples] @ git+file://$root"; do
+  "torch_sparsegrad[examples] @ git+file://localhost$root"; do
   echo "== pip install $package"
   rm -rf env
   "$PYTHON" -m venv env
