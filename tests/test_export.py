@@ -6,7 +6,15 @@ import random
 
 import pytest
 import torch
-from helpers import HAS_TORCHSCRIPT, both_modes, five_rows, flat, needs_torchscript, snapshot
+from helpers import (
+    ERRORS,
+    HAS_TORCHSCRIPT,
+    both_modes,
+    five_rows,
+    flat,
+    needs_torchscript,
+    snapshot,
+)
 from samples import MAKERS, Draw
 from torch import Tensor
 from torch.testing import assert_close
@@ -231,7 +239,7 @@ def test_both_classes_pass_through_compile_and_export(compiler):
         taken, _, merged = outputs = program(*inputs)
         assert isinstance(taken, RaggedTensor) and merged.dense_shape == (4, 2)
         assert_close(leaves(outputs), leaves(model(*inputs)))
-    with pytest.raises(ValueError, match="in one ragged tensor"):
+    with pytest.raises(ERRORS, match="in one ragged tensor"):
         add = torch.compile(lambda a, b: a + b, fullgraph=True)
         add(weights, RaggedTensor.from_list([[1.0], [3.0], [2.0]]))
 

@@ -33,9 +33,12 @@ def below_versioning() -> Any:
     )
 
 
-def is_exporting() -> bool:
-    """In torch 2.11, torch.compiler.is_exporting() is also true under torch.compile."""
+def _exporting_flag() -> bool:
     return torch.compiler._is_exporting_flag
+
+
+# In older versions, torch.compiler.is_exporting() is also true under torch.compile.
+is_exporting = _exporting_flag if torch.__version__ < "2.13" else torch.compiler.is_exporting
 
 
 def is_being_traced(tensor: Tensor) -> bool:
