@@ -125,7 +125,7 @@ def train(args: argparse.Namespace, log: Log, model: WideAndDeep) -> tuple[list[
 
 
 def save_for_serving(model: torch.nn.Module, columns: int, out: Path) -> str:
-    """As TorchScript, which examples/serve loads, or by torch.export where torch has dropped that."""
+    """As TorchScript, which examples/serve loads, or by torch.export if torch has none."""
     if hasattr(torch.jit, "script"):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*torch.jit.*")  # its deprecation notice
