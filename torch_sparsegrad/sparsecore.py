@@ -165,9 +165,8 @@ def convert_to_csr(
     ``bucket_cuts`` ascend within 1 to 63, and split the ids into minibatches.
 
     >>> ids, offsets = torch.tensor([5, 2]), torch.tensor([0, 2])
-    >>> csr = tsg.sparsecore.convert_to_csr(
-    ...     ids, offsets, num_embeddings=8, num_sparsecores_per_device=1
-    ... )
+    >>> convert = tsg.sparsecore.convert_to_csr
+    >>> csr = convert(ids, offsets, num_embeddings=8, num_sparsecores_per_device=1)
     >>> csr.row_pointers[0].item(), csr.sorted_token_ids[:2].tolist()
     (2, [2, 5])
     """
