@@ -2,8 +2,6 @@
 // `splits` is closed, and outputs are contiguous.
 #pragma once
 
-#include <vector>
-
 #include "core/views.h"
 #include "kernels/context.h"
 
@@ -33,15 +31,5 @@ void taken_positions(const Context& context, Indices splits, Indices index, cons
 
 // a.size - i for the first position i at which the two differ, or 0. Waits for the stream.
 int64_t first_difference_from_end(const Context& context, Indices a, Indices b);
-
-struct BlockCopy {
-  void* to;
-  const void* from;  // null: zeros
-  int64_t elements;
-};
-
-// Many copies within the device, in one launch.
-void copy_blocks(const Context& context, const std::vector<BlockCopy>& copies,
-                 int64_t element_bytes);
 
 }  // namespace tsg

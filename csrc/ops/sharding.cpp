@@ -2,9 +2,9 @@
 #include "kernels/sharding.h"
 
 #include "core/limits.h"
+#include "kernels/block_copy.h"
 #include "kernels/group_by_id.h"
 #include "kernels/indexing.h"
-#include "kernels/ragged_layout.h"
 #include "ops/bag_arguments.h"
 #include "ops/register.h"
 #include "ops/update_arguments.h"
