@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import profiler
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
     Optimizer,
@@ -24,6 +25,7 @@ make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 outside_compiler: Any = torch._disable_dynamo
 tracing_state: Any = torch._C._get_tracing_state  # None, unless torch.jit.trace is running
+increment_versions: Any = torch._C._increment_version
 amp_unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_
 
 
@@ -50,8 +52,13 @@ def is_leaf(tensor: Tensor) -> bool:
     return tensor.is_leaf or (is_being_traced(tensor) and type(tensor.grad_fn).__name__ == "Error")
 
 
-def version_of(tensor: Tensor) -> int:
-    return -1 if tensor.is_inference() else tensor._version
+def count_writes(terms: Iterable[Any]) -> int:
+    """The sum of the version counters of the terms' gradients, which any write to one raises."""
+    writes = 0
+    for term in terms:
+        if not term.grad.is_inference():
+            writes += term.grad._version
+    return writes
 
 
 def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,6 +75,11 @@ def make_coo(indices: Tensor, values: Tensor, shape: Iterable[int], coalesced: b
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python preamble, which serves only torch.func."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def direct_call(op: Any) -> Callable[..., Any]:
+    """An op without the Python method that passes its arguments on."""
+    return op._op
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -97,7 +109,7 @@ def lean_step(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
     def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if (
-            torch.compiler.is_compiling()
+            is_dynamo_compiling()
             or profiler._is_profiler_enabled
             or self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks

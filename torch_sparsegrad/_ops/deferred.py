@@ -9,10 +9,10 @@ from torch import Tensor
 from .._memory import sum_dtype
 from .._torch_internals import (
     amp_unscale,
+    count_writes,
     make_wrapper_subclass,
     no_torch_function,
     pytree,
-    version_of,
 )
 from .terms import Term, no_rows, sum_to_coo, sum_to_dense, sum_to_rows, term_of
 
@@ -22,17 +22,19 @@ aten = torch.ops.aten
 class Ledger:
     """The terms that a deferred gradient and its detached aliases share."""
 
-    __slots__ = ("merged", "overflowed", "terms", "versions")
+    __slots__ = ("merged", "overflowed", "terms", "writes")
 
-    def __init__(self, terms: Sequence[Term], merged: bool = False) -> None:
-        self.overflowed = False  # on another rank, which a loss scaler here must hear of
-        self.replace(terms, merged)
-
-    def replace(self, terms: Sequence[Term], merged: bool) -> None:
+    def __init__(
+        self, terms: Sequence[Term], merged: bool = False, overflowed: bool = False
+    ) -> None:
         self.terms = terms
         self.merged = merged
-        # Copying these would double the step's largest tensor, so they are only watched.
-        self.versions = [version_of(term.grad) for term in terms]
+        self.overflowed = overflowed  # on another rank, which a loss scaler here must hear of
+        # Copying the terms' gradients would double the step's largest tensor, so they are watched.
+        self.writes = count_writes(terms)
+
+    def replace(self, terms: Sequence[Term], merged: bool) -> None:
+        self.terms, self.merged, self.writes = terms, merged, count_writes(terms)
 
 
 class DeferredGradient(Tensor):
@@ -54,27 +56,23 @@ class DeferredGradient(Tensor):
 
     def terms(self) -> Sequence[Term]:
         ledger, dtype, device = self.ledger, self.dtype, self.device
-        moved = False
-        for term, version in zip(ledger.terms, ledger.versions, strict=True):
-            grad = term.grad
-            if version_of(grad) != version:
-                raise RuntimeError(
-                    "the gradient of a fused table's output was changed in place between "
-                    "backward() and its use; pass backward() a copy, or use fused=False"
-                )
-            moved |= grad.device != device or (
+        if count_writes(ledger.terms) != ledger.writes:
+            raise RuntimeError(
+                "the gradient of a fused table's output was changed in place between "
+                "backward() and its use; pass backward() a copy, or use fused=False"
+            )
+        for grad, _, _, _, _ in ledger.terms:
+            # Module.to changes this tensor's type and device behind its back.
+            if grad.device != device or (
                 grad.dtype is not dtype and grad.dtype is not sum_dtype(dtype)
-            )
-        if moved:  # by Module.to, which changes this tensor's type and device behind its back
-            ledger.replace(
-                [term.to(device, sum_dtype(dtype)) for term in ledger.terms], ledger.merged
-            )
+            ):
+                moved = [term.to(device, sum_dtype(dtype)) for term in ledger.terms]
+                ledger.replace(moved, ledger.merged)
+                break
         return ledger.terms
 
     def copy_of_ledger(self) -> Ledger:
-        ledger = Ledger(self.terms(), self.ledger.merged)
-        ledger.overflowed = self.ledger.overflowed
-        return ledger
+        return Ledger(self.terms(), self.ledger.merged, self.ledger.overflowed)
 
     def is_dense(self) -> bool:
         return any(term.ids is None for term in self.ledger.terms)
@@ -159,8 +157,7 @@ def is_overflowed(gradient: Tensor) -> bool:
 def _add(op: Any, first: Tensor, second: Any, alpha: float = 1) -> Tensor:
     terms = [*terms_of(first), *_addend(op, first, second, alpha)]
     if isinstance(first, DeferredGradient) and isinstance(second, DeferredGradient):
-        ledger = Ledger(terms)
-        ledger.overflowed = is_overflowed(first) or is_overflowed(second)
+        ledger = Ledger(terms, overflowed=is_overflowed(first) or is_overflowed(second))
         # A traced gradient that must end up sparse passes that on.
         return (second if getattr(second, "ends_sparse", False) else first).holding(ledger)
     if any(term.ids is None for term in terms):

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from .._library import ops
 from .._memory import sum_dtype
-from .._torch_internals import below_autograd, direct_apply
+from .._torch_internals import below_autograd, direct_apply, direct_call
 from .registration import differentiable_form, fake, no_gradient, unknown_size
 from .table_gradient import form_of, table_gradient
 from .terms import MODES, NO_PADDING, Layout, Term
 
-_embedding_bag = ops.embedding_bag.default
-_collection = ops.embedding_bag_collection.default
+_embedding_bag = direct_call(ops.embedding_bag.default)
+_collection = direct_call(ops.embedding_bag_collection.default)
 
 
 def count_bags(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> int:

@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
-from .registration import fake
+from .registration import fake, outside_autograd
 
 
 @fake("_ftrl_", "_adagrad_")
 def _(*args: Any) -> None:
     return None
+
+
+outside_autograd("_ftrl_", "_adagrad_")
 
 
 def ftrl_settings(

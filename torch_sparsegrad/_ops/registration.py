@@ -84,6 +84,12 @@ def no_gradient(*names: str) -> None:
         torch.library.register_autograd(f"torch_sparsegrad::{name}", refuse, lib=registrations)
 
 
+def outside_autograd(*names: str) -> None:
+    """For ops that write to parameters and return nothing, as if under `torch.no_grad`."""
+    for name in names:
+        registrations.impl(name, torch.library.fallthrough_kernel, "Autograd")
+
+
 def differentiable_form(name: str) -> Callable[[Function], Function]:
     """Registers a function that stands in for the op whenever an input needs a gradient."""
     op = getattr(ops, name).default

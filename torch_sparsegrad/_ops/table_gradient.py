@@ -15,6 +15,7 @@ from .deferred import DeferredGradient, Ledger
 from .terms import Term, sum_to_coo, sum_to_dense
 
 _MARK = "_torch_sparsegrad_mark"
+_WORTH_NARROWING = 1 << 12  # ids that the lookup has checked: 32 bits halve the step's traffic
 _TENSOR_FIELDS = Term._fields[:4]
 
 
@@ -45,22 +46,16 @@ def table_gradient(form: Form, terms: Sequence[Term]) -> Tensor:
         return TracedGradient.of(Ledger(terms), shape, dtype, terms[0].grad.device, not fused)
     if not fused:
         return sum_to_coo(terms, shape, dtype)
-    owned = [_with_own_inputs(term, shape[0]) for term in terms]
-    return DeferredGradient.of(Ledger(owned), shape, dtype, terms[0].grad.device)
-
-
-def _with_own_inputs(term: Term, rows: int) -> Term:
-    """A loader may refill its buffers before the step, through NumPy too, which no check sees."""
-    grad, ids, offsets, weights, layout = term
-    if ids is not None:  # the lookup has checked them, and 32 bits halve the traffic of the step
-        ids = ids.int() if rows <= 1 << 31 and ids.dtype is torch.int64 else ids.clone()
-    return Term(
-        grad,
-        ids,
-        None if offsets is None else offsets.clone(),
-        None if weights is None else weights.clone(),
-        layout,
-    )
+    # A loader may refill its buffers before the step, through NumPy too, which no check sees.
+    owned = []
+    for grad, ids, offsets, weights, layout in terms:
+        if ids is not None:
+            narrow = ids.numel() >= _WORTH_NARROWING and shape[0] <= 1 << 31
+            ids = ids.to(torch.int32, copy=True) if narrow else ids.clone()
+        offsets = None if offsets is None else offsets.clone()
+        weights = None if weights is None else weights.clone()
+        owned.append(Term(grad, ids, offsets, weights, layout))
+    return DeferredGradient.of(Ledger(owned), shape, dtype, grad.device)
 
 
 class TracedGradient(DeferredGradient):

@@ -162,6 +162,5 @@ def set_gradient(weight: Tensor, terms: list[Term], sparse: bool, fused: bool) -
 def _flag_overflow(weight: Tensor) -> None:
     """Only a deferred gradient can tell the loss scaler to skip without spoiling a row."""
     assert weight.grad is not None
-    ledger = Ledger(terms_of(weight.grad))
-    ledger.overflowed = True
+    ledger = Ledger(terms_of(weight.grad), overflowed=True)
     weight.grad = DeferredGradient.of(ledger, weight.shape, weight.dtype, weight.device)

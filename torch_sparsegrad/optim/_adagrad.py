@@ -1,12 +1,14 @@
 """Adagrad."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from .._library import ops
-from ._base import Batch, Group, RowOptimizer
+from .._torch_internals import direct_call
+from ._base import Group, RowOptimizer
 
 _SEEDS = 1 << 48  # the op takes its settings as doubles
 
@@ -19,7 +21,7 @@ class Adagrad(RowOptimizer):
     rounding follows from ``seed``, by default ``torch.initial_seed()``, and is saved in the state.
     """
 
-    _op = ops._adagrad_.default
+    _op = staticmethod(direct_call(ops._adagrad_.default))
     _slots = ("sum",)
 
     def __init__(
@@ -63,6 +65,6 @@ class Adagrad(RowOptimizer):
     def _counters(self, state: dict[str, Any]) -> list[float]:
         return [state["step"] + 1.0, float(state["seed"])]
 
-    def _after_update(self, batch: Batch) -> None:
-        for state in batch.states:
-            state["step"] += 1
+    def _after_update(self, parameters: Sequence[torch.Tensor], settings: list[float]) -> None:
+        for parameter in parameters:
+            self.state[parameter]["step"] += 1

@@ -1,42 +1,23 @@
 """What the optimizers share: their state, and a step that changes everything or nothing."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from .._memory import empty_table, sum_dtype
 from .._ops.deferred import DeferredGradient
-from .._ops.terms import Term, term_of
-from .._torch_internals import below_autograd, is_profiling, lean_step
+from .._ops.terms import PLAIN, Term, term_of
+from .._torch_internals import increment_versions, is_profiling, lean_step
 
 Group = dict[str, Any]
 
 
-class Batch:
-    """The op's arguments for the parameters of one device."""
-
-    __slots__ = ("layouts", "parameters", "settings", "states", "terms")
-
-    def __init__(self) -> None:
-        self.parameters: list[Tensor] = []
-        self.states: list[dict[str, Any]] = []
-        self.terms: list[Term] = []
-        self.layouts: list[int] = []
-        self.settings: list[float] = []
-
-    def add(
-        self, parameter: Tensor, state: dict[str, Any], term: Term, settings: list[float]
-    ) -> None:
-        self.parameters.append(parameter)
-        self.states.append(state)
-        self.terms.append(term)
-        self.layouts += term.layout
-        self.settings += settings
+# The op's arguments for the parameters of one device: the tensors of each, then all their layouts
+# and settings. It is a plain tuple because a small batch's step is bound by Python.
+Batch = tuple[list[tuple[Any, ...]], list[int], list[float]]
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -58,7 +39,7 @@ class RowOptimizer(torch.optim.Optimizer):
         """The state that is not shaped like the parameter."""
         return {}
 
-    def _after_update(self, batch: Batch) -> None:
+    def _after_update(self, parameters: Sequence[Tensor], settings: list[float]) -> None:
         """The step has succeeded."""
 
     def add_param_group(self, param_group: Group) -> None:
@@ -83,11 +64,9 @@ class RowOptimizer(torch.optim.Optimizer):
         for dtype in {p.dtype for p in group["params"]} or {torch.float32}:
             empty = torch.empty(0, dtype=dtype, device="cpu")
             state = self._new_slots(empty, group) | self._new_counters(group, 0)
-            batch = Batch()
-            batch.add(
-                empty, state, Term(empty), self._group_settings(group) + self._counters(state)
-            )
-            self._run(batch, check_only=True)
+            tensors = (empty, *map(state.get, self._slots), empty, None, None, None)
+            settings = self._group_settings(group) + self._counters(state)
+            self._op(*zip(tensors), PLAIN, settings, True)
 
     def _new_slots(self, parameter: Tensor, group: Group) -> dict[str, Any]:
         # A row's slots lie side by side, so that they share cache lines and pages.
@@ -105,47 +84,30 @@ class RowOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        batches: dict[torch.device, Batch] = defaultdict(Batch)
+        batches: dict[torch.device, Batch] = {}
         for group in self.param_groups:
-            settings = self._group_settings(group)
+            group_settings = self._group_settings(group)
             for parameter in group["params"]:
                 gradient = parameter.grad
                 if gradient is None:
                     continue
-                term = (
-                    gradient.as_one_term()
-                    if type(gradient) is DeferredGradient
-                    else term_of(gradient)
-                )
+                is_deferred = type(gradient) is DeferredGradient
+                term = gradient.as_one_term() if is_deferred else term_of(gradient)
                 self._before_update(group, parameter, term)
                 state = self.state[parameter]
-                batches[parameter.device].add(
-                    parameter, state, term, settings + self._counters(state)
-                )
-        if len(batches) > 1:
-            for batch in batches.values():
-                self._run(batch, check_only=True)
-        for batch in batches.values():
-            self._run(batch, check_only=False)
-            increment_version(batch.parameters)
-            self._after_update(batch)
+                tensors, layouts, settings = batches.setdefault(parameter.device, ([], [], []))
+                tensors.append((parameter, *map(state.__getitem__, self._slots), *term[:4]))
+                layouts += term.layout
+                settings += group_settings + self._counters(state)
+        if len(batches) > 1:  # check them all before any changes
+            for tensors, layouts, settings in batches.values():
+                self._op(*zip(*tensors, strict=True), layouts, settings, True)
+        for tensors, layouts, settings in batches.values():
+            parameters, *others = zip(*tensors, strict=True)
+            self._op(parameters, *others, layouts, settings, False)
+            increment_versions(parameters)
+            self._after_update(parameters, settings)
         return loss
-
-    def _run(self, batch: Batch, check_only: bool) -> None:
-        slots = [[state[slot] for state in batch.states] for slot in self._slots]
-        grads, ids, offsets, weights, _ = zip(*batch.terms, strict=True)
-        with below_autograd():
-            self._op(
-                batch.parameters,
-                *slots,
-                grads,
-                ids,
-                offsets,
-                weights,
-                batch.layouts,
-                batch.settings,
-                check_only,
-            )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As torch's. Zeroed sparse and deferred gradients have no rows, and update none."""

@@ -1,6 +1,7 @@
 """FTRL-proximal, and warnings for its three traps."""
 
 import warnings
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -13,7 +14,8 @@ from .._library import ops
 from .._memory import row_blocks
 from .._ops.optimizers import ftrl_settings
 from .._ops.terms import Term
-from ._base import Batch, Group, RowOptimizer
+from .._torch_internals import direct_call
+from ._base import Group, RowOptimizer
 
 _settings_of = itemgetter(
     *("lr", "lr_power", "l1", "l2", "l2_shrinkage", "beta"),
@@ -65,7 +67,7 @@ class FTRL(RowOptimizer):
             ``None`` is too, with a warning if there is something to wipe.
     """
 
-    _op = ops._ftrl_.default
+    _op = staticmethod(direct_call(ops._ftrl_.default))
     _slots = ("accumulator", "linear")
 
     def __init__(
@@ -129,9 +131,9 @@ class FTRL(RowOptimizer):
         if term.ids is None and self._is_table[key]:
             self._warn("dense")
 
-    def _after_update(self, batch: Batch) -> None:
-        rates = batch.settings[:: len(batch.settings) // len(batch.parameters)]  # each one's first
-        self._last_lr.update(zip(map(id, batch.parameters), rates, strict=True))
+    def _after_update(self, parameters: Sequence[Tensor], settings: list[float]) -> None:
+        rates = settings[:: len(settings) // len(parameters)]  # each one's first
+        self._last_lr.update(zip(map(id, parameters), rates, strict=True))
 
     def _warn(self, trap: str) -> None:
         if trap not in self._warned:
