@@ -197,3 +197,37 @@ def test_meta_device(fused, device):
     real = tsg.nn.EmbeddingBag(5, 1, fused=fused, device="meta").to_empty(device=device)
     real.load_state_dict(five_rows().state_dict())
     assert real(tensor([[1]])).item() == 2
+
+
+@both_modes
+@pytest.mark.parametrize("closed", [False, True])
+@pytest.mark.parametrize("size", [1, 3, 1500])
+@pytest.mark.parametrize("moved", [None, 1, -2], ids=["even", "first uneven", "last uneven"])
+def test_bags_of_one_size_and_nearly_so(fused, closed, size, moved):
+    bags = 150_000 // size
+    offsets, ids = torch.arange(bags + closed) * size, torch.randint(1000, (bags * size,))
+    if moved is not None:
+        offsets[moved] -= 1
+    options = {"include_last_offset": closed, "dtype": torch.float64}
+    ours, theirs = (
+        tsg.nn.EmbeddingBag(1000, 2, fused=fused, **options),
+        torch.nn.EmbeddingBag(1000, 2, **options),
+    )
+    theirs.load_state_dict(ours.state_dict())
+    grad, outputs = torch.randn(bags, 2, dtype=torch.float64), []
+    for table, optim in ((ours, tsg.optim), (theirs, torch.optim)):
+        outputs.append(table(ids, offsets))
+        outputs[-1].backward(grad)
+        optim.Adagrad(table.parameters(), initial_accumulator_value=1).step()
+    torch.testing.assert_close((outputs[0], ours.weight), (outputs[1], theirs.weight))
+
+
+@both_modes
+@pytest.mark.parametrize("rows", [2**31, 2**31 + 1, 2**40])
+@pytest.mark.parametrize("weights", [None, [[1.0]]])
+def test_a_gradient_keeps_ids_past_32_bits(fused, rows, weights):
+    table = tsg.nn.EmbeddingBag.from_pretrained(
+        torch.ones(1, 1).expand(rows, 1), freeze=False, fused=fused
+    )
+    table(torch.tensor([[rows - 1]]), None, weights and torch.tensor(weights)).backward()
+    assert tsg.IndexedSlices.from_grad(table.weight).indices.tolist() == [rows - 1]

@@ -59,6 +59,12 @@ void list_payloads(const Bags& bags, const Packing& packing, int64_t begin, int6
     std::iota(payloads, payloads + count, static_cast<int32_t>(begin));
   } else if (bags.bag_of_entry.present()) {
     bags.bag_of_entry.typed([&](const auto* all) { std::copy_n(all + begin, count, payloads); });
+  } else if (!bags.offsets.present()) {
+    for (int64_t done = 0, bag = begin / bags.bag_size; done < count; ++bag) {
+      const int64_t end = smaller(count, (bag + 1) * bags.bag_size - begin);
+      std::fill(payloads + done, payloads + end, static_cast<int32_t>(bag));
+      done = end;
+    }
   } else {
     // Marks where bags begin, and carries the marks forward: no branch depends on a bag's length.
     std::fill_n(payloads, count, 0);

@@ -79,9 +79,14 @@ void for_each_cell(const Context& context, int64_t rows, int64_t width, const Bo
                [=](int64_t row, Team team) { body(row, team.share(0, width)); });
 }
 
-// Raises `*from_end`, which starts at 0, to count - i for the first i at which `holds(i)`.
+// Raises `*from_end`, which starts at 0, to count - i for the first i at which `holds(i)`. It is
+// skipped if `only_if` points to a 0.
 template <class Predicate>
-void find_first(const Context& context, int64_t count, int64_t* from_end, const Predicate& holds) {
+void find_first(const Context& context, int64_t count, int64_t* from_end, const Predicate& holds,
+                const int64_t* only_if = nullptr) {
+  if (only_if != nullptr && *only_if == 0) {
+    return;
+  }
   run_ranges(context, count, count, [&](int64_t begin, int64_t end) {
     vectorized([=]<int>() {
       int64_t any = 0;  // a loop with no exit vectorises

@@ -9,7 +9,7 @@
 namespace tsg {
 namespace {
 
-constexpr int64_t kLinesAhead = 64;
+constexpr int64_t kLinesAhead = 128;
 
 // `out` holds the sum of a long bag's first chunk. Adds the others, and scales the whole.
 template <class S>

@@ -104,9 +104,10 @@ void for_each_cell(const Context& context, int64_t rows, int64_t width, const Bo
 }
 
 template <class Predicate>
-void find_first(const Context& context, int64_t count, int64_t* from_end, const Predicate& holds) {
+void find_first(const Context& context, int64_t count, int64_t* from_end, const Predicate& holds,
+                const int64_t* only_if = nullptr) {
   for_each_lane(context, count, 0, [=] __device__(int64_t i, int /*lane*/) {
-    if (holds(i)) {
+    if ((only_if == nullptr || *only_if != 0) && holds(i)) {
       atomic_max(from_end, count - i);
     }
   });

@@ -9,8 +9,16 @@ namespace {
 using Kind = Checks::Kind;
 
 template <class Id>
+void find_uneven(const Context& context, const Id* offsets, int64_t count, int64_t bag_size,
+                 int64_t* found) {
+  find_first(context, count, found,
+             [=] TSG_HOST_DEVICE(int64_t i) { return offsets[i] != i * bag_size; });
+}
+
+// Even offsets are in order, so that search is skipped if `uneven` points to a 0.
+template <class Id>
 void find_violation(const Context& context, Kind kind, const Id* values, int64_t count,
-                    int64_t limit, int64_t* found) {
+                    int64_t limit, int64_t* found, const int64_t* uneven) {
   if (kind == Kind::kRange) {
     find_first(context, count, found,
                [=] TSG_HOST_DEVICE(int64_t i) { return (values[i] < 0) | (values[i] >= limit); });
@@ -25,10 +33,13 @@ void find_violation(const Context& context, Kind kind, const Id* values, int64_t
   const int64_t highest_first = is_offsets ? 0 : highest;
   const int64_t lowest_last = kind == Kind::kClosedOffsets ? limit : 0;
   // The ends are checked apart, which leaves a loop that vectorises.
-  find_first(context, count - 1, found, [=] TSG_HOST_DEVICE(int64_t i) {
-    const int64_t value = values[i + 1];
-    return (value < values[i]) | (value > highest) | (strict & (value == values[i]));
-  });
+  find_first(
+      context, count - 1, found,
+      [=] TSG_HOST_DEVICE(int64_t i) {
+        const int64_t value = values[i + 1];
+        return (value < values[i]) | (value > highest) | (strict & (value == values[i]));
+      },
+      uneven);
   for_each(context, 1, [=] TSG_HOST_DEVICE(int64_t /*only*/) {
     if (values[0] < 0 || values[0] > highest_first) {
       atomic_max(found, count);
@@ -46,11 +57,11 @@ int64_t read_index(const Context& context, Indices values, int64_t position) {
 }
 
 void Checks::in_range(Name name, Indices values, int64_t limit, const char* limit_name) {
-  pending_.push_back({Kind::kRange, name, values, limit, limit_name, nullptr});
+  pending_.push_back({Kind::kRange, name, values, limit, limit_name});
 }
 
 void Checks::sorted_in_range(Name name, Indices values, int64_t limit, const char* limit_name) {
-  pending_.push_back({Kind::kSorted, name, values, limit, limit_name, nullptr});
+  pending_.push_back({Kind::kSorted, name, values, limit, limit_name});
 }
 
 void Checks::offsets(Name name, Indices values, int64_t total, const char* total_name,
@@ -60,7 +71,19 @@ void Checks::offsets(Name name, Indices values, int64_t total, const char* total
   require(values.size > 0 || total == 0, name, " is empty, but the number of ", total_name, " is ",
           total);
   const Kind kind = closed ? Kind::kClosedOffsets : Kind::kOpenOffsets;
-  pending_.push_back({kind, name, values, total, total_name, nullptr});
+  pending_.push_back({kind, name, values, total, total_name});
+}
+
+const Bags& Checks::bag_offsets(Name name, const Bags& bags, bool closed) {
+  Bags& kept = bags_.emplace_back(bags);
+  if (bags.offsets.present()) {
+    offsets(name, bags.offsets, bags.num_ids, "ids", closed);
+    if (bags.num_ids > 0 && bags.num_bags > 0 && bags.num_ids % bags.num_bags == 0) {
+      kept.bag_size = bags.num_ids / bags.num_bags;
+      pending_.back().may_be_even = &kept;
+    }
+  }
+  return kept;
 }
 
 void Checks::ask_if_increasing(Indices values, bool* answer) {
@@ -72,23 +95,32 @@ void Checks::run() {
   if (count == 0) {
     return;
   }
-  const auto found = zeroed<int64_t>(*context_, count);
+  // For each check: its first violation, and its first uneven offset, both counted from the end.
+  const auto found = zeroed<int64_t>(*context_, 2 * count);
   for_each_job(
       *context_, count, [&](int64_t i) { return pending_[i].values.size; },
       [&](int64_t i) {
         const Check& check = pending_[i];
+        int64_t* violation = found.get() + 2 * i;
+        int64_t* uneven = check.may_be_even != nullptr ? violation + 1 : nullptr;
         check.values.typed([&](const auto* values) {
-          find_violation(*context_, check.kind, values, check.values.size, check.limit,
-                         found.get() + i);
+          if (uneven != nullptr) {
+            find_uneven(*context_, values, check.values.size, check.may_be_even->bag_size, uneven);
+          }
+          find_violation(*context_, check.kind, values, check.values.size, check.limit, violation,
+                         uneven);
         });
       });
-  const auto from_end = download(*context_, Indices(found.get(), count));
+  const auto from_end = download(*context_, Indices(found.get(), 2 * count));
   for (int64_t i = 0; i < count; ++i) {
     const Check& check = pending_[i];
+    const int64_t violation = from_end[2 * i];
     if (check.answer != nullptr) {
-      *check.answer = from_end[i] == 0;
-    } else if (from_end[i] != 0) {
-      explain(check, check.values.size - from_end[i]);
+      *check.answer = violation == 0;
+    } else if (violation != 0) {
+      explain(check, check.values.size - violation);
+    } else if (check.may_be_even != nullptr && from_end[2 * i + 1] == 0) {
+      check.may_be_even->offsets = {};
     }
   }
   pending_.clear();

@@ -1,11 +1,11 @@
 // Checks on the contents of index vectors. Every other kernel trusts what passed them.
 #pragma once
 
-#include <string>
+#include <list>
 #include <vector>
 
+#include "core/bags.h"
 #include "core/error.h"
-#include "core/views.h"
 #include "kernels/context.h"
 
 namespace tsg {
@@ -24,6 +24,11 @@ class Checks {
   // The values start at 0, never decrease and stay within `total`; `closed` ones end there.
   void offsets(Name name, Indices values, int64_t total, const char* total_name, bool closed);
 
+  // Checks the offsets of `bags`, if it has any, and returns a copy that lives as long as this. If
+  // run() finds that the bags all have one size, the copy gets that size in place of its offsets,
+  // which the kernels then need not read.
+  const Bags& bag_offsets(Name name, const Bags& bags, bool closed);
+
   // A question, not a demand: run() sets `answer` to whether the values strictly increase.
   void ask_if_increasing(Indices values, bool* answer);
 
@@ -39,13 +44,15 @@ class Checks {
     Indices values;
     int64_t limit;
     const char* limit_name;
-    bool* answer;
+    bool* answer = nullptr;
+    Bags* may_be_even = nullptr;
   };
 
   [[noreturn]] void explain(const Check& check, int64_t position) const;
 
   const Context* context_;
   std::vector<Check> pending_;
+  std::list<Bags> bags_;
 };
 
 // One element, read from the device.

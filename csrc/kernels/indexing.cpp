@@ -40,6 +40,15 @@ void copy_indices(const Context& context, Indices from, Indices to) {
   for_each(context, to.size, [=] TSG_HOST_DEVICE(int64_t i) { to.set(i, from[i]); });
 }
 
+void write_offsets(const Context& context, const Bags& bags, Indices out) {
+  if (bags.offsets.present()) {
+    copy_indices(context, bags.offsets, out);
+    return;
+  }
+  const int64_t size = bags.bag_size;
+  for_each(context, out.size, [=] TSG_HOST_DEVICE(int64_t bag) { out.set(bag, bag * size); });
+}
+
 void offsets_from_segment_ids(const Context& context, Indices segment_ids, Indices offsets) {
   const int64_t count = segment_ids.size;
   // Position j opens every segment after the previous id up to its own; the end opens the rest.

@@ -9,6 +9,9 @@ namespace tsg {
 // Copies `to.size` values, changing their width if need be.
 void copy_indices(const Context& context, Indices from, Indices to);
 
+// Where each of the first `out.size` bags begins.
+void write_offsets(const Context& context, const Bags& bags, Indices out);
+
 // offsets[s] becomes the first position whose segment id is at least s. The ids are sorted.
 void offsets_from_segment_ids(const Context& context, Indices segment_ids, Indices offsets);
 

@@ -15,8 +15,8 @@ Combiner parse_combiner(Name name, const std::string& text) {
   return Combiner::kSqrtN;
 }
 
-Bags BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows,
-                                      DType dtype) const {
+const Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows,
+                                             DType dtype) const {
   const Name ids_name("ids", index);
   const Name offsets_name("offsets", index);
   require_count("the number of rows", num_rows, kMaxRows);
@@ -28,7 +28,6 @@ Bags BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_ro
           offsets ? "1 dimension when offsets is given" : "2 dimensions when offsets is None");
   if (offsets) {
     bags.offsets = call.index_vector(offsets_name, *offsets);
-    checks.offsets(offsets_name, bags.offsets, bags.num_ids, "ids", include_last_offset);
     bags.num_bags = bags.offsets.size - (include_last_offset ? 1 : 0);
   } else {
     bags.num_bags = ids.size(0);
@@ -44,11 +43,11 @@ Bags BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_ro
     require_count("padding_idx", *padding_idx, num_rows - 1);
     bags.padding_id = *padding_idx;
   }
-  return bags;
+  return checks.bag_offsets(offsets_name, bags, include_last_offset);
 }
 
-Bags BagArguments::read(Call& call, Checks& checks, int64_t num_rows, DType dtype) const {
-  const Bags bags = read_but_trust_ids(call, checks, num_rows, dtype);
+const Bags& BagArguments::read(Call& call, Checks& checks, int64_t num_rows, DType dtype) const {
+  const Bags& bags = read_but_trust_ids(call, checks, num_rows, dtype);
   checks.in_range({"ids", index}, bags.ids, num_rows, "the table's rows");
   return bags;
 }

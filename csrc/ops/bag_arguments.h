@@ -18,11 +18,12 @@ struct BagArguments {
   std::optional<int64_t> padding_idx;
   int64_t index = -1;  // the position in a list of features, for messages
 
-  // Checks the shapes now. The contents are checked when `checks` runs.
-  Bags read(Call& call, Checks& checks, int64_t num_rows, DType dtype) const;
+  // Checks the shapes now. The contents are checked when `checks` runs, which owns the result, and
+  // may simplify it.
+  const Bags& read(Call& call, Checks& checks, int64_t num_rows, DType dtype) const;
 
   // The same, but the caller checks the ids.
-  Bags read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows, DType dtype) const;
+  const Bags& read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows, DType dtype) const;
 };
 
 // Lists cannot hold None for a number, so they spell it -1.

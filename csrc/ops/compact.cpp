@@ -25,7 +25,7 @@ Tensor compact_embedding_bag(const Tensor& rows, const Tensor& coarse, const Ten
   require_count("the number of stored rows", source.rows, kMaxIds);
   const BagArguments arguments{ids,    offsets, weights, parse_combiner("mode", mode),
                                closed, padding};
-  const Bags bags = arguments.read_but_trust_ids(call, checks, num_embeddings, source.dtype);
+  const Bags& bags = arguments.read_but_trust_ids(call, checks, num_embeddings, source.dtype);
   const CompactIndex index{read_words(call, "coarse", coarse), read_words(call, "fine", fine),
                            uint64_t(num_embeddings), uint64_t(fine.numel()), uint64_t(source.rows)};
   require_shape("coarse", coarse, {divide_up(num_embeddings, kIdsPerCoarseWord)});

@@ -1,6 +1,7 @@
 // The pooled lookup, for one table or many, and its gradients.
 #include "kernels/bag_gains.h"
 #include "kernels/device.h"
+#include "kernels/indexing.h"
 #include "ops/bag_arguments.h"
 #include "ops/register.h"
 #include "ops/row_gradient.h"
@@ -17,19 +18,45 @@ Matrix read_table(Call& call, Name name, const Tensor& table) {
   return matrix;
 }
 
+struct Pooled {
+  Tensor out;
+  Bags bags;
+};
+
+Pooled look_up(Call& call, const Tensor& table, const BagArguments& arguments) {
+  Checks checks(call);
+  const Matrix source = read_table(call, "table", table);
+  const Bags& bags = arguments.read(call, checks, source.rows, source.dtype);
+  checks.run();
+  const Tensor out = call.empty({bags.num_bags, source.width}, table.scalar_type());
+  Lookup(call, source, bags).write(new_rows(out));
+  return {out, bags};
+}
+
 Tensor embedding_bag(const Tensor& table, const Tensor& ids, const OptionalTensor& offsets,
                      const OptionalTensor& weights, const std::string& mode, bool closed,
                      Padding padding, bool /*sparse_gradient*/) {
   Call call("table", table);
-  Checks checks(call);
-  const Matrix source = read_table(call, "table", table);
-  const BagArguments arguments{ids,    offsets, weights, parse_combiner("mode", mode),
-                               closed, padding};
-  const Bags bags = arguments.read(call, checks, source.rows, source.dtype);
-  checks.run();
-  Tensor out = call.empty({bags.num_bags, source.width}, table.scalar_type());
-  Lookup(call, source, bags).write(new_rows(out));
-  return out;
+  return look_up(call, table,
+                 {ids, offsets, weights, parse_combiner("mode", mode), closed, padding})
+      .out;
+}
+
+// Also copies the ids and the offsets for a deferred gradient, in 32 bits where they fit. Absent
+// offsets come back empty.
+std::tuple<Tensor, Tensor, Tensor> embedding_bag_and_copies(const Tensor& table, const Tensor& ids,
+                                                            const OptionalTensor& offsets,
+                                                            const std::string& mode, bool closed,
+                                                            Padding padding) {
+  Call call("table", table);
+  const auto [out, bags] = look_up(
+      call, table, {ids, offsets, std::nullopt, parse_combiner("mode", mode), closed, padding});
+  const bool narrow = table.size(0) <= int64_t{1} << 31;
+  const Tensor own_ids = call.empty(shape_of(ids), narrow ? ScalarType::Int : ScalarType::Long);
+  const Tensor own_offsets = call.empty({offsets ? offsets->numel() : 0}, ScalarType::Int);
+  copy_indices(call, bags.ids, new_indices(own_ids));
+  write_offsets(call, bags, new_indices(own_offsets));
+  return {out, own_ids, own_offsets};
 }
 
 std::vector<Tensor> embedding_bag_collection(
@@ -46,7 +73,7 @@ std::vector<Tensor> embedding_bag_collection(
   Call call({"tables", 0}, tables[0]);
   Checks checks(call);
   std::vector<Matrix> sources;
-  std::vector<Bags> bags;
+  std::vector<const Bags*> bags;
   for (int64_t i = 0; i < std::ssize(ids); ++i) {
     const int64_t t = feature_tables[i];
     const Matrix& source = sources.emplace_back(read_table(call, {"tables", t}, tables[t]));
@@ -54,18 +81,18 @@ std::vector<Tensor> embedding_bag_collection(
                                  weights[i], parse_combiner({"modes", t}, modes[t]),
                                  closed[i],  listed_padding(padding[t]),
                                  i};
-    bags.push_back(arguments.read(call, checks, source.rows, source.dtype));
+    bags.push_back(&arguments.read(call, checks, source.rows, source.dtype));
   }
   checks.run();
   std::vector<Tensor> outputs;
   outputs.reserve(ids.size());
   for (size_t i = 0; i < ids.size(); ++i) {
     outputs.push_back(
-        call.empty({bags[i].num_bags, sources[i].width}, tables[feature_tables[i]].scalar_type()));
+        call.empty({bags[i]->num_bags, sources[i].width}, tables[feature_tables[i]].scalar_type()));
   }
   for_each_job(
-      call, std::ssize(ids), [&](int64_t i) { return pooling_work(bags[i], sources[i]); },
-      [&](int64_t i) { Lookup(call, sources[i], bags[i]).write(new_rows(outputs[i])); });
+      call, std::ssize(ids), [&](int64_t i) { return pooling_work(*bags[i], sources[i]); },
+      [&](int64_t i) { Lookup(call, sources[i], *bags[i]).write(new_rows(outputs[i])); });
   return outputs;
 }
 
@@ -78,7 +105,7 @@ Backward read_backward(Call& call, const Tensor& grad, int64_t num_rows,
                        const BagArguments& arguments) {
   Checks checks(call);
   const Matrix source = call.float_rows("grad", grad);
-  const Bags bags = arguments.read(call, checks, num_rows, source.dtype);
+  const Bags& bags = arguments.read(call, checks, num_rows, source.dtype);
   require_shape("grad", grad, {bags.num_bags, source.width});
   checks.run();
   return {source, bags};
@@ -126,6 +153,7 @@ Tensor weights_grad(const Tensor& grad, const Tensor& table, const Tensor& ids,
 
 TSG_KERNELS(library) {
   implement<embedding_bag>(library, "embedding_bag");
+  implement<embedding_bag_and_copies>(library, "_embedding_bag_and_copies");
   implement<embedding_bag_collection>(library, "embedding_bag_collection");
   implement<sparse_grad>(library, "embedding_bag_grad");
   implement<dense_grad>(library, "_embedding_bag_dense_grad");

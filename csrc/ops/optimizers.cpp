@@ -29,7 +29,8 @@ struct Job {
   Update update;
   Matrix grad;
   Bags bags;
-  bool distinct = false;  // whether grad already has one row for each updated row
+  const Bags* pooled = nullptr;  // what the checks make of deferred bags
+  bool distinct = false;         // whether grad already has one row for each updated row
   std::optional<RowGradient> gradient;
 };
 
@@ -72,7 +73,8 @@ class Step {
       if (job.distinct) {
         job.gradient.emplace(call_, job.grad, job.bags.ids);
       } else {
-        job.gradient.emplace(call_, job.grad, job.bags, job.update.table.rows);
+        job.gradient.emplace(call_, job.grad, job.pooled != nullptr ? *job.pooled : job.bags,
+                             job.update.table.rows);
       }
     });
     for_each_job(call_, std::ssize(jobs_), work,
@@ -105,7 +107,8 @@ class Step {
     }
     require(param.dim() > 0, Name("params", i), " is a scalar, but its gradient has rows");
     if (pooled || ids->dim() != 1) {
-      job.bags = read_bags(i, *ids);
+      job.pooled = &read_bags(i, *ids);
+      job.bags = *job.pooled;
     } else {
       job.bags = single_entry_bags(ids->numel(), call_.indices({"ids", i}, *ids));
       checks_.in_range({"ids", i}, job.bags.ids, job.update.table.rows, "the parameter's rows");
@@ -116,7 +119,7 @@ class Step {
   }
 
   // Grouping reads the offsets and weights before anything is written, so they may be anywhere.
-  Bags read_bags(int64_t i, const Tensor& ids) {
+  const Bags& read_bags(int64_t i, const Tensor& ids) {
     const int64_t* layout = gradients_.layouts.data() + i * kLayoutSize;
     require_count("the combiner in layouts", layout[0], static_cast<int64_t>(Combiner::kSqrtN));
     const BagArguments arguments{ids,

@@ -25,6 +25,9 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
       "Tensor ids, Tensor? offsets=None, Tensor? weights=None, str mode='mean', "
       "bool include_last_offset=False, SymInt? padding_idx=None";
   define("embedding_bag(Tensor table, " + bags + ", bool sparse_gradient=False) -> Tensor");
+  define(
+      "_embedding_bag_and_copies(Tensor table, Tensor ids, Tensor? offsets, str mode, "
+      "bool include_last_offset, SymInt? padding_idx) -> (Tensor out, Tensor ids, Tensor offsets)");
   define("embedding_bag_grad(Tensor grad, SymInt num_rows, " + bags +
          ", bool keep_precision=False) -> (Tensor values, Tensor rows)");
   define("_embedding_bag_dense_grad(Tensor grad, SymInt num_rows, " + bags + ") -> Tensor");

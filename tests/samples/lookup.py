@@ -116,6 +116,19 @@ def _(draw, sample):
     return spoil_bags(draw, sample.spoil_type("table"), bags, rows)
 
 
+@maker("_embedding_bag_and_copies")
+def _(draw, sample):
+    rows = draw.rows()
+    table, bags = draw.values(rows, draw.width), draw_bags(draw, rows, weighted=False)
+    offsets = torch.zeros(0) if bags["offsets"] is None else bags["offsets"]
+    sample.given(
+        lambda: (Entries.of_bags(**bags).lookup(table), bags["ids"], offsets),
+        table=table,
+        **{name: value for name, value in bags.items() if name != "weights"},
+    )
+    return spoil_bags(draw, sample, bags, rows)
+
+
 @maker("compact_embedding_bag")
 def _(draw, sample):
     rows = draw.pick([draw.rows(), 2_500])

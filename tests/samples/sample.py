@@ -76,6 +76,8 @@ class Draw:
         bags += -bags % multiple_of
         longest = {"empty": 0, "large": 16}.get(self.size, 4)
         lengths = self._random(torch.randint, longest + 1, (bags,))
+        if self.size in ("small", "many") and self.between(0, 3) == 0:
+            lengths.fill_(self.pick([1, 1, 3, 40]))  # the kernels then drop the offsets
         if self.size in ("hot", "large"):
             lengths[self.between(0, bags - 1)] = 4_500 if self.size == "hot" else 40_000
         return lengths

@@ -9,11 +9,13 @@ from torch import Tensor
 from .._library import ops
 from .._memory import sum_dtype
 from .._torch_internals import below_autograd, direct_apply, direct_call
-from .registration import differentiable_form, fake, no_gradient, unknown_size
+from .deferred import DeferredGradient, Ledger
+from .registration import differentiable_form, fake, no_gradient, outside_autograd, unknown_size
 from .table_gradient import form_of, table_gradient
 from .terms import MODES, NO_PADDING, Layout, Term
 
 _embedding_bag = direct_call(ops.embedding_bag.default)
+_and_copies = direct_call(ops._embedding_bag_and_copies.default)
 _collection = direct_call(ops.embedding_bag_collection.default)
 
 
@@ -32,6 +34,17 @@ def lookup_shape(
     *rest: Any,
 ) -> Tensor:
     return table.new_empty(count_bags(ids, offsets, include_last_offset), table.shape[1])
+
+
+@fake("_embedding_bag_and_copies")
+def _(
+    table: Tensor, ids: Tensor, offsets: Tensor | None, mode: str, closed: bool, padding: Any
+) -> Any:
+    return (
+        lookup_shape(table, ids, offsets, None, mode, closed),
+        ids.new_empty(ids.shape, dtype=torch.int32 if table.shape[0] <= 1 << 31 else torch.int64),
+        ids.new_empty(0 if offsets is None else offsets.shape, dtype=torch.int32),
+    )
 
 
 @fake("embedding_bag_collection")
@@ -72,6 +85,7 @@ def _(grad: Tensor, table: Tensor, ids: Tensor, *rest: Any) -> Tensor:
 
 
 no_gradient("embedding_bag_grad", "_embedding_bag_dense_grad", "_embedding_bag_weights_grad")
+outside_autograd("_embedding_bag_and_copies")
 
 
 def layout_of(mode: str, include_last_offset: bool, padding_idx: int | None) -> Layout:
@@ -107,7 +121,27 @@ class _Lookup(torch.autograd.Function):
         )
 
 
+class _FusedLookup(torch.autograd.Function):
+    """`_Lookup` for a fused leaf and no weights, in few steps: Python bounds a small batch."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, bags: Any) -> Tensor:
+        _, offsets, mode, closed, padding_idx = bags
+        out, own_ids, own_offsets = _and_copies(table, *bags)
+        ctx.save_for_backward(own_ids, None if offsets is None else own_offsets)
+        ctx.facts = table.shape, layout_of(mode, closed, padding_idx)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        ids, offsets = ctx.saved_tensors
+        shape, layout = ctx.facts
+        ledger = Ledger([Term(grad, ids, offsets, None, layout)])
+        return DeferredGradient.of(ledger, shape, grad.dtype, grad.device), None
+
+
 _apply_lookup = direct_apply(_Lookup)
+_apply_fused_lookup = direct_apply(_FusedLookup)
 
 
 @differentiable_form("embedding_bag")
@@ -124,6 +158,10 @@ def embedding_bag(
 ) -> Tensor:
     """The op, for modules in eager mode: it skips a round trip to the dispatcher, and can fuse."""
     if torch.is_grad_enabled():
+        if fused and sparse and weights is None and table.is_leaf and table.requires_grad:
+            return _apply_fused_lookup(
+                table, (ids, offsets, mode, include_last_offset, padding_idx)
+            )
         rest = (ids, offsets, mode, include_last_offset, padding_idx, sparse, fused)
         return _apply_lookup(table, weights, rest)
     with below_autograd():

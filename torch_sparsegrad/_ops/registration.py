@@ -85,7 +85,7 @@ def no_gradient(*names: str) -> None:
 
 
 def outside_autograd(*names: str) -> None:
-    """For ops that write to parameters and return nothing, as if under `torch.no_grad`."""
+    """For private ops that autograd need not see, which saves their callers a guard."""
     for name in names:
         registrations.impl(name, torch.library.fallthrough_kernel, "Autograd")
 

@@ -15,7 +15,6 @@ from .deferred import DeferredGradient, Ledger
 from .terms import Term, sum_to_coo, sum_to_dense
 
 _MARK = "_torch_sparsegrad_mark"
-_WORTH_NARROWING = 1 << 12  # ids that the lookup has checked: 32 bits halve the step's traffic
 _TENSOR_FIELDS = Term._fields[:4]
 
 
@@ -49,9 +48,8 @@ def table_gradient(form: Form, terms: Sequence[Term]) -> Tensor:
     # A loader may refill its buffers before the step, through NumPy too, which no check sees.
     owned = []
     for grad, ids, offsets, weights, layout in terms:
-        if ids is not None:
-            narrow = ids.numel() >= _WORTH_NARROWING and shape[0] <= 1 << 31
-            ids = ids.to(torch.int32, copy=True) if narrow else ids.clone()
+        if ids is not None:  # the lookup has checked them, and 32 bits halve the step's traffic
+            ids = ids.int() if shape[0] <= 1 << 31 and ids.dtype is torch.int64 else ids.clone()
         offsets = None if offsets is None else offsets.clone()
         weights = None if weights is None else weights.clone()
         owned.append(Term(grad, ids, offsets, weights, layout))
