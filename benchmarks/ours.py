@@ -63,21 +63,22 @@ def _floor_function() -> Any:
             ["c++", "-O3", "-fopenmp", "-shared", "-fPIC", source, "-o", library], check=True
         )
         function = ctypes.CDLL(str(library)).memory_floor
-    function.argtypes = [ctypes.c_int64] * 10
+    function.argtypes = [ctypes.c_int64] * 13
     return function
 
 
-def memory_floor(workload: Workload, batches: list[Batch]) -> Contender:
+def memory_floor(workload: Workload, batches: list[Batch], with_output: bool = False) -> Contender:
     """It has our huge pages and our layout of the state, without which it would be slower."""
     table = make_table(workload)
     weight, state = table.weight, make_ftrl(table).state[table.weight]["accumulator"]
     distinct = [batch.ids.unique() for batch in batches]
-    floor = _floor_function()
+    floor, out = _floor_function(), torch.zeros_like(batches[0].grad)
     return lambda index: floor(
         *(weight.data_ptr(), workload.width * weight.element_size()),
         *(state.data_ptr(), state.stride(0) * state.element_size()),
         *(batches[index].ids.data_ptr(), batches[index].ids.numel()),
         *(distinct[index].data_ptr(), distinct[index].numel()),
+        *(out.data_ptr(), batches[index].grad.data_ptr(), out.nbytes if with_output else 0),
         *(torch.get_num_threads(), 0),
     )
 

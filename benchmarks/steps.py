@@ -27,6 +27,7 @@ def ftrl(settings: Settings) -> list[Row]:
             if tf := peers.optional("tensorflow"):
                 contenders["TensorFlow"] = peers.tensorflow_ftrl_step(tf, workload, batches)
             contenders["floor"] = ours.memory_floor(workload, batches)
+            contenders["floor with output"] = ours.memory_floor(workload, batches, True)
         times = race(contenders, settings.device)
         del contenders
         peer = fastest(times, "PyTorch", "TensorFlow")

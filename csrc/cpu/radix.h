@@ -127,14 +127,34 @@ void sort_words(Word* words, Word* spare, int64_t count, int low_bit) {
   const int passes = (bits + longest - 1) / longest;
   Word* from = words;
   Word* to = spare;
-  for (int pass = 0; pass < passes; ++pass, std::swap(from, to)) {
+  // Passes go in pairs, whose digits are counted together.
+  for (int pass = 0; pass < passes; pass += 2) {
     const int digit_bits = (bits + passes - 1) / passes;
-    const auto digit = digit_of(from, low_bit + pass * digit_bits, digit_bits);
-    int32_t next[1 << kMaxDigitBits];
-    std::fill_n(next, 1 << digit_bits, 0);
-    count_items(0, count, digit, next);
-    std::exclusive_scan(next, next + (1 << digit_bits), next, 0);
-    place_items(0, count, digit, next, to);
+    const int shift = low_bit + pass * digit_bits;
+    const int digits = 1 << digit_bits;
+    int32_t first[1 << kMaxDigitBits];
+    int32_t second[1 << kMaxDigitBits];
+    std::fill_n(first, digits, 0);
+    if (pass + 1 == passes) {
+      count_items(0, count, digit_of(from, shift, digit_bits), first);
+      std::exclusive_scan(first, first + digits, first, 0);
+      place_items(0, count, digit_of(from, shift, digit_bits), first, to);
+      std::swap(from, to);
+      break;
+    }
+    std::fill_n(second, digits, 0);
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < count; ++i) {
+      const Word both = from[i] >> shift;
+      ++first[both & (digits - 1)];
+      ++second[both >> digit_bits & (digits - 1)];
+    }
+    for (int32_t digit = 0, a = 0, b = 0; digit < digits; ++digit) {
+      a += std::exchange(first[digit], a);
+      b += std::exchange(second[digit], b);
+    }
+    place_items(0, count, digit_of(from, shift, digit_bits), first, to);
+    place_items(0, count, digit_of(to, shift + digit_bits, digit_bits), second, from);
   }
   if (from != words) {
     std::copy_n(from, count, words);
