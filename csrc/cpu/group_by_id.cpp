@@ -10,7 +10,7 @@
 namespace tsg {
 namespace {
 
-constexpr int64_t kBucketEntries = 2048;
+constexpr int64_t kBucketEntries = 4096;
 constexpr int kMaxBucketBits = 10;  // more streams of writes than this thrash the cache
 constexpr int64_t kStackWords = 8192;
 

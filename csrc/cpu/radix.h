@@ -18,7 +18,7 @@ struct Item {
 
 // Both loops take a few items at a time, and read before they write. A load that has to wait for
 // the store before it made them almost twice as slow.
-inline constexpr int kBatch = 8;
+inline constexpr int kBatch = 16;
 
 template <class ItemAt>
 void count_items(int64_t begin, int64_t end, const ItemAt& item_at, int32_t* sizes) {
@@ -106,10 +106,64 @@ Word differing_bits(const Word* words, int64_t count, Word reference) {
   return differing;
 }
 
+inline constexpr int kMaxDigitBits = 11;
+
+// One stable pass. The words of a hot id all wait for one counter, so the two halves of the input
+// go side by side, each with counters of its own.
+template <class Word>
+void sort_by_digit(const Word* from, Word* to, int64_t count, int shift, int bits) {
+  constexpr int kWords = 8;  // at a time, from each half in turn
+  const int64_t half = count / 2;
+  const int64_t side_by_side = half / (kWords / 2) * (kWords / 2);
+  const Word mask = (Word{1} << bits) - 1;
+  int32_t counters[2 << kMaxDigitBits];
+  const auto counter = [&](Word word, int side) -> int32_t& {
+    return counters[size_t{word >> shift & mask} * 2 + side];
+  };
+  const auto read = [&](int64_t i, Word* words) {
+#pragma GCC unroll 8
+    for (int k = 0; k < kWords; ++k) {
+      words[k] = from[k % 2 * half + i + k / 2];
+    }
+  };
+  const auto for_the_rest = [&](const auto& body) {
+    for (int side = 0; side < 2; ++side) {
+      for (int64_t i = side * half + side_by_side; i < (side == 0 ? half : count); ++i) {
+        body(from[i], counter(from[i], side));
+      }
+    }
+  };
+
+  std::fill_n(counters, 2 << bits, 0);
+  for (int64_t i = 0; i < side_by_side; i += kWords / 2) {
+    Word words[kWords];
+    read(i, words);
+#pragma GCC unroll 8
+    for (int k = 0; k < kWords; ++k) {
+      ++counter(words[k], k % 2);
+    }
+  }
+  for_the_rest([](Word /*word*/, int32_t& size) { ++size; });
+  std::exclusive_scan(counters, counters + (2 << bits), counters, 0);
+  for (int64_t i = 0; i < side_by_side; i += kWords / 2) {
+    Word words[kWords];
+    uint32_t places[kWords];
+    read(i, words);
+#pragma GCC unroll 8
+    for (int k = 0; k < kWords; ++k) {
+      places[k] = counter(words[k], k % 2)++;
+    }
+#pragma GCC unroll 8
+    for (int k = 0; k < kWords; ++k) {
+      to[places[k]] = words[k];
+    }
+  }
+  for_the_rest([to](Word word, int32_t& next) { to[next++] = word; });
+}
+
 // Sorts by the bits from `low_bit` up, on one thread. `spare` has room for `count` words.
 template <class Word>
 void sort_words(Word* words, Word* spare, int64_t count, int low_bit) {
-  constexpr int kMaxDigitBits = 11;
   if (count <= 24) {
     for (int64_t i = 1; i < count; ++i) {
       const Word word = words[i];
@@ -127,34 +181,9 @@ void sort_words(Word* words, Word* spare, int64_t count, int low_bit) {
   const int passes = (bits + longest - 1) / longest;
   Word* from = words;
   Word* to = spare;
-  // Passes go in pairs, whose digits are counted together.
-  for (int pass = 0; pass < passes; pass += 2) {
+  for (int pass = 0; pass < passes; ++pass, std::swap(from, to)) {
     const int digit_bits = (bits + passes - 1) / passes;
-    const int shift = low_bit + pass * digit_bits;
-    const int digits = 1 << digit_bits;
-    int32_t first[1 << kMaxDigitBits];
-    int32_t second[1 << kMaxDigitBits];
-    std::fill_n(first, digits, 0);
-    if (pass + 1 == passes) {
-      count_items(0, count, digit_of(from, shift, digit_bits), first);
-      std::exclusive_scan(first, first + digits, first, 0);
-      place_items(0, count, digit_of(from, shift, digit_bits), first, to);
-      std::swap(from, to);
-      break;
-    }
-    std::fill_n(second, digits, 0);
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < count; ++i) {
-      const Word both = from[i] >> shift;
-      ++first[both & (digits - 1)];
-      ++second[both >> digit_bits & (digits - 1)];
-    }
-    for (int32_t digit = 0, a = 0, b = 0; digit < digits; ++digit) {
-      a += std::exchange(first[digit], a);
-      b += std::exchange(second[digit], b);
-    }
-    place_items(0, count, digit_of(from, shift, digit_bits), first, to);
-    place_items(0, count, digit_of(to, shift + digit_bits, digit_bits), second, from);
+    sort_by_digit(from, to, count, low_bit + pass * digit_bits, digit_bits);
   }
   if (from != words) {
     std::copy_n(from, count, words);
