@@ -1,6 +1,5 @@
 """Adagrad."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -65,6 +64,6 @@ class Adagrad(RowOptimizer):
     def _counters(self, state: dict[str, Any]) -> list[float]:
         return [state["step"] + 1.0, float(state["seed"])]
 
-    def _after_update(self, parameters: Sequence[torch.Tensor], settings: list[float]) -> None:
-        for parameter in parameters:
+    def _after_update(self) -> None:
+        for _, parameter in self._updated():
             self.state[parameter]["step"] += 1

@@ -1,7 +1,7 @@
 """What the optimizers share: their state, and a step that changes everything or nothing."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -39,8 +39,12 @@ class RowOptimizer(torch.optim.Optimizer):
         """The state that is not shaped like the parameter."""
         return {}
 
-    def _after_update(self, parameters: Sequence[Tensor], settings: list[float]) -> None:
+    def _after_update(self) -> None:
         """The step has succeeded."""
+
+    def _updated(self) -> Iterator[tuple[Group, Tensor]]:
+        for group in self.param_groups:
+            yield from ((group, each) for each in group["params"] if each.grad is not None)
 
     def add_param_group(self, param_group: Group) -> None:
         position = sum(len(group["params"]) for group in self.param_groups)
@@ -103,10 +107,10 @@ class RowOptimizer(torch.optim.Optimizer):
             for tensors, layouts, settings in batches.values():
                 self._op(*zip(*tensors, strict=True), layouts, settings, True)
         for tensors, layouts, settings in batches.values():
-            parameters, *others = zip(*tensors, strict=True)
-            self._op(parameters, *others, layouts, settings, False)
-            increment_versions(parameters)
-            self._after_update(parameters, settings)
+            columns = tuple(zip(*tensors, strict=True))
+            self._op(*columns, layouts, settings, False)
+            increment_versions(columns[0])
+        self._after_update()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -1,7 +1,6 @@
 """FTRL-proximal, and warnings for its three traps."""
 
 import warnings
-from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -108,8 +107,9 @@ class FTRL(RowOptimizer):
 
     def _forget_steps(self) -> None:
         self._warned: set[str] = getattr(self, "_warned", set())
-        self._last_lr: dict[int, float] = {}  # by id(parameter), as are the next
+        self._last_lr: dict[int, float] = {}  # by id(parameter), as is the next
         self._is_table: dict[int, bool] = {}
+        self._has_new_lr = False
 
     def _group_settings(self, group: Group) -> list[float]:
         return ftrl_settings(*_settings_of(group))
@@ -118,22 +118,23 @@ class FTRL(RowOptimizer):
         key = id(parameter)
         last_lr = self._last_lr.get(key)
         if last_lr is None:
+            self._has_new_lr = True
             self._is_table[key] = term.ids is not None or _registry.is_table(parameter)
             unsure = group["warm_start"] is None and "wipe" not in self._warned
-            if (
-                unsure
-                and _has_non_zero(parameter)
-                and not _has_non_zero(self.state[parameter]["linear"])
-            ):
+            linear = self.state[parameter]["linear"]
+            if unsure and _has_non_zero(parameter) and not _has_non_zero(linear):
                 self._warn("wipe")
-        elif last_lr != group["lr"] and group["lr"] > 0 and not group["multiply_linear_by_lr"]:
-            self._warn("lr")
+        elif last_lr != group["lr"]:
+            self._has_new_lr = True
+            if group["lr"] > 0 and not group["multiply_linear_by_lr"]:
+                self._warn("lr")
         if term.ids is None and self._is_table[key]:
             self._warn("dense")
 
-    def _after_update(self, parameters: Sequence[Tensor], settings: list[float]) -> None:
-        rates = settings[:: len(settings) // len(parameters)]  # each one's first
-        self._last_lr.update(zip(map(id, parameters), rates, strict=True))
+    def _after_update(self) -> None:
+        if self._has_new_lr:
+            self._last_lr.update((id(p), float(group["lr"])) for group, p in self._updated())
+            self._has_new_lr = False
 
     def _warn(self, trap: str) -> None:
         if trap not in self._warned:
