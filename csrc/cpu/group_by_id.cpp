@@ -92,14 +92,30 @@ std::vector<int32_t> split_entries(const Context& context, const Bags& bags, con
     vectorized(
         [=]<int>() { count_items(begin, end, [&](int64_t j) { return item(j, 0); }, sizes); });
   };
-  const auto place_range = [&](int64_t begin, int64_t end, int32_t* next) {
+  // Calls `body(first, count, payloads)` on windows that cover the range.
+  const auto for_each_window = [&](int64_t begin, int64_t end, const auto& body) {
     vectorized([=]<int>() {
       for (int64_t first = begin; first < end; first += kWindow) {
         const int64_t count = smaller(kWindow, end - first);
         int32_t payloads[kWindow];
         list_payloads(bags, packing, first, count, payloads);
-        place_items(0, count, [&](int64_t i) { return item(first + i, payloads[i]); }, next, words);
+        body(first, count, payloads);
       }
+    });
+  };
+  if (packing.buckets == 1 && bags.padding_id == kNoPadding) {  // as in a small batch
+    run_ranges(context, bags.num_ids, bags.num_ids, [&](int64_t begin, int64_t end) {
+      for_each_window(begin, end, [=](int64_t first, int64_t count, const int32_t* payloads) {
+        for (int64_t i = 0; i < count; ++i) {
+          words[first + i] = item(first + i, payloads[i]).word;
+        }
+      });
+    });
+    return {0, static_cast<int32_t>(bags.num_ids)};
+  }
+  const auto place_range = [&](int64_t begin, int64_t end, int32_t* next) {
+    for_each_window(begin, end, [=](int64_t first, int64_t count, const int32_t* payloads) {
+      place_items(0, count, [&](int64_t i) { return item(first + i, payloads[i]); }, next, words);
     });
   };
   auto starts =

@@ -61,9 +61,8 @@ void place_items(int64_t begin, int64_t end, const ItemAt& item_at, int32_t* nex
   }
 }
 
-// A stable split of `count` items into buckets, by all threads. Each calls `count_range(begin, end,
-// sizes)`, and later `place_range(begin, end, next)`. Returns where each bucket starts, and the
-// end.
+// A stable split of `count` items into buckets. Each thread calls `count_range(begin, end, sizes)`,
+// and later `place_range(begin, end, next)`. Returns where each bucket starts, and the end.
 template <class CountRange, class PlaceRange>
 std::vector<int32_t> split_into_buckets(const Context& context, int64_t count, int64_t buckets,
                                         const CountRange& count_range,

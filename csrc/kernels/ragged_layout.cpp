@@ -6,9 +6,8 @@
 namespace tsg {
 namespace {
 
-// Calls `body(i, column)` for a team's share of a block of `rows` rows. A single column goes along
-// the rows in fixed steps, repeating the last: most blocks then take one step, which is
-// predictable.
+// Calls `body(i, column)` for a team's share of a block of `rows` rows. One column goes along the
+// rows in fixed steps, repeating the last: most blocks then take one step, which is predictable.
 template <class Body>
 TSG_HOST_DEVICE void share_cells(const Team& team, int64_t rows, int64_t width, const Body& body) {
   if (width == 1) {
