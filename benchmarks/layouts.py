@@ -34,9 +34,9 @@ def csr_update(ops: Any, csr: tsg.sparsecore.CsrInput, grad: torch.Tensor, state
     )
 
 
-def csr_state(table: torch.Tensor) -> list[torch.Tensor]:
-    """Slots as FTRL lays them out."""
-    return [table, *tsg.optim.FTRL([table]).state[table].values()]
+def csr_state(table: torch.Tensor, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """The table, and its slots as FTRL lays them out."""
+    return [table.detach(), *optimizer.state[table].values()]
 
 
 def csr(settings: Settings) -> list[Row]:
@@ -45,7 +45,8 @@ def csr(settings: Settings) -> list[Row]:
     batches, table = workload.batches(settings.device), ours.make_table(workload, settings.device)
     optimizer, packed = ours.make_ftrl(table), [pack(workload, batch) for batch in batches]
     sharded = ours.make_table(workload, settings.device).weight.detach()
-    state = csr_state(sharded.copy_(tsg.sparsecore.shard_table(table.weight.detach(), 1, CORES)[0]))
+    sharded.copy_(tsg.sparsecore.shard_table(table.weight.detach(), 1, CORES)[0])
+    state = csr_state(sharded, tsg.optim.FTRL([sharded]))
     grads = [
         torch.autograd.grad(table(*batch[:2]), table.weight, batch.grad)[0] for batch in batches
     ]

@@ -41,7 +41,7 @@ def _model(workload: Workload) -> tuple[Any, Any]:
 
 
 def _csr_step(workload: Workload, batches: list[Batch], table: Any, optimizer: Any) -> Contender:
-    state = [table.weight.detach(), *optimizer.state[table.weight].values()]
+    state = layouts.csr_state(table.weight, optimizer)
     packed = [layouts.pack(workload, batch, dist.get_world_size()) for batch in batches]
 
     def step(index: int) -> None:

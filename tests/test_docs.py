@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import HAS_TORCHSCRIPT
-from processes import ROOT, lacking, python, run
+from processes import ROOT, TORCHRUN, lacking, python, run
 
 import torch_sparsegrad as tsg
 
@@ -32,14 +32,7 @@ def run_python(source, folder):
     if "torch.jit" in source and not HAS_TORCHSCRIPT:
         pytest.skip("this torch has no TorchScript")
     (folder / "page.py").write_text(source)
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    python(*(torchrun if "init_process_group" in source else []), "page.py", cwd=folder)
+    python(*(TORCHRUN if "init_process_group" in source else []), "page.py", cwd=folder)
 
 
 def run_command(line, folder):

@@ -12,7 +12,7 @@ from click_report import Scores
 from delimited import DataError
 from helpers import five_rows, needs_torchscript
 from movie_data import read_movielens
-from processes import ROOT, needs_tool, python, run
+from processes import ROOT, TORCHRUN, needs_tool, python, run
 
 pytestmark = pytest.mark.cpu_only
 
@@ -145,14 +145,7 @@ def test_the_click_example_learns(click_run):
 @pytest.mark.toolchain
 def test_the_click_example_resumes_under_torchrun(click_run, tmp_path):
     python(*CLICK, "--out", tmp_path, "--sweep", "--stop-after", 5120)
-    torchrun = (
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    )
-    output = python(*torchrun, *CLICK, "--out", tmp_path, "--sweep", "--resume").stdout
+    output = python(*TORCHRUN, *CLICK, "--out", tmp_path, "--sweep", "--resume").stdout
     assert "Resuming after 5,120" in output
     assert_same_model(output, click_run[1])
 
@@ -167,41 +160,15 @@ def test_two_hosts_made_of_network_namespaces(click_run, tmp_path):
     ranks = []
     try:
         run("ip", "netns", "add", hosts[1])
-        run(
-            "ip",
-            "-n",
-            hosts[0],
-            "link",
-            "add",
-            "eth0",
-            "type",
-            "veth",
-            "peer",
-            "name",
-            "eth0",
-            "netns",
-            hosts[1],
-        )
+        run(*f"ip -n {hosts[0]} link add eth0 type veth peer name eth0 netns {hosts[1]}".split())
         for rank, host in enumerate(hosts):
             run("ip", "-n", host, "address", "add", f"192.0.2.{rank + 1}/24", "dev", "eth0")
             for link in ("lo", "eth0"):
                 run("ip", "-n", host, "link", "set", link, "up")
         for rank, host in enumerate(hosts):
-            command = [
-                "ip",
-                "netns",
-                "exec",
-                host,
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                "--nnodes=2",
-            ]
-            command += [
-                f"--node-rank={rank}",
-                "--master-addr=192.0.2.1",
-                f"--local-addr=192.0.2.{rank + 1}",
-            ]
+            command = ["ip", "netns", "exec", host, sys.executable, "-m", "torch.distributed.run"]
+            command += ["--nnodes=2", f"--node-rank={rank}", "--master-addr=192.0.2.1"]
+            command += [f"--local-addr=192.0.2.{rank + 1}"]
             command += [*map(str, CLICK), "--out", tmp_path, "--sweep"]
             variables = os.environ | {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"}
             ranks.append(

@@ -95,6 +95,15 @@ def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, [*already, *names])
 
 
+def inside_compiled(model: torch.nn.Module) -> torch.nn.Module | None:
+    """The model that torch.compile has wrapped, if it has."""
+    return getattr(model, "_orig_mod", None)
+
+
+def arguments_of(op: Any) -> list[Any]:
+    return op._schema.arguments
+
+
 def is_profiling() -> bool:
     return profiler._is_profiler_enabled
 

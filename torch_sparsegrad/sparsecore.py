@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from . import _ops  # noqa: F401  (registers the fake kernels)
+from ._limits import MAX_SHARDS
 
 __all__ = ["CsrInput", "TableStack", "convert_to_csr", "shard_table", "unshard_table"]
 
 _ALIGNMENT = 8
-_MAX_SHARDS = 1 << 16
 
 
 class CsrInput(NamedTuple):
@@ -42,10 +42,10 @@ class TableStack:
         num_sparsecores_per_device: int,
     ) -> None:
         replicas, cores = num_replicas, num_sparsecores_per_device
-        if replicas < 1 or cores < 1 or replicas * cores > _MAX_SHARDS:
+        if replicas < 1 or cores < 1 or replicas * cores > MAX_SHARDS:
             raise ValueError(
                 f"num_replicas is {replicas} and num_sparsecores_per_device is {cores}, but both "
-                f"must be at least 1, and their product at most {_MAX_SHARDS}"
+                f"must be at least 1, and their product at most {MAX_SHARDS}"
             )
         if len(table_rows) == 0 or any(rows < 0 for rows in table_rows):
             raise ValueError(f"num_embeddings is {list(table_rows)}, but must be counts of rows")

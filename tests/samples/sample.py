@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from helpers import ERRORS
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_sparsegrad  # noqa: F401
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 MODES = ("sum", "mean", "sqrt_n")
-ERRORS = (ValueError, IndexError, TypeError, RuntimeError)
 WIDTHS = (0, 1, 1, 2, 3, 4, 5, 8, 12, 16, 17, 33, 64, 100, 128, 131, 260)
 _EPSILON = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 

@@ -64,6 +64,19 @@ def term_of(gradient: Tensor) -> Term:
     return Term(values, indices[0])
 
 
+def any_dense(terms: Sequence[Term]) -> bool:
+    return any(term.ids is None for term in terms)
+
+
+def sum_terms(terms: Sequence[Term], table: Tensor) -> Term:
+    """One term: dense if any is, and otherwise of distinct rows, in full precision."""
+    if not terms:
+        return no_rows(table)
+    if any_dense(terms):
+        return Term(sum_to_dense(terms, table.shape))
+    return sum_to_rows(terms, table.shape, keep_precision=True)
+
+
 def sum_to_rows(terms: Sequence[Term], shape: Sequence[int], keep_precision: bool) -> Term:
     """Distinct, ascending rows. No term is dense, and there is one at least."""
     summed = []
@@ -103,6 +116,6 @@ def sum_to_coo(terms: Sequence[Term], shape: Sequence[int], dtype: torch.dtype) 
     return make_coo(summed.rows()[None], summed.grad.to(dtype), shape, coalesced=True)
 
 
-def no_rows(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Term:
-    values = torch.empty(0, *shape[1:], dtype=sum_dtype(dtype), device=device)
-    return Term(values, torch.empty(0, dtype=torch.int64, device=device))
+def no_rows(table: Tensor) -> Term:
+    values = torch.empty(0, *table.shape[1:], dtype=sum_dtype(table.dtype), device=table.device)
+    return Term(values, torch.empty(0, dtype=torch.int64, device=table.device))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._library import ops, registrations
+from .._torch_internals import arguments_of
 
 
 @functools.cache
@@ -34,7 +35,7 @@ def _record(name: str, *args: Any) -> Any:
             return f"t{len(tensors) - 1}"
         return f"[{', '.join(map(spell, value))}]" if isinstance(value, list) else repr(value)
 
-    schema = getattr(ops, name).default._schema.arguments
+    schema = arguments_of(getattr(ops, name).default)
     typed = [
         f"torch.jit.annotate({each.type}, {spell(value)})"
         for each, value in zip(schema, args, strict=False)

@@ -60,9 +60,8 @@ def _save_encoding(ctx: Any, output: Any, values: Tensor, splits: list[Tensor]) 
 @gradient("ragged_tensor_to_variant", _save_encoding)
 def _(ctx: Any, grads: list[Tensor | None], unused: Any) -> tuple[Tensor, list[None]]:
     (offsets,) = ctx.saved_tensors
-    return ops.ragged_tensor_to_variant_gradient(grads, offsets, ctx.shape, ctx.dtype), [
-        None
-    ] * ctx.rank
+    joined = ops.ragged_tensor_to_variant_gradient(grads, offsets, ctx.shape, ctx.dtype)
+    return joined, [None] * ctx.rank
 
 
 def _save_decoding(

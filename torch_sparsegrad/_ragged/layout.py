@@ -1,15 +1,12 @@
-"""Building and rearranging the levels of a ragged tensor. The first part also scripts."""
+"""Checking and rearranging the levels of a ragged tensor. The first part also scripts."""
 
 from collections.abc import Sequence
-from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._library import ops
-
-MAX_RAGGED_RANK = 64
+from .._limits import MAX_RAGGED_RANK
 
 Parts = tuple[Tensor, list[Tensor]]
 
@@ -127,72 +124,3 @@ def concatenate(parts: Sequence[Parts], dim: int) -> Parts:
     order = torch.arange(rows * len(parts), device=values.device).view(len(parts), rows).t()
     values, (interleaved, *inner) = take_rows(values, joined, order.reshape(-1))
     return values, [interleaved[:: len(parts)].contiguous(), *inner]
-
-
-def parts_of_lists(rows: Sequence[Any], ragged_rank: int | None, dtype: Any, device: Any) -> Parts:
-    """Every level of lists is ragged, up to `ragged_rank`. Tensors may stand for lists."""
-
-    def has_length(item: Any) -> bool:
-        return isinstance(item, (list, tuple, range)) or getattr(item, "ndim", 0) > 0
-
-    lengths: list[list[int]] = []
-    items = list(rows)
-    values = None
-    while len(lengths) < (MAX_RAGGED_RANK + 1 if ragged_rank is None else ragged_rank):
-        if ragged_rank is None and lengths and not any(map(has_length, items)):
-            break
-        for position, item in enumerate(items):
-            if not has_length(item):
-                raise ValueError(
-                    f"item {position} at depth {len(lengths) + 1} is {item!r}, but must be a list"
-                )
-        lengths.append([len(item) for item in items])
-        is_last = ragged_rank is None or len(lengths) == ragged_rank
-        if is_last and items and all(isinstance(item, Tensor) for item in items):
-            values = torch.cat(items).to(device=device, dtype=dtype)
-            break
-        items = list(chain.from_iterable(items))
-    if values is None:
-        values = _tensor_of(items, dtype, device)
-    return values, [
-        splits_from_lengths(torch.tensor(level, dtype=torch.int64, device=values.device))
-        for level in lengths
-    ]
-
-
-def _tensor_of(items: list[Any], dtype: Any, device: Any) -> Tensor:
-    if items and all(isinstance(item, Tensor) for item in items):
-        return torch.stack(items).to(device=device, dtype=dtype)
-    return torch.tensor(items, dtype=dtype, device=device)
-
-
-def broadcast(first: Parts, second: Parts) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The flat values of both, aligned for an elementwise function, and the splits they share.
-
-    Dimensions are matched from the right, and one of size 1 stretches along a ragged one.
-    """
-    if len(first[1]) < len(second[1]):
-        theirs, mine, splits = broadcast(second, first)
-        return mine, theirs, splits
-    (values, splits), (other, other_splits) = first, second
-    missing = values.dim() + len(splits) - other.dim() - len(other_splits)
-    if not other_splits and other.dim() < values.dim():
-        return values, other, splits
-    if missing < 0 or (missing > 0 and other_splits):
-        raise ValueError(
-            f"the operands have {values.dim() + len(splits)} and "
-            f"{other.dim() + len(other_splits)} dimensions, which do not broadcast"
-        )
-    other = other[(None,) * missing]
-    shared = [common_splits(a, b) for a, b in zip(splits, other_splits, strict=False)]
-    for level in range(len(shared), len(splits)):
-        rows = splits[level].shape[0] - 1
-        if other.shape[1] != 1 or other.shape[0] not in (1, rows):
-            raise ValueError(
-                f"an operand has sizes {other.shape[0]} and {other.shape[1]} at dimensions {level} "
-                f"and {level + 1}, but the other has {rows} ragged rows there"
-            )
-        other = other[:, 0]
-        if other.shape[0] != 1:
-            other = ops.ragged_expand(other, splits[level], rows_below(values, splits, level))
-    return values, other, shared + splits[len(shared) :]

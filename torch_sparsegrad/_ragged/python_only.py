@@ -10,6 +10,8 @@ from torch import Tensor
 
 from .._library import ops
 from . import layout
+from .broadcast import broadcast
+from .from_lists import parts_of_lists
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -25,8 +27,10 @@ class PythonOnly:
         def __len__(self) -> int: ...
         def _axis(self, dim: int) -> int: ...
 
-    def _wrap(self, values: Tensor, splits: list[Tensor]) -> Any:
-        return type(self)(values, splits, False) if splits else values
+    @classmethod
+    def _wrap(cls, values: Tensor, splits: list[Tensor]) -> Any:
+        """For parts that need no check. Ragged rank 0 gives the plain tensor."""
+        return cls(values, splits, False) if splits else values
 
     @classmethod
     def from_list(
@@ -37,7 +41,7 @@ class PythonOnly:
         ragged_rank: int | None = None,
     ) -> "Self":
         """From nested lists, or a list of tensors. Levels past ``ragged_rank`` are dense."""
-        return cls(*layout.parts_of_lists(rows, ragged_rank, dtype, device))
+        return cls(*parts_of_lists(rows, ragged_rank, dtype, device))
 
     @classmethod
     def from_padded(
@@ -164,9 +168,7 @@ class PythonOnly:
         if len(keys) <= 1:
             return self[keys[0]] if keys else self
         rows = self[keys[0]]
-        if not isinstance(rows, PythonOnly) or len(rows.nested_row_splits) < len(
-            self.nested_row_splits
-        ):
+        if len(parts_of(rows)[1]) < len(self.nested_row_splits):  # the key was one row
             return rows[keys[1:]]
         if not isinstance(keys[1], slice):
             raise IndexError(
@@ -200,7 +202,7 @@ class PythonOnly:
             return self._wrap(function(self.flat_values, other), self.nested_row_splits)
         if not isinstance(other, (Tensor, PythonOnly)):
             return NotImplemented
-        mine, theirs, splits = layout.broadcast(parts_of(self), parts_of(other))
+        mine, theirs, splits = broadcast(parts_of(self), parts_of(other))
         return self._wrap(function(mine, theirs), splits)
 
     def __neg__(self) -> "Self":

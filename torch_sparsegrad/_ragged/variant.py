@@ -11,10 +11,6 @@ from .python_only import parts_of
 from .tensor import RaggedTensor
 
 
-def _wrap(values: Tensor, splits: list[Tensor]) -> Any:
-    return RaggedTensor(values, splits, False) if splits else values
-
-
 def ragged_tensor_to_variant(rt: Tensor | RaggedTensor, batched_input: bool = True) -> list[Any]:
     """One Tensor or RaggedTensor for each row, or ``[rt]`` if not ``batched_input``.
 
@@ -28,7 +24,8 @@ def ragged_tensor_to_variant(rt: Tensor | RaggedTensor, batched_input: bool = Tr
     part_values, part_splits = ops.ragged_tensor_to_variant(values, splits)
     rank = max(len(splits) - 1, 0)
     return [
-        _wrap(part, part_splits[i * rank : (i + 1) * rank]) for i, part in enumerate(part_values)
+        RaggedTensor._wrap(part, part_splits[i * rank : (i + 1) * rank])
+        for i, part in enumerate(part_values)
     ]
 
 
@@ -65,7 +62,7 @@ def ragged_tensor_from_variant(
     all_splits = [level for levels in splits for level in levels]
     if len({level.dtype for level in all_splits}) > 1:
         all_splits = [level.long() for level in all_splits]
-    return _wrap(*ops.ragged_tensor_from_variant(list(values), all_splits, stack))
+    return RaggedTensor._wrap(*ops.ragged_tensor_from_variant(list(values), all_splits, stack))
 
 
 def ragged_tensor_to_variant_gradient(

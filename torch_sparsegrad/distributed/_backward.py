@@ -17,7 +17,7 @@ from .._library import ops
 from .._memory import sum_dtype
 from .._ops.deferred import DeferredGradient, Ledger, is_overflowed, terms_of
 from .._ops.table_gradient import Form, table_gradient
-from .._ops.terms import Term, merge_rows, no_rows, sum_to_rows
+from .._ops.terms import Term, any_dense, merge_rows, no_rows, sum_to_rows
 from .._torch_internals import after_backward, current_backward
 from ._exchange import Exchange, count_by_owner
 from ._peers import Peers, attempt
@@ -119,9 +119,7 @@ def _deliver_all(peers: Peers, records: list[Record]) -> None:
         overflowed = overflowed or any(offer.overflows for offer in offers)
         stack = Stack.by_id(peers, min(stack_ids))
         if summed is None or offered != stack.id:
-            weight = stack.tables[0].weight
-            mine, sent = [], [0] * peers.size
-            summed = no_rows(weight.shape, weight.dtype, weight.device)
+            mine, sent, summed = [], [0] * peers.size, no_rows(stack.tables[0].weight)
         records = [record for record in records if record.stack.id != stack.id]
         received = [offer.rows if offer.stack_id == stack.id else 0 for offer in offers]
         exchange = Exchange(peers, summed.rows(), stack.shard_rows, sent, received)
@@ -154,7 +152,7 @@ def _accumulate(stack: Stack, rows: Tensor, values: Tensor, mine: list[Record]) 
 
 
 def set_gradient(weight: Tensor, terms: list[Term], sparse: bool, fused: bool) -> None:
-    sparse = sparse and all(term.ids is not None for term in terms)
+    sparse = sparse and not any_dense(terms)
     gradient = table_gradient(Form(weight.shape, weight.dtype, sparse, fused, False), terms)
     weight.grad = gradient.to(weight.dtype)
 

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._memory import sum_dtype
 from .._ops.deferred import terms_of
-from .._ops.terms import Term, no_rows, sum_to_dense, sum_to_rows
-from .._torch_internals import hide_from_ddp, outside_compiler, pytree
+from .._ops.terms import Term, sum_terms, sum_to_dense
+from .._torch_internals import hide_from_ddp, inside_compiled, outside_compiler, pytree
 from ._backward import BackwardPass, set_gradient
 from ._modules import ShardedEmbeddingBag
 from ._peers import Peers
@@ -75,12 +75,7 @@ class _Tables:
 
 
 def _summed(table: Tensor) -> Term:
-    terms = [] if table.grad is None else terms_of(table.grad)
-    if not terms:
-        return no_rows(table.shape, table.dtype, table.device)
-    if any(term.ids is None for term in terms):
-        return Term(sum_to_dense(terms, table.shape))
-    return sum_to_rows(terms, table.shape, keep_precision=True)
+    return sum_terms([] if table.grad is None else terms_of(table.grad), table)
 
 
 def _tensors_in(output: Any) -> Iterator[Tensor]:
@@ -117,7 +112,8 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     """The model without the wrappers of data_parallel and torch.compile."""
     if isinstance(model, (DistributedDataParallel, _NoDenseLayers)):
         return unwrapped(model.module)
-    return unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model  # type: ignore[arg-type]
+    inner = inside_compiled(model)
+    return model if inner is None else unwrapped(inner)
 
 
 def data_parallel(
@@ -138,10 +134,8 @@ def data_parallel(
     if peers.name and any(p.requires_grad and p not in ours for _, p in named):
         names = [name for name, parameter in named if parameter in ours]
         hide_from_ddp(model, names + [f".{name}" for name in names])  # as DDP spells the root's
-        wrapper, to_broadcast = (
-            DistributedDataParallel(model, **ddp_arguments),
-            list(tables.replicated),
-        )
+        wrapper = DistributedDataParallel(model, **ddp_arguments)
+        to_broadcast = list(tables.replicated)
     else:
         sharded = {table.weight for table in tables.sharded}
         wrapper = _NoDenseLayers(model)

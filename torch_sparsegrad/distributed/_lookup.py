@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._library import ops
-from .._ops.lookup import embedding_bag_collection
+from .._ops.collection import embedding_bag_collection
 from .._ops.terms import NO_PADDING
 from ._backward import BackwardPass, Record
 from ._exchange import Exchange

@@ -9,7 +9,8 @@ import torch
 from .._memory import empty_table
 from ..nn import EmbeddingBag, EmbeddingBagCollection
 from ..nn._compact import CompactCollection, CompactEmbeddingBag, copy_with_tables
-from ._checkpoint import Checkpoint, Inventory
+from ._checkpoint import Checkpoint
+from ._inventory import Inventory
 from ._modules import ShardedEmbeddingBag
 from ._storage import Reader
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._limits import MAX_ROWS
 from .._ops.terms import MODES
 from .._ragged.layout import common_splits
 from .._ragged.tensor import RaggedTensor
 
 _FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_MAX_ROWS = 1 << 48
 
 
 def check_table_options(
@@ -20,8 +20,8 @@ def check_table_options(
     for name, size in (("num_embeddings", rows), ("embedding_dim", width)):
         if not hasattr(size, "__index__"):
             raise TypeError(f"{name} is {size!r}, but must be an int")
-        if not 0 <= size <= _MAX_ROWS:
-            raise ValueError(f"{name} is {size}, but must be in [0, {_MAX_ROWS}]")
+        if not 0 <= size <= MAX_ROWS:
+            raise ValueError(f"{name} is {size}, but must be in [0, {MAX_ROWS}]")
     if mode not in MODES:
         raise ValueError(f"mode is {mode!r}, but must be 'sum', 'mean' or 'sqrt_n'")
     if padding_idx is not None and not -rows <= operator.index(padding_idx) < rows:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.lookup import embedding_bag_collection
+from .._ops.collection import embedding_bag_collection
 from .._ops.table_gradient import announce_lookup
 from .._ragged.tensor import MaybeRagged
 from ._bags import plain_bags
