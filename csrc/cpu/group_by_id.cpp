@@ -211,8 +211,8 @@ void write_entries(const Piece& piece, const Packing& packing, const Bags& bags,
 template <class Word>
 Groups group_words(const Context& context, const Bags& bags, const Packing& packing, DType dtype) {
   const auto words = context.scratch<Word>(bags.num_ids);
-  // Its first part later holds the sources, once no sort needs it.
-  const auto spare = context.scratch<Word>(bags.num_ids);
+  // Once no sort needs it, it holds the sources, and the offsets too if its words leave room.
+  const auto spare = context.scratch<Word>(bags.num_ids + 1);
   const auto starts = bags.ids.typed(
       [&](const auto* ids) { return split_entries(context, bags, ids, packing, words.get()); });
   auto pieces = plan_pieces(context, starts, packing.payload_bits, words.get(), spare.get());
@@ -234,10 +234,11 @@ Groups group_words(const Context& context, const Bags& bags, const Packing& pack
     pieces[i].first_group = std::exchange(total, total + counts[i]);
   }
 
-  const auto offsets = context.scratch<int32_t>(total + 1);
+  auto* sources = reinterpret_cast<int32_t*>(spare.get());
+  const auto offsets = sizeof(Word) > sizeof(int32_t) ? Scratch<int32_t>(spare, sources + entries)
+                                                      : context.scratch<int32_t>(total + 1);
   const auto distinct_ids = context.scratch<int64_t>(total);
   const auto gains = bags.has_gains() ? context.allocate(entries, sum_bytes(dtype)) : nullptr;
-  auto* sources = reinterpret_cast<int32_t*>(spare.get());
   offsets[total] = static_cast<int32_t>(entries);
   for_each_piece([&](int64_t i, const Piece& piece) {
     write_groups(piece, packing, words.get(), offsets.get(), distinct_ids.get(), counts[i]);

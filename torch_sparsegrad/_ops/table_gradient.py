@@ -48,12 +48,17 @@ def table_gradient(form: Form, terms: Sequence[Term]) -> Tensor:
     # A loader may refill its buffers before the step, through NumPy too, which no check sees.
     owned = []
     for grad, ids, offsets, weights, layout in terms:
-        if ids is not None:  # the lookup has checked them, and 32 bits halve the step's traffic
-            ids = ids.int() if shape[0] <= 1 << 31 and ids.dtype is torch.int64 else ids.clone()
-        offsets = None if offsets is None else offsets.clone()
+        if ids is not None:
+            ids = _narrow_copy(ids) if shape[0] <= 1 << 31 else ids.clone()
+        offsets = None if offsets is None else _narrow_copy(offsets)
         weights = None if weights is None else weights.clone()
         owned.append(Term(grad, ids, offsets, weights, layout))
     return DeferredGradient.of(Ledger(owned), shape, dtype, grad.device)
+
+
+def _narrow_copy(indices: Tensor) -> Tensor:
+    """The lookup has checked the values, and 32 bits halve the step's traffic."""
+    return indices.int() if indices.dtype is torch.int64 else indices.clone()
 
 
 class TracedGradient(DeferredGradient):
