@@ -1,6 +1,7 @@
 """How the fused step grows with threads, ids and rows."""
 
 import multiprocessing
+from collections.abc import Callable
 from dataclasses import replace
 
 import ours
@@ -22,8 +23,7 @@ def scaling(settings: Settings) -> list[Row]:
     """The fused FTRL step's time, as a multiple of the workload's own."""
     rows: list[Row] = []
     for workload in settings.workloads(*LARGE):
-        table = ours.make_table(workload, settings.device)
-        optimizer = ours.make_ftrl(table)
+        table, optimizer = ours.ftrl_model(workload, settings.device)
         variants = {
             "base": workload,
             "10 x ids": workload.scaled(bags=10),
@@ -43,28 +43,30 @@ def scaling(settings: Settings) -> list[Row]:
         rows.append(
             {"workload": workload.name, **{name: time / base for name, time in times.items()}}
         )
-        rows[-1]["10 x rows"] = _ten_times_the_rows(workload, settings.device)
+        rows[-1] |= _ten_times_the_rows(workload, settings.device)
     return rows
 
 
-def _ten_times_the_rows(workload: Workload, device: str) -> float:
+def _ten_times_the_rows(workload: Workload, device: str) -> Row:
     """The same batches, with their ids spread over a table ten times as large."""
     batches = workload.batches(device)
     spread = [batch._replace(ids=batch.ids * 10 + batch.ids % 10) for batch in batches]
-    base, larger = (
-        ours.ftrl_step(workload, batches),
-        ours.ftrl_step(workload.scaled(rows=10), spread),
-    )
-    times = race({"base": base, "larger": larger}, device)
-    return times["larger"] / times["base"]
+    makers: dict[str, Callable[..., Contender]] = {"10 x rows": ours.training_step}
+    if device == "cpu":
+        makers["10 x rows, the floor's"] = ours.memory_floor
+    base, larger = (ours.ftrl_model(each, device) for each in (workload, workload.scaled(rows=10)))
+    row: Row = {}
+    for name, make in makers.items():
+        times = race({"base": make(*base, batches), "larger": make(*larger, spread)}, device)
+        row[name] = times["larger"] / times["base"]
+    return row
 
 
 def _bytes_an_id(workload: Workload, threads: int) -> float:
     torch.set_num_threads(threads)
     resident.release_freed_memory_at_once()
     batches = workload.batches()
-    table = ours.make_table(workload)
-    optimizer = ours.make_ftrl(table)
+    table, optimizer = ours.ftrl_model(workload, "cpu")
     ours.training_step(table, optimizer, batches)(0)
     ids, offsets, grad = batches[1]
 

@@ -42,9 +42,13 @@ def training_step(table: Any, optimizer: torch.optim.Optimizer, batches: list[Ba
     return step
 
 
+def ftrl_model(workload: Workload, device: Any, fused: bool = True) -> tuple[Any, tsg.optim.FTRL]:
+    table = make_table(workload, str(device), fused)
+    return table, make_ftrl(table)
+
+
 def ftrl_step(workload: Workload, batches: list[Batch], fused: bool = True) -> Contender:
-    table = make_table(workload, str(batches[0].ids.device), fused)
-    return training_step(table, make_ftrl(table), batches)
+    return training_step(*ftrl_model(workload, batches[0].ids.device, fused), batches)
 
 
 def lookup(table: Any, batches: list[Batch]) -> Contender:
@@ -67,14 +71,15 @@ def _floor_function() -> Any:
     return function
 
 
-def memory_floor(workload: Workload, batches: list[Batch], with_output: bool = False) -> Contender:
-    """It has our huge pages and our layout of the state, without which it would be slower."""
-    table = make_table(workload)
-    weight, state = table.weight, make_ftrl(table).state[table.weight]["accumulator"]
+def memory_floor(
+    table: Any, optimizer: tsg.optim.FTRL, batches: list[Batch], with_output: bool = False
+) -> Contender:
+    """On our own table and state, which it leaves as they are, so it has their pages and layout."""
+    weight, state = table.weight, optimizer.state[table.weight]["accumulator"]
     distinct = [batch.ids.unique() for batch in batches]
     floor, out = _floor_function(), torch.zeros_like(batches[0].grad)
     return lambda index: floor(
-        *(weight.data_ptr(), workload.width * weight.element_size()),
+        *(weight.data_ptr(), weight[0].nbytes),
         *(state.data_ptr(), state.stride(0) * state.element_size()),
         *(batches[index].ids.data_ptr(), batches[index].ids.numel()),
         *(distinct[index].data_ptr(), distinct[index].numel()),

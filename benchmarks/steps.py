@@ -18,18 +18,19 @@ def ftrl(settings: Settings) -> list[Row]:
     rows: list[Row] = []
     for workload in settings.workloads():
         batches = workload.batches(settings.device)
+        model = ours.ftrl_model(workload, settings.device)
         contenders = {
-            "fused": ours.ftrl_step(workload, batches),
+            "fused": ours.training_step(*model, batches),
             "unfused": ours.ftrl_step(workload, batches, fused=False),
             "PyTorch": peers.torch_ftrl_step(workload, batches),
         }
         if settings.device == "cpu":
             if tf := peers.optional("tensorflow"):
                 contenders["TensorFlow"] = peers.tensorflow_ftrl_step(tf, workload, batches)
-            contenders["floor"] = ours.memory_floor(workload, batches)
-            contenders["floor with output"] = ours.memory_floor(workload, batches, True)
+            contenders["floor"] = ours.memory_floor(*model, batches)
+            contenders["floor with output"] = ours.memory_floor(*model, batches, True)
         times = race(contenders, settings.device)
-        del contenders
+        del contenders, model
         peer = fastest(times, "PyTorch", "TensorFlow")
         row: Row = {"workload": workload.name, **times}
         row |= {f"{form} speed-up": peer / times[form] for form in ("fused", "unfused")}

@@ -37,7 +37,12 @@ class RowPrefetcher {
     spills_ = misalignment % kCacheLine != 0;
   }
 
-  void fetch_first_line(int64_t row) const { __builtin_prefetch(base_ + row * stride_); }
+  void fetch_first_line(int64_t row) const {
+    __builtin_prefetch(base_ + row * stride_);
+    asm volatile("");  // or g++ drops a function that only prefetches, as having no effect
+  }
+
+  bool has_more_lines() const { return bytes_ > kCacheLine || spills_; }
 
   // kMaxBytes bounds the row's size, so that the loop unrolls.
   template <int64_t kMaxBytes>

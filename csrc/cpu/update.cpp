@@ -7,8 +7,10 @@ namespace tsg {
 namespace {
 
 constexpr int64_t kLinesAhead = 32;  // in each of the table and its slots
-constexpr int64_t kUpdateCost = 8;   // of one row, in entries summed
-constexpr int64_t kNarrow = 8;       // rows below this width do not fill a vector
+constexpr int64_t kBurst = 8;        // rows whose first lines are fetched together
+constexpr int64_t kBurstRowsAhead = 16;
+constexpr int64_t kUpdateCost = 8;  // of one row, in entries summed
+constexpr int64_t kNarrow = 8;      // rows below this width do not fill a vector
 
 template <class T, class Rule>
 struct RowUpdater {
@@ -26,12 +28,17 @@ struct RowUpdater {
     return targets.or_position(smaller(bag + distance, last_bag));
   }
 
-  // The loops below look ahead, so nothing else asks for the very first rows in time.
-  void fetch_first_rows(const Block& block) const {
-    for (const Matrix* matrix : {&table, &first_slot, &second_slot}) {
-      const RowPrefetcher prefetcher(*matrix, block.first_column, block.columns);
-      for (int64_t bag = 0; bag < smaller(block.bags, kLinesAhead); ++bag) {
-        prefetcher.fetch_first_line(targets.or_position(bag));
+  // Together, so that their walks of the page table overlap. In a large table each row needs one.
+  void fetch_first_lines(const Block& block, int64_t first_bag, int64_t count) const {
+    const RowPrefetcher weights_ahead(table, block.first_column, block.columns);
+    const RowPrefetcher first_ahead(first_slot, block.first_column, block.columns);
+    const RowPrefetcher second_ahead(second_slot, block.first_column, block.columns);
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t row = row_ahead(first_bag, i);
+      weights_ahead.fetch_first_line(row);
+      first_ahead.fetch_first_line(row);
+      if constexpr (kTwoSlots) {
+        second_ahead.fetch_first_line(row);
       }
     }
   }
@@ -43,12 +50,19 @@ struct RowUpdater {
     const RowPrefetcher first_ahead(first_slot, block.first_column, columns);
     const RowPrefetcher second_ahead(second_slot, block.first_column, columns);
     const int64_t distance = prefetch_distance(columns * sizeof(S), kLinesAhead);
+    const bool more_lines = weights_ahead.has_more_lines() || first_ahead.has_more_lines() ||
+                            second_ahead.has_more_lines();
     for (int64_t i = 0; i < block.bags; ++i, gradients += columns) {
-      const int64_t upcoming = row_ahead(block.first_bag + i, distance);
-      weights_ahead.fetch<kMaxColumns * sizeof(T)>(upcoming);
-      first_ahead.fetch<kMaxColumns * sizeof(S)>(upcoming);
-      if constexpr (kTwoSlots) {
-        second_ahead.fetch<kMaxColumns * sizeof(S)>(upcoming);
+      if (i % kBurst == 0) {
+        fetch_first_lines(block, block.first_bag + i + kBurstRowsAhead, kBurst);
+      }
+      if (more_lines) {
+        const int64_t upcoming = row_ahead(block.first_bag + i, distance);
+        weights_ahead.fetch<kMaxColumns * sizeof(T)>(upcoming);
+        first_ahead.fetch<kMaxColumns * sizeof(S)>(upcoming);
+        if constexpr (kTwoSlots) {
+          second_ahead.fetch<kMaxColumns * sizeof(S)>(upcoming);
+        }
       }
       const int64_t row = targets.or_position(block.first_bag + i);
       const int64_t first_element = row * table.width + block.first_column;
@@ -118,8 +132,8 @@ void update_with(const Context& context, const Pooling& pooling, const Update& u
   for_each_tile(context, pooling, kUpdateCost, kTileCells, [&](const Block& block) {
     alignas(64) Sum<T> tile[kTileCells];
     const Sum<T>* gradients = tile;
-    if (block.first_bag == 0) {
-      updater.fetch_first_rows(block);
+    if (block.first_bag == 0) {  // the loops look ahead, so nothing else asks for these in time
+      updater.fetch_first_lines(block, 0, kLinesAhead);
     }
     sum_bags(pooling, block, tile, block.columns);
     vectorized([updater, block, gradients, contiguous_rows]<int>() {

@@ -50,8 +50,7 @@ bool exceeds_host_memory(int64_t bytes) {
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr int64_t kHugePage = int64_t{1} << 21;
-  constexpr int64_t kAlwaysFresh = int64_t{1} << 25;  // the allocator recycles smaller blocks
-  if (bytes >= kAlwaysFresh) {
+  if (bytes >= 2 * kHugePage) {  // so it holds one at least
     const auto skipped = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(data) % kHugePage);
     madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage,
             MADV_HUGEPAGE);
