@@ -11,7 +11,7 @@ namespace tsg {
 namespace {
 
 constexpr int64_t kBucketEntries = 4096;
-constexpr int kMaxBucketBits = 10;  // more streams of writes than this thrash the cache
+constexpr int kMaxBucketBits = 11;  // more streams of writes than this thrash the cache
 constexpr int64_t kStackWords = 8192;
 
 int bits_below(int64_t limit) {
