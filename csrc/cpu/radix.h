@@ -53,6 +53,8 @@ void place_items(int64_t begin, int64_t end, const ItemAt& item_at, int32_t* nex
 #pragma GCC unroll kBatch
     for (const Item<Word>& item : items) {
       out[item.bucket] = item.word;
+      // There are too many streams for the processor to follow.
+      __builtin_prefetch(out + item.bucket + 64 / sizeof(Word));
     }
   }
   for (; begin < end; ++begin) {

@@ -138,7 +138,12 @@ void update_with(const Context& context, const Pooling& pooling, const Update& u
     sum_bags(pooling, block, tile, block.columns);
     vectorized([updater, block, gradients, contiguous_rows]<int>() {
       if (block.columns == 1) {
-        updater.template update_narrow<true>(block, gradients);
+        // A few rows at a time, so that their arithmetic overlaps the wait for the next ones.
+        for (int64_t i = 0; i < block.bags; i += kBurst) {
+          const Block few{block.first_bag + i, smaller(kBurst, block.bags - i), block.first_column,
+                          1};
+          updater.template update_narrow<true>(few, gradients + i);
+        }
       } else if (block.columns < kNarrow || !contiguous_rows) {
         updater.template update_narrow<false>(block, gradients);
       } else {
