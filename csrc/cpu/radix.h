@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/prefetch.h"
 #include "cpu/tasks.h"
 
 namespace tsg {
@@ -54,7 +55,7 @@ void place_items(int64_t begin, int64_t end, const ItemAt& item_at, int32_t* nex
     for (const Item<Word>& item : items) {
       out[item.bucket] = item.word;
       // There are too many streams for the processor to follow.
-      __builtin_prefetch(out + item.bucket + 64 / sizeof(Word));
+      __builtin_prefetch(reinterpret_cast<char*>(out + item.bucket) + kCacheLine);
     }
   }
   for (; begin < end; ++begin) {

@@ -132,9 +132,10 @@ void fuzz_offsets(Input& input) {
   bags.padding_id = input.below(3) - 1;
   const bool valid = accepted([&] {
     Checks checks(kContext);
-    checks.offsets("offsets", bags.offsets, bags.num_ids, "ids", closed);
+    const Bags& checked = checks.bag_offsets("offsets", bags, closed);
     checks.in_range("ids", bags.ids, rows, "rows");
     checks.run();
+    bags = checked;
   });
   expect(valid == (are_offsets(offsets, bags.num_ids, closed) && are_below(ids, rows)));
   if (!valid) {
