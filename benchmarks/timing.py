@@ -13,7 +13,9 @@ from workloads import BATCHES, LARGE, ODD, SMALL, Workload, click_workload
 Contender = Callable[[int], object]
 Row = dict[str, str | float]
 
-SECONDS_A_TURN = 0.1
+SECONDS_A_TURN = 0.05
+FEWEST_ROUNDS = 4
+SHORTEST_RACE = 3.0  # seconds, so quick contenders take many turns
 
 
 @dataclass
@@ -30,13 +32,12 @@ class Settings:
         return [workload.scaled(bags=self.batch_scale) for workload in chosen]
 
 
-def race(
-    contenders: Mapping[str, Contender], device: str = "cpu", rounds: int = 4
-) -> dict[str, float]:
+def race(contenders: Mapping[str, Contender], device: str = "cpu") -> dict[str, float]:
     """Median milliseconds. They take turns, so that a busy spell of the machine hits them all."""
     wait = torch.cuda.synchronize if device != "cpu" else lambda: None
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for turn in range(rounds + 1):
+    turn, end = 0, time.perf_counter() + SHORTEST_RACE
+    while turn <= FEWEST_ROUNDS or time.perf_counter() < end:
         for name, run in contenders.items():
             run(BATCHES - 1)  # the last contender's threads may still be spinning
             wait()
@@ -48,6 +49,7 @@ def race(
                 if turn > 0:  # the first is the warm-up
                     samples[name].append(time.perf_counter() - start)
                 count += 1
+        turn += 1
     return {name: 1000 * statistics.median(times) for name, times in samples.items()}
 
 
