@@ -14,8 +14,7 @@ Contender = Callable[[int], object]
 Row = dict[str, str | float]
 
 SECONDS_A_TURN = 0.05
-FEWEST_ROUNDS = 4
-SHORTEST_RACE = 3.0  # seconds, so quick contenders take many turns
+SHORTEST_RACE = 3.0  # seconds, so quick contenders get more rounds than were asked for
 
 
 @dataclass
@@ -32,12 +31,14 @@ class Settings:
         return [workload.scaled(bags=self.batch_scale) for workload in chosen]
 
 
-def race(contenders: Mapping[str, Contender], device: str = "cpu") -> dict[str, float]:
+def race(
+    contenders: Mapping[str, Contender], device: str = "cpu", rounds: int = 4
+) -> dict[str, float]:
     """Median milliseconds. They take turns, so that a busy spell of the machine hits them all."""
     wait = torch.cuda.synchronize if device != "cpu" else lambda: None
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     turn, end = 0, time.perf_counter() + SHORTEST_RACE
-    while turn <= FEWEST_ROUNDS or time.perf_counter() < end:
+    while turn <= rounds or time.perf_counter() < end:
         for name, run in contenders.items():
             run(BATCHES - 1)  # the last contender's threads may still be spinning
             wait()
