@@ -153,7 +153,7 @@ Tensor weights_grad(const Tensor& grad, const Tensor& table, const Tensor& ids,
 
 TSG_KERNELS(library) {
   implement<embedding_bag>(library, "embedding_bag");
-  implement<embedding_bag_and_copies>(library, "_embedding_bag_and_copies");
+  implement<embedding_bag_and_copies>(library, "_embedding_bag_and_copies", "embedding_bag");
   implement<embedding_bag_collection>(library, "embedding_bag_collection");
   implement<sparse_grad>(library, "embedding_bag_grad");
   implement<dense_grad>(library, "_embedding_bag_dense_grad");

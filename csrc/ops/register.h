@@ -79,9 +79,10 @@ struct Kernel<kFunction> {
 
 }  // namespace boxing
 
+// A private op that stands in for a public one gives that as `name_in_errors`.
 template <auto kFunction, class Library>
-void implement(Library& library, const char* name) {
-  boxing::Kernel<kFunction>::name = name;
+void implement(Library& library, const char* name, const char* name_in_errors = nullptr) {
+  boxing::Kernel<kFunction>::name = name_in_errors != nullptr ? name_in_errors : name;
   library.impl(name, &boxing::Kernel<kFunction>::run);
 }
 
