@@ -48,7 +48,7 @@ def test_an_id_out_of_range(fused):
     table = five_rows(fused=fused)
     optimizer = tsg.optim.FTRL(table.parameters())
     before = snapshot(optimizer)
-    with pytest.raises(ERRORS, match=r"ids\[1\] = 5 is outside \[0, 5\)"):
+    with pytest.raises(ERRORS, match=r"\bembedding_bag: ids\[1\] = 5 is outside \[0, 5\)"):
         table(tensor([1, 5]), tensor([0])).backward()
     optimizer.step()
     assert same_bits(before, snapshot(optimizer))
