@@ -13,7 +13,7 @@ OUT ?= build/native/$(BACKEND)-$(SANITIZE)
 TORCH := $(shell $(PYTHON) -c "import importlib.util as u; print(*u.find_spec('torch').submodule_search_locations)")
 SANITIZERS_address := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 SANITIZERS_thread := -fsanitize=thread
-SANITIZERS_fuzzer := $(SANITIZERS_address) -fsanitize=fuzzer-no-link -Wno-error
+SANITIZERS_fuzzer := $(SANITIZERS_address) -fsanitize=fuzzer-no-link -Wno-error -Wno-pass-failed
 OPTIMISE_cpu := -O1
 OPTIMISE_cuda := -O0
 FLAGS := -std=c++20 $(OPTIMISE_$(BACKEND)) -g1 -fPIC -fvisibility=hidden -fopenmp-simd \
