@@ -60,7 +60,7 @@ def on_ranks(world, function, *arguments, timeout=60, may_die=()):
             process.kill()
         files = [Path(folder, str(rank)) for rank in range(world) if rank not in may_die]
         outcomes = [
-            torch.load(file, device, weights_only=False)
+            torch.load(file, device.type, weights_only=False)
             if file.exists()
             else (False, "it hung or died")
             for file in files
