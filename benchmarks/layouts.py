@@ -42,8 +42,9 @@ def csr_state(table: torch.Tensor, optimizer: torch.optim.Optimizer) -> list[tor
 def csr(settings: Settings) -> list[Row]:
     """On pooled with 4 cores: the in-place CSR FTRL op, FTRL's fused update and packing, in ms."""
     workload = POOLED.scaled(bags=settings.batch_scale)
-    batches, table = workload.batches(settings.device), ours.make_table(workload, settings.device)
-    optimizer, packed = ours.make_ftrl(table), [pack(workload, batch) for batch in batches]
+    batches = workload.batches(settings.device)
+    table, optimizer = ours.ftrl_model(workload, settings.device)
+    packed = [pack(workload, batch) for batch in batches]
     sharded = ours.make_table(workload, settings.device).weight.detach()
     sharded.copy_(tsg.sparsecore.shard_table(table.weight.detach(), 1, CORES)[0])
     state = csr_state(sharded, tsg.optim.FTRL([sharded]))

@@ -16,8 +16,10 @@ import torch_sparsegrad as tsg
 LR, L1, L2, INITIAL_ACCUMULATOR = 0.05, 0.001, 0.001, 0.1
 
 
-def make_table(workload: Workload, device: str = "cpu", fused: bool = True) -> tsg.nn.EmbeddingBag:
-    return tsg.nn.EmbeddingBag(
+def make_table(
+    workload: Workload, device: str = "cpu", fused: bool = True, kind: Any = tsg.nn.EmbeddingBag
+) -> Any:
+    return kind(
         workload.rows,
         workload.width,
         mode=workload.mode,

@@ -29,14 +29,8 @@ def _share(batch: Batch, rank: int, world: int) -> Batch:
 
 
 def _model(workload: Workload) -> tuple[Any, Any]:
-    table = tsg.distributed.ShardedEmbeddingBag(
-        workload.rows,
-        workload.width,
-        mode=workload.mode,
-        include_last_offset=True,
-        fused=True,
-        average_gradients=False,
-    )
+    kind = partial(tsg.distributed.ShardedEmbeddingBag, average_gradients=False)
+    table = ours.make_table(workload, kind=kind)
     return table, ours.make_ftrl(table)
 
 

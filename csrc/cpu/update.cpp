@@ -84,16 +84,8 @@ struct RowUpdater {
     alignas(64) S first[kTileCells];
     alignas(64) S second[kTileCells];
     const int64_t columns = kOneColumn ? 1 : block.columns;
-    const RowPrefetcher weights_ahead(table, block.first_column, columns);
-    const RowPrefetcher first_ahead(first_slot, block.first_column, columns);
-    const RowPrefetcher second_ahead(second_slot, block.first_column, columns);
     for (int64_t i = 0, cell = 0; i < block.bags; ++i) {
-      const int64_t upcoming = row_ahead(block.first_bag + i, kLinesAhead);
-      weights_ahead.fetch_first_line(upcoming);
-      first_ahead.fetch_first_line(upcoming);
-      if constexpr (kTwoSlots) {
-        second_ahead.fetch_first_line(upcoming);
-      }
+      fetch_first_lines(block, block.first_bag + i + kLinesAhead, 1);
       const int64_t row = targets.or_position(block.first_bag + i);
       for (int64_t c = block.first_column; c < block.first_column + columns; ++c, ++cell) {
         weights[cell] = S(table.at<T>(row, c));

@@ -75,7 +75,7 @@ void Checks::offsets(Name name, Indices values, int64_t total, const char* total
 }
 
 const Bags& Checks::bag_offsets(Name name, const Bags& bags, bool closed) {
-  Bags& kept = bags_.emplace_back(bags);
+  Bags& kept = keep(bags);
   if (bags.offsets.present()) {
     offsets(name, bags.offsets, bags.num_ids, "ids", closed);
     if (bags.num_ids > 0 && bags.num_bags > 0 && bags.num_ids % bags.num_bags == 0) {

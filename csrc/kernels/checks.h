@@ -24,9 +24,11 @@ class Checks {
   // The values start at 0, never decrease and stay within `total`; `closed` ones end there.
   void offsets(Name name, Indices values, int64_t total, const char* total_name, bool closed);
 
-  // Checks the offsets of `bags`, if it has any, and returns a copy that lives as long as this. If
-  // run() finds that the bags all have one size, the copy gets that size in place of its offsets,
-  // which the kernels then need not read.
+  // A copy that lives as long as this.
+  Bags& keep(const Bags& bags) { return bags_.emplace_back(bags); }
+
+  // Keeps `bags`, and checks its offsets, if it has any. If run() finds that the bags all have one
+  // size, the copy gets that size in place of its offsets, which the kernels then need not read.
   const Bags& bag_offsets(Name name, const Bags& bags, bool closed);
 
   // A question, not a demand: run() sets `answer` to whether the values strictly increase.

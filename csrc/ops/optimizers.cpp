@@ -28,9 +28,8 @@ struct Gradients {
 struct Job {
   Update update;
   Matrix grad;
-  Bags bags;
-  const Bags* pooled = nullptr;  // what the checks make of deferred bags
-  bool distinct = false;         // whether grad already has one row for each updated row
+  const Bags* bags = nullptr;  // the checks own them
+  bool distinct = false;       // whether grad already has one row for each updated row
   std::optional<RowGradient> gradient;
 };
 
@@ -67,14 +66,13 @@ class Step {
     if (check_only) {
       return;
     }
-    const auto work = [&](int64_t i) { return 4 * pooling_work(jobs_[i].bags, jobs_[i].grad); };
+    const auto work = [&](int64_t i) { return 4 * pooling_work(*jobs_[i].bags, jobs_[i].grad); };
     for_each_job(call_, std::ssize(jobs_), work, [&](int64_t i) {
       Job& job = jobs_[i];
       if (job.distinct) {
-        job.gradient.emplace(call_, job.grad, job.bags.ids);
+        job.gradient.emplace(call_, job.grad, job.bags->ids);
       } else {
-        job.gradient.emplace(call_, job.grad, job.pooled != nullptr ? *job.pooled : job.bags,
-                             job.update.table.rows);
+        job.gradient.emplace(call_, job.grad, *job.bags, job.update.table.rows);
       }
     });
     for_each_job(call_, std::ssize(jobs_), work,
@@ -101,21 +99,20 @@ class Step {
     if (!ids) {
       require(!pooled, Name("ids", i), " is None, but its offsets or weights are not");
       require_shape(name, grad, shape_of(param));
-      job.bags = single_entry_bags(job.grad.rows);
+      job.bags = &checks_.keep(single_entry_bags(job.grad.rows));
       job.distinct = true;
       return;
     }
     require(param.dim() > 0, Name("params", i), " is a scalar, but its gradient has rows");
     if (pooled || ids->dim() != 1) {
-      job.pooled = &read_bags(i, *ids);
-      job.bags = *job.pooled;
+      job.bags = &read_bags(i, *ids);
     } else {
-      job.bags = single_entry_bags(ids->numel(), call_.indices({"ids", i}, *ids));
-      checks_.in_range({"ids", i}, job.bags.ids, job.update.table.rows, "the parameter's rows");
-      checks_.ask_if_increasing(job.bags.ids, &job.distinct);
+      job.bags = &checks_.keep(single_entry_bags(ids->numel(), call_.indices({"ids", i}, *ids)));
+      checks_.in_range({"ids", i}, job.bags->ids, job.update.table.rows, "the parameter's rows");
+      checks_.ask_if_increasing(job.bags->ids, &job.distinct);
     }
     writes_.input({"ids", i}, *ids);
-    require_shape(name, grad, with_leading({job.bags.num_bags}, param));
+    require_shape(name, grad, with_leading({job.bags->num_bags}, param));
   }
 
   // Grouping reads the offsets and weights before anything is written, so they may be anywhere.

@@ -45,15 +45,17 @@ def table_gradient(form: Form, terms: Sequence[Term]) -> Tensor:
         return TracedGradient.of(Ledger(terms), shape, dtype, terms[0].grad.device, not fused)
     if not fused:
         return sum_to_coo(terms, shape, dtype)
-    # A loader may refill its buffers before the step, through NumPy too, which no check sees.
-    owned = []
-    for grad, ids, offsets, weights, layout in terms:
-        if ids is not None:
-            ids = _narrow_copy(ids) if shape[0] <= 1 << 31 else ids.clone()
-        offsets = None if offsets is None else _narrow_copy(offsets)
-        weights = None if weights is None else weights.clone()
-        owned.append(Term(grad, ids, offsets, weights, layout))
-    return DeferredGradient.of(Ledger(owned), shape, dtype, grad.device)
+    owned = [_with_own_inputs(term, shape[0]) for term in terms]
+    return DeferredGradient.of(Ledger(owned), shape, dtype, terms[0].grad.device)
+
+
+def _with_own_inputs(term: Term, rows: int) -> Term:
+    """A loader may refill its buffers before the step, through NumPy too, which no check sees."""
+    grad, ids, offsets, weights, layout = term
+    if ids is not None:
+        ids = _narrow_copy(ids) if rows <= 1 << 31 else ids.clone()
+    offsets = None if offsets is None else _narrow_copy(offsets)
+    return Term(grad, ids, offsets, None if weights is None else weights.clone(), layout)
 
 
 def _narrow_copy(indices: Tensor) -> Tensor:

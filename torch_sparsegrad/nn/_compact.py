@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _registry
 from .._memory import row_blocks
+from .._ragged.layout import splits_from_lengths
 from .._ragged.tensor import MaybeRagged
 from ._bags import plain_bags
 from ._collection import Collection
@@ -20,7 +21,7 @@ _MARKS_A_WORD = 32  # csrc/kernels/compact.h describes the index
 def _index_level(present: Tensor) -> tuple[Tensor, Tensor]:
     """The words that mark these ascending numbers, and which words they are."""
     numbers, counts = (present // _MARKS_A_WORD).unique_consecutive(return_counts=True)
-    splits = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+    splits = splits_from_lengths(counts)
     bits = 1 << (_MARKS_A_WORD - 1 - present % _MARKS_A_WORD)
     marks = torch.ops.torch_sparsegrad.ragged_reduce(bits, splits, "sum")
     return marks | (splits[1:] + 1) << 32, numbers
