@@ -1,5 +1,6 @@
 """Tables sharded over the ranks of torch.distributed. Id ``i`` lives on rank ``i % world``."""
 
+from . import _exit  # noqa: F401
 from ._checkpoint import load, save
 from ._csr import (
     sparse_dense_matmul_grad_with_ftrl_and_csr_input,
