@@ -2,7 +2,7 @@ import io
 
 import pytest
 import torch
-from helpers import ERRORS, needs_torchscript
+from helpers import ERRORS, needs_torchscript, threads
 
 import torch_sparsegrad as tsg
 
@@ -23,6 +23,33 @@ def test_same_predictions(mode, kept, width, padding_idx):
     assert torch.equal(small(ids), table(ids)) and len(small.rows) == kept + 1
     assert torch.equal(small(ids, None, weights), table(ids, None, weights))
     assert table.weight.requires_grad and table.training and not small.training
+
+
+@pytest.mark.parametrize("thread_count", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("count", [0, 500, 70_001])  # a CPU flattens the index for the last
+def test_a_linear_model_at_any_batch_size(count, dtype, thread_count):
+    table = sparse_table(70_001, 3000, mode="sum")
+    small, ids = tsg.nn.compact(table), torch.randperm(70_001, dtype=dtype)[:count]
+    offsets = torch.arange(0, count, 7, dtype=dtype).repeat_interleave(2)  # every other is empty
+    want = torch.nn.functional.embedding_bag(ids, table.weight.double(), offsets, mode="sum")
+    with threads(thread_count):
+        torch.testing.assert_close(small(ids, offsets), want.float())
+
+
+@pytest.mark.parametrize("batch", [1, 50_000])
+@pytest.mark.parametrize("damaged", ["coarse", "fine"])
+def test_a_linear_model_refuses_only_the_ids_that_reach_damage(damaged, batch):
+    weight = torch.zeros(2000, 1)
+    weight[[5, 1500]] = 2
+    small = tsg.nn.compact(tsg.nn.EmbeddingBag.from_pretrained(weight))
+    getattr(small, damaged)[-1] += 1000 << 32
+    ids = torch.full((batch, 1), 5)
+    assert small(ids).eq(2).all()
+    for last, message in [(1500, "damaged"), (2000, "2000 is outside"), (-1, "-1 is outside")]:
+        ids[-1] = last
+        with pytest.raises(ERRORS, match=message):
+            small(ids)
 
 
 def test_a_nan_row_is_kept_and_a_bad_id_is_named():

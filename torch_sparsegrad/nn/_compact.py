@@ -15,7 +15,7 @@ from ._bags import plain_bags
 from ._collection import Collection
 from ._embedding_bag import EmbeddingBag
 
-_MARKS_A_WORD = 32  # csrc/kernels/compact.h describes the index
+_MARKS_A_WORD = 32  # csrc/kernels/compact_index.h describes the index
 
 
 def _index_level(present: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,86 @@
+#include "kernels/linear_model.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+
+#include "cpu/isa.h"
+#include "cpu/tasks.h"
+
+namespace tsg {
+namespace {
+
+// An index with each run's word looked up beforehand, which saves two fifths of the time for an id.
+// Each thread builds its own: reading another core's costs more than it saves.
+struct FlatIndex {
+  const CompactWord* words;
+  uint64_t num_embeddings;
+  uint64_t stored_rows;
+
+  CompactWord word_of(uint64_t run) const { return words[run]; }
+};
+
+constexpr int64_t kMaxFlatWords = 1 << 16;  // so that they stay in a core's own cache
+
+Scratch<CompactWord> flatten(const Context& context, const CompactIndex& index, int64_t runs) {
+  auto words = context.scratch<CompactWord>(runs);
+  vectorized([index, runs, flat = words.get()]<int>() {
+    std::fill_n(flat, runs, index.fine_word(0));
+    for (int64_t first = 0; first < runs; first += kMarksPerWord) {
+      const CompactWord coarse = index.coarse[first / kMarksPerWord];
+      uint32_t position = coarse.end;
+      for (uint32_t marks = coarse.marks; marks != 0; marks &= marks - 1) {
+        flat[first + kMarksPerWord - 1 - std::countr_zero(marks)] = index.fine_word(--position);
+      }
+    }
+  });
+  return words;
+}
+
+template <class Index>
+bool sum_range(const Index& index, const float* rows, const Bags& bags, int64_t begin, int64_t end,
+               float* out) {
+  bool found_all = true;
+  bags.ids.typed([&](const auto* ids) {
+    vectorized([=, &found_all]<int>() {
+      for (int64_t bag = begin; bag < end; ++bag) {
+        if (!sum_linear_bag(index, rows, bags, ids, bag, out)) {
+          found_all = false;
+          return;
+        }
+      }
+    });
+  });
+  return found_all;
+}
+
+}  // namespace
+
+bool sum_linear_model(const Context& context, const CompactIndex& index, const float* rows,
+                      const Bags& bags, float* out) {
+  const int64_t count = bags.num_bags;
+  const int64_t parts = smaller(count, count_tasks(context, count + 4 * bags.num_ids));
+  const int64_t threads = smaller(parts, available_threads(context));
+  const int64_t runs = divide_up(int64_t(index.num_embeddings), kIdsPerCoarseWord) * kMarksPerWord;
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> found_all{true};
+  const auto take_parts = [&](const auto& own_index) {
+    for (int64_t part = next++; part < parts; part = next++) {
+      if (!sum_range(own_index, rows, bags, part_begin(count, parts, part),
+                     part_begin(count, parts, part + 1), out)) {
+        found_all = false;
+      }
+    }
+  };
+  run_tasks(context, threads, [&](int64_t /*task*/) {
+    // A word costs at most as much to flatten as an id then saves.
+    if (runs > smaller(kMaxFlatWords, bags.num_ids / threads)) {
+      return take_parts(index);
+    }
+    const auto words = flatten(context, index, runs);
+    take_parts(FlatIndex{words.get(), index.num_embeddings, index.stored_rows});
+  });
+  return found_all;
+}
+
+}  // namespace tsg
