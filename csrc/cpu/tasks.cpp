@@ -2,11 +2,18 @@
 
 #include <atomic>
 #include <exception>
+#include <vector>
 
 namespace tsg {
 namespace {
 
 thread_local bool inside_task = false;
+
+// The tasks that are left of one thread's share, on a cache line of their own.
+struct alignas(64) Share {
+  std::atomic<int64_t> next;
+  int64_t end;
+};
 
 }  // namespace
 
@@ -23,14 +30,21 @@ void run_tasks_in_parallel(const Context& context, int64_t count,
     }
     return;
   }
-  std::atomic<int64_t> next{0};
+  std::vector<Share> shares(workers);
+  for (int64_t i = 0; i < workers; ++i) {
+    shares[i].next = part_begin(count, workers, i);
+    shares[i].end = part_begin(count, workers, i + 1);
+  }
   std::atomic<bool> failed{false};
   std::exception_ptr error;  // torch's thread pool would lose the message
-  const auto worker = [&] {
+  const auto worker = [&](int64_t own) {
     inside_task = true;
     try {
-      for (int64_t i = next++; i < count; i = next++) {
-        task(i);
+      for (int64_t turn = 0; turn < workers; ++turn) {
+        Share& share = shares[(own + turn) % workers];
+        for (int64_t i = share.next++; i < share.end; i = share.next++) {
+          task(i);
+        }
       }
     } catch (...) {
       if (!failed.exchange(true)) {

@@ -29,7 +29,9 @@ inline int64_t part_begin(int64_t count, int64_t parts, int64_t index) {
 void run_tasks_in_parallel(const Context& context, int64_t count,
                            const std::function<void(int64_t)>& task);
 
-// Threads take tasks as they come free. A task's exception is thrown again in the caller.
+// A thread does its own run of the tasks, and then helps with the others'. So it mostly meets the
+// same rows in every pass and step, which matters where cores share no cache. A task's exception is
+// thrown again in the caller.
 template <class Task>
 void run_tasks(const Context& context, int64_t count, const Task& task) {
   if (count == 1) {

@@ -28,8 +28,8 @@ class Context {
 
   virtual int64_t num_threads() const = 0;
 
-  // Calls `worker` on each of up to `count` threads, and on one at least.
-  virtual void run_workers(int64_t count, const std::function<void()>& worker) const = 0;
+  // Calls `worker` on each of up to `count` threads, and on one at least, with the thread's number.
+  virtual void run_workers(int64_t count, const std::function<void(int64_t)>& worker) const = 0;
 
   // The CUDA stream.
   virtual void* stream() const = 0;

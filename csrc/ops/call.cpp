@@ -138,12 +138,12 @@ int64_t Call::num_threads() const {
   return threads;
 }
 
-void Call::run_workers(int64_t count, const std::function<void()>& worker) const {
-  const auto run = [](int64_t /*begin*/, int64_t /*end*/, void* function) {
-    (*static_cast<const std::function<void()>*>(function))();
+void Call::run_workers(int64_t count, const std::function<void(int64_t)>& worker) const {
+  const auto run = [](int64_t begin, int64_t /*end*/, void* function) {
+    (*static_cast<const std::function<void(int64_t)>*>(function))(begin);
   };
   TORCH_ERROR_CODE_CHECK(
-      torch_parallel_for(0, count, 1, run, const_cast<std::function<void()>*>(&worker)));
+      torch_parallel_for(0, count, 1, run, const_cast<std::function<void(int64_t)>*>(&worker)));
 }
 
 }  // namespace tsg

@@ -28,7 +28,7 @@ class Call final : public Context {
 
   std::shared_ptr<void> allocate(int64_t count, int64_t element_bytes) const override;
   int64_t num_threads() const override;
-  void run_workers(int64_t count, const std::function<void()>& worker) const override;
+  void run_workers(int64_t count, const std::function<void(int64_t)>& worker) const override;
   void* stream() const override { return stream_; }
 
  private:

@@ -24,8 +24,8 @@ struct PlainContext final : Context {
     return std::shared_ptr<char[]>(new char[count * element_bytes]);
   }
   int64_t num_threads() const override { return 1; }
-  void run_workers(int64_t /*count*/, const std::function<void()>& worker) const override {
-    worker();
+  void run_workers(int64_t /*count*/, const std::function<void(int64_t)>& worker) const override {
+    worker(0);
   }
   void* stream() const override { return nullptr; }
 };
