@@ -100,7 +100,7 @@ def test_memory_does_not_grow(steps):
         tsg.optim.Adagrad(model[1].parameters()),
     ]
     ids = torch.randint(99, (4, 3))
-    for step in range(-1_000, steps):
+    for step in range(-2_500, steps):  # Python's free lists fill for the first 2,000
         if step == 0:
             before = resident_bytes()
         out = (
