@@ -148,6 +148,31 @@ def test_stored_scripted_models_run(folder, file):
     assert_close(torch.jit.load(folder / file)(ids()), torch.load(folder / "predictions.pt")[0])
 
 
+@each_format
+def test_stored_exported_models_run(folder):
+    program = torch.export.load(folder / "exported.pt2").module()
+    assert_close(program(ids()), torch.load(folder / "predictions.pt")[0])
+
+
+@each_format
+@pytest.mark.parametrize("kind", ["plain", "sharded"])
+def test_pickled_training_resumes(folder, kind):
+    model, optimizers = torch.load(folder / "pickles.pt", weights_only=False)[kind]
+    assert_close([model(ids()), step(model, optimizers)], torch.load(folder / "predictions.pt"))
+    model.load_state_dict(model.state_dict())  # runs the pickled hooks
+
+
+@each_format
+def test_other_pickles_open(folder):
+    stored = torch.load(folder / "pickles.pt", weights_only=False)
+    want, compacted = torch.load(folder / "predictions.pt")[0], stored["compact"]
+    assert_close([compacted(ids()), tsg.nn.compact(stored["plain"][0])(ids())], [want, want])
+    compacted.load_state_dict(compacted.state_dict())
+    assert stored["ragged"].to_list() == [[[1.0], []], [], [[2.0, 3.0]]]
+    assert stored["slices"].to_dense().tolist() == [0, 0, 3]
+    assert all(function is getattr(tsg, name) for name, function in stored["functions"].items())
+
+
 def load_shard(rank, world, folder):
     model = Stored(sharded=True)
     model.load_state_dict(torch.load(folder / f"shard_{rank}.pt"))
@@ -177,7 +202,28 @@ def store_format(folder):
     for name, each in (("scripted.pt", model), ("compact.pt", tsg.nn.compact(model))):
         data = without_sources(torch.jit.script(each))
         (folder / name).write_bytes(data)
+    store_objects(folder)
     torch.save([model(ids()).detach(), step(model, optimizers)], folder / "predictions.pt")
+
+
+def store_objects(folder):
+    objects = {}
+    for kind in ("plain", "sharded"):
+        model = Stored(sharded=kind == "sharded")
+        objects[kind] = model, model.optimizers()
+        tsg.distributed.load(folder / "checkpoint", *objects[kind])
+    objects["compact"] = tsg.nn.compact(objects["plain"][0])
+    objects["ragged"] = tsg.RaggedTensor.from_list([[[1.0], []], [], [[2.0, 3.0]]])
+    objects["slices"] = tsg.IndexedSlices(torch.tensor([2, 2]), torch.tensor([1.0, 2.0]), [3])
+    # A model may hold one of these as an attribute.
+    objects["functions"] = {
+        n: f for n, f in inspect.getmembers(tsg, inspect.isfunction) if n != "library_path"
+    }
+    torch.save(objects, folder / "pickles.pt")
+    program = torch.export.export(objects["plain"][0], (ids(),))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds the paths of the sources
+    torch.export.save(program, folder / "exported.pt2")
 
 
 def without_sources(scripted):
@@ -202,6 +248,7 @@ if __name__ == "__main__":
         with (RELEASED / file).open("a") as out:
             out.writelines(new)
     if not (RELEASED / f"format_{FORMAT_VERSION}").exists():
-        store_format(
-            Path("tests", "released", f"format_{FORMAT_VERSION}")
-        )  # its metadata keeps the path
+        import test_compatibility  # so that pickles name this module, and not __main__
+
+        # The path is relative because the checkpoint's metadata records it.
+        test_compatibility.store_format(Path("tests", "released", f"format_{FORMAT_VERSION}"))
