@@ -23,6 +23,8 @@ if "CUDA_HOME" not in os.environ and shutil.which("nvcc"):
 from torch.utils import cpp_extension
 
 SOURCE = Path("csrc")
+FOR_BOTH_DEVICES = ("kernels/*.cpp", "rules/*.cpp")
+LOADED_ONCE = ("schemas.cpp", "services.cpp")  # so only the CPU's library has them
 COMMON_FLAGS = ["-std=c++20", "-O3", "-DTORCH_TARGET_VERSION=0x020b000000000000"]
 HOST_FLAGS = [
     "-g0",
@@ -46,7 +48,7 @@ def include_dirs(device: str) -> list[str]:
 def cpu_library() -> Extension:
     return cpp_extension.CppExtension(
         "torch_sparsegrad.libtorch_sparsegrad",
-        sources("ops/*.cpp", "kernels/*.cpp", "cpu/*.cpp"),
+        sources("ops/*.cpp", *FOR_BOTH_DEVICES, "cpu/*.cpp"),
         depends=sources("*/*.h"),
         include_dirs=include_dirs("cpu"),
         extra_compile_args=COMMON_FLAGS + HOST_FLAGS,
@@ -68,10 +70,11 @@ def why_no_cuda() -> str | None:
 
 def as_cuda_source(path: str) -> str:
     """The kernels that both devices share end in .cpp, which torch would not give to nvcc."""
-    wrapper = Path("build", "cuda_sources", Path(path).stem + ".cu")
+    source = Path(path).relative_to(SOURCE)
+    wrapper = Path("build", "cuda_sources", source).with_suffix(".cu")
     if not wrapper.exists():
         wrapper.parent.mkdir(parents=True, exist_ok=True)
-        wrapper.write_text(f'#include "kernels/{Path(path).name}"\n')
+        wrapper.write_text(f'#include "{source}"\n')
     return str(wrapper)
 
 
@@ -87,12 +90,12 @@ def cuda_libraries() -> list[Extension]:
         return []
     if not torch.cuda.is_available():
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", DEFAULT_ARCHITECTURES)
-    ops = [path for path in sources("ops/*.cpp") if Path(path).name != "schemas.cpp"]
-    shared = [as_cuda_source(path) for path in sources("kernels/*.cpp")]
+    ops = [path for path in sources("ops/*.cpp") if Path(path).name not in LOADED_ONCE]
+    shared = [as_cuda_source(path) for path in sources(*FOR_BOTH_DEVICES)]
     library = cpp_extension.CUDAExtension(
         "torch_sparsegrad.libtorch_sparsegrad_cuda",
         ops + shared + sources("cuda/*.cu"),
-        depends=sources("*/*.h", "kernels/*.cpp"),
+        depends=sources("*/*.h", *FOR_BOTH_DEVICES),
         include_dirs=include_dirs("cuda"),
         define_macros=[("USE_CUDA", None)],
         extra_compile_args={

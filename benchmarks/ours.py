@@ -13,7 +13,7 @@ from workloads import Batch, Workload
 
 import torch_sparsegrad as tsg
 
-LR, L1, L2, INITIAL_ACCUMULATOR = 0.05, 0.001, 0.001, 0.1
+LR, L1, L2, L21, INITIAL_ACCUMULATOR = 0.05, 0.001, 0.001, 0.001, 0.1
 
 
 def make_table(

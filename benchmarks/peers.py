@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 import torch
-from ours import INITIAL_ACCUMULATOR, L1, L2, LR
+from ours import INITIAL_ACCUMULATOR, L1, L2, L21, LR, training_step
 from timing import Contender
 from workloads import Batch, Workload
 
@@ -38,7 +38,7 @@ def torch_table(workload: Workload, device: Any) -> torch.nn.EmbeddingBag:
     )
 
 
-def torch_ftrl_step(workload: Workload, batches: list[Batch]) -> Contender:
+def torch_ftrl_step(workload: Workload, batches: list[Batch], l21: float = 0) -> Contender:
     table = torch_table(workload, batches[0].ids.device)
     weight = table.weight.detach()
     accumulator = torch.full_like(weight, INITIAL_ACCUMULATOR, dtype=torch.float32)
@@ -54,12 +54,41 @@ def torch_ftrl_step(workload: Workload, batches: list[Batch]) -> Contender:
         old_root = n.sqrt()
         root = n.addcmul_(g, g).sqrt()
         z.add_(g).addcmul_(old_root.sub_(root), weight.index_select(0, rows), value=1 / LR)
-        w = z.clamp(-L1, L1).sub_(z).div_(root.div_(LR).add_(2 * L2))
+        w = z.clamp(-L1, L1).sub_(z)
+        if l21:
+            w.mul_((1 - l21 * workload.width**0.5 / w.norm(dim=1, keepdim=True)).clamp_(min=0))
+        w.div_(root.div_(LR).add_(2 * L2))
         accumulator.index_copy_(0, rows, n)
         linear.index_copy_(0, rows, z)
         weight.index_copy_(0, rows, w.to(weight.dtype))
 
     return step
+
+
+class _RowwiseAdagrad(torch.optim.Optimizer):
+    def __init__(self, table: torch.nn.EmbeddingBag) -> None:
+        super().__init__(table.parameters(), {})
+        self.weight = table.weight
+        self.sums = torch.zeros(len(table.weight), device=table.weight.device)
+
+    def step(self, closure: Any = None) -> Any:
+        assert self.weight.grad is not None
+        summed = self.weight.grad.coalesce()
+        rows, g = summed.indices()[0], summed.values()
+        sums = self.sums.index_select(0, rows).add_(g.square().mean(1))
+        self.sums.index_copy_(0, rows, sums)
+        rates = sums.sqrt_().add_(1e-8).reciprocal_().mul_(-LR)
+        self.weight.detach().index_add_(0, rows, g.mul_(rates[:, None]))
+
+
+def torch_step(rule: str, workload: Workload, batches: list[Batch]) -> Contender:
+    """With torch's own optimizer where it has one."""
+    if rule == "FTRL with l21":
+        return torch_ftrl_step(workload, batches, L21)
+    table = torch_table(workload, batches[0].ids.device)
+    if rule == "RowwiseAdagrad":
+        return training_step(table, _RowwiseAdagrad(table), batches)
+    return training_step(table, getattr(torch.optim, rule)(table.parameters(), LR), batches)
 
 
 def _tensorflow_batches(tf: Any, batches: list[Batch]) -> list[tuple[Any, Any, Any]]:

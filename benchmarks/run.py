@@ -10,6 +10,7 @@ import chart
 import growth
 import layouts
 import ragged_ops
+import rules
 import sharding
 import steps
 import torch
@@ -19,6 +20,7 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(steps.ftrl, steps.lookup, steps.adagrad, steps.grad_v2, steps.collection),
+        *(rules.rules, rules.twice),
         *(growth.scaling, growth.memory, ragged_ops.ragged, ragged_ops.variant),
         *(layouts.csr, layouts.compact, sharding.sharded),
     )

@@ -66,6 +66,11 @@ class Entries:
         return values.new_zeros(num_rows, *grad.shape[1:]).index_add(0, rows, values)
 
 
+def _row_sums(rows):
+    """Shaped to broadcast over the rows."""
+    return rows.sum(list(range(1, rows.dim())), keepdim=True) if rows.dim() > 1 else rows
+
+
 def ftrl(
     w,
     n,
@@ -81,26 +86,56 @@ def ftrl(
     clip_weight_max=math.inf,
     multiply_linear_by_lr=False,
     warm_start=False,
+    l21=0.0,
 ):
     def denominator(power):
         return power + beta + 2 * lr * l2 if multiply_linear_by_lr else (power + beta) / lr + 2 * l2
 
     threshold = lr * l1 if multiply_linear_by_lr else l1
+    limit = (lr * l21 if multiply_linear_by_lr else l21) * math.prod(w.shape[1:]) ** 0.5
     if warm_start:
-        z = torch.where(z == 0, -w * denominator(n**-lr_power) - w.sign() * threshold, z)
+        u = w * denominator(n**-lr_power)
+        u = u * (1 + limit / _row_sums(u * u).sqrt().clamp(min=1e-100))
+        z = torch.where(z == 0, -u - w.sign() * threshold, z)
     new_n = n + g * g
     change = new_n**-lr_power - n**-lr_power
     g = g + 2 * l2_shrinkage * w
     z = z + (lr * g - change * w if multiply_linear_by_lr else g - change * w / lr)
     q = denominator(new_n**-lr_power)
-    w = torch.where(q == 0, 0, (z.clamp(-threshold, threshold) - z) / q)
+    u = z.clamp(-threshold, threshold) - z
+    if l21:
+        u = u * (1 - limit / _row_sums(u * u).sqrt()).clamp(min=0)
+    w = torch.where(q == 0, 0, u / q)
     return w.clamp(clip_weight_min, clip_weight_max), new_n, z
 
 
-def adagrad(w, total, g, lr, lr_decay, weight_decay, eps, maximize, step):
+def _descend(w, lr, above, below, clip_weight_min=-math.inf, clip_weight_max=math.inf):
+    w = w - lr * torch.where(below == 0, 0, above / below)
+    return w.clamp(clip_weight_min, clip_weight_max)
+
+
+def sgd(w, g, lr, step=0, **clip):
+    return (_descend(w, lr, g, torch.ones_like(g), **clip),)
+
+
+def adagrad(w, total, g, lr, lr_decay=0, weight_decay=0, eps=0, maximize=False, step=1, **clip):
     g = (-g if maximize else g) + weight_decay * w
     total = total + g * g
-    return w - lr / (1 + (step - 1) * lr_decay) * g / (total.sqrt() + eps), total
+    return _descend(w, lr / (1 + (step - 1) * lr_decay), g, total.sqrt() + eps, **clip), total
+
+
+def rowwise_adagrad(w, total, g, lr, eps, step=0):
+    squares = _row_sums(g * g)
+    total = total + squares.flatten() / max(1, math.prod(g.shape[1:]))
+    return _descend(w, lr, g, total.view_as(squares).sqrt() + eps), total
+
+
+def adam(w, m, v, g, lr, betas, eps, weight_decay=0, use_sum_inside_sqrt=False, step=0, **clip):
+    """With `step` 0 it has no bias correction."""
+    m, v = betas[0] * m + (1 - betas[0]) * g, betas[1] * v + (1 - betas[1]) * g * g
+    root = (v + eps**2).sqrt() if use_sum_inside_sqrt else v.sqrt() + eps
+    correction = (1 - betas[1] ** step) ** 0.5 / (1 - betas[0] ** step) if step else 1
+    return _descend(w * (1 - lr * weight_decay), lr * correction, m, root, **clip), m, v
 
 
 def update_rows(rule, tensors, values, rows, *settings, **named):

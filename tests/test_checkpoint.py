@@ -10,14 +10,9 @@ from test_sharded import Model, full_state, ids_of, make_optimizer
 from torch.testing import assert_close
 
 import torch_sparsegrad as tsg
-from torch_sparsegrad.distributed import (
-    _row_blocks,
-    _storage,
-    data_parallel,
-    load,
-    load_for_serving,
-    save,
-)
+from torch_sparsegrad import _table
+from torch_sparsegrad.distributed import data_parallel, load, load_for_serving, save
+from torch_sparsegrad.distributed._checkpoint import storage
 
 
 def trained(rank, sharded=True, steps=2):
@@ -42,11 +37,11 @@ def everything(parallel, optimizer):
 
 
 def train_and_save(rank, world, path, sharded=True):
-    _row_blocks._BLOCK_ELEMENTS, before = 8, _row_blocks._BLOCK_ELEMENTS  # several blocks a shard
+    _table._BLOCK_ELEMENTS, before = 8, _table._BLOCK_ELEMENTS  # several blocks a shard
     parallel, optimizer = trained(rank, sharded)
     optimizer.param_groups[0]["l2"] = 0.25
     save(path, parallel, optimizer, extra={"step": 2})
-    _row_blocks._BLOCK_ELEMENTS = before
+    _table._BLOCK_ELEMENTS = before
     return everything(parallel, optimizer)
 
 
@@ -98,7 +93,7 @@ def test_one_of_torchs_optimizers_resumes(tmp_path):
 def killed_while_saving(rank, world, path, module, name):
     parallel, optimizer = trained(rank, steps=3)
     if rank == 0:
-        target = {"torch": torch, "storage": _storage}[module]
+        target = {"torch": torch, "storage": storage}[module]
         original = getattr(target, name)
         calls = iter(range(3 if module == "torch" else 0))
 

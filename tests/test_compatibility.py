@@ -22,7 +22,7 @@ sys.path.append(str(ROOT / "tools"))
 from api_reference import members, public_objects, signature
 
 import torch_sparsegrad as tsg
-from torch_sparsegrad.distributed._storage import FORMAT_VERSION
+from torch_sparsegrad.distributed._checkpoint.storage import FORMAT_VERSION
 
 RELEASED = ROOT / "tests" / "released"
 each_format = pytest.mark.parametrize(
@@ -31,8 +31,16 @@ each_format = pytest.mark.parametrize(
 pytestmark = pytest.mark.cpu_only
 
 
+# Private ops that no exported model can hold. They may change or go.
+NOT_FROZEN = {
+    *("_ftrl_", "_adagrad_", "_embedding_bag_and_copies"),
+    *("_update_", "_csr_update_rows_", "_look_up", "_route_ids"),
+}
+
+
 def schemas():
-    return {name: getattr(torch.ops.torch_sparsegrad, name).default._schema for name in all_ops()}
+    frozen = sorted(set(all_ops()) - NOT_FROZEN)
+    return {name: getattr(torch.ops.torch_sparsegrad, name).default._schema for name in frozen}
 
 
 def signatures():
@@ -50,9 +58,9 @@ def pinned(file):
 
 def test_schemas_accept_every_released_call():
     old, new = pinned("schemas.txt"), schemas()
-    assert old.keys() == new.keys(), "run this file to pin a new op"
-    for name, text in old.items():
-        assert new[name].is_backward_compatible_with(torch._C.parse_schema(text)), name
+    assert old.keys() - NOT_FROZEN == new.keys(), "run this file to pin a new op"
+    for name, schema in new.items():
+        assert schema.is_backward_compatible_with(torch._C.parse_schema(old[name])), name
 
 
 def accepts(new, old):

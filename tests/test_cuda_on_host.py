@@ -6,8 +6,8 @@ import native_builds
 import pytest
 import torch
 from generated_calls import samples_of
-from helpers import all_ops
 from processes import ROOT, needs_tool, python
+from samples import MAKERS
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.cpu_only]
 
@@ -26,16 +26,15 @@ def run_on_host(library, sanitiser, *arguments, check=True):
 
 @pytest.mark.parametrize("sanitiser", ["address", "thread"])
 def test_every_op_agrees_with_its_cpu_kernel(sanitiser, tmp_path):
-    """The dispatcher lists the ops, so a new one fails here until it has a kernel and samples."""
+    """Every op has samples, so a new one fails here until it has a CUDA kernel."""
     run_on_host(
         native_builds.build("cuda", sanitiser),
         sanitiser,
         "--save",
         tmp_path / "results.pt",
-        *all_ops(),
     )
     for sample, results in zip(
-        samples_of("cuda", all_ops()), torch.load(tmp_path / "results.pt"), strict=True
+        samples_of("cuda", sorted(MAKERS)), torch.load(tmp_path / "results.pt"), strict=True
     ):
         sample.slack *= 2
         sample.assert_close(results, sample.run())

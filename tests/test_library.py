@@ -31,7 +31,7 @@ def test_a_missing_or_unloadable_library(tmp_path, contents, cause):
 
 
 def test_a_cuda_tensor_without_cuda_kernels():
-    if tsg._library._cuda_problem is None:
+    if tsg._base.library._cuda_problem is None:
         pytest.skip("this build has CUDA kernels")
     cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     with pytest.raises(RuntimeError, match="TORCH_SPARSEGRAD_CUDA=1 pip install"):

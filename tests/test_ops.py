@@ -17,7 +17,7 @@ seeds = st.integers(0, 2**32)
 
 
 def test_every_op_has_generated_calls():
-    assert all_ops() == sorted(MAKERS)
+    assert set(all_ops()) == {name.split()[0] for name in MAKERS}
 
 
 @each_op
@@ -59,7 +59,7 @@ def test_opcheck(name):
         tree_map_only(
             torch.Tensor, lambda t: t.requires_grad_(t.is_floating_point()), arguments[key]
         )
-    schema = sample.op._schema.arguments
+    schema, arguments = sample.op._schema.arguments, sample.pack(arguments)
     positional = [
         arguments.get(each.name, each.default_value) for each in schema if not each.kwarg_only
     ]

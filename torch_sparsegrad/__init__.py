@@ -1,15 +1,20 @@
 """Sparse embedding training for PyTorch, with TensorFlow's numbers."""
 
-from ._library import library_path  # isort: skip  (checks torch's version before anything uses it)
+from ._base.library import library_path  # isort: skip  (it checks torch's version first)
 
 from . import distributed, nn, optim, sparsecore
-from ._indexed_slices import IndexedSlices, gather
-from ._ops.csr import (
+from ._functional.csr import (
+    sparse_dense_matmul_grad_with_adagrad_and_csr_input,
+    sparse_dense_matmul_grad_with_adagrad_and_csr_input_,
+    sparse_dense_matmul_grad_with_adam_and_csr_input,
+    sparse_dense_matmul_grad_with_adam_and_csr_input_,
     sparse_dense_matmul_grad_with_ftrl_and_csr_input,
     sparse_dense_matmul_grad_with_ftrl_and_csr_input_,
+    sparse_dense_matmul_grad_with_sgd_and_csr_input,
+    sparse_dense_matmul_grad_with_sgd_and_csr_input_,
     sparse_dense_matmul_with_csr_input,
 )
-from ._ops.segment import (
+from ._functional.segment import (
     sparse_segment_mean,
     sparse_segment_mean_grad,
     sparse_segment_mean_grad_v2,
@@ -20,6 +25,7 @@ from ._ops.segment import (
     sparse_segment_sum_grad,
     sparse_segment_sum_grad_v2,
 )
+from ._indexed_slices import IndexedSlices, gather
 from ._ragged.tensor import RaggedTensor
 from ._ragged.variant import (
     map_rows,
@@ -42,8 +48,14 @@ __all__ = [
     "ragged_tensor_from_variant",
     "ragged_tensor_to_variant",
     "ragged_tensor_to_variant_gradient",
+    "sparse_dense_matmul_grad_with_adagrad_and_csr_input",
+    "sparse_dense_matmul_grad_with_adagrad_and_csr_input_",
+    "sparse_dense_matmul_grad_with_adam_and_csr_input",
+    "sparse_dense_matmul_grad_with_adam_and_csr_input_",
     "sparse_dense_matmul_grad_with_ftrl_and_csr_input",
     "sparse_dense_matmul_grad_with_ftrl_and_csr_input_",
+    "sparse_dense_matmul_grad_with_sgd_and_csr_input",
+    "sparse_dense_matmul_grad_with_sgd_and_csr_input_",
     "sparse_dense_matmul_with_csr_input",
     "sparse_segment_mean",
     "sparse_segment_mean_grad",

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch import device as Device  # TorchScript resolves no dotted name on a property
 from torch import dtype as DType
 
-from ._ops.deferred import DeferredGradient
-from ._ops.table_gradient import announce_lookup
-from ._ops.terms import term_of
+from ._base.torch_internals import make_coo, pytree
+from ._gradient.deferred import DeferredGradient
+from ._gradient.forms import announce_lookup
+from ._gradient.terms import term_of
 from ._ragged.tensor import MaybeRagged, RaggedTensor
-from ._torch_internals import make_coo, pytree
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _ops  # noqa: F401  (registers the fake kernels)
-from ._limits import MAX_SHARDS
+from ._base.limits import MAX_SHARDS
 
 __all__ = ["CsrInput", "TableStack", "convert_to_csr", "shard_table", "unshard_table"]
 

@@ -7,23 +7,23 @@
 
 namespace tsg {
 
-enum class Combiner : uint8_t { kSum, kMean, kSqrtN };
+enum class Mode : uint8_t { kSum, kMean, kSqrtN };
 
 inline constexpr int64_t kNoPadding = -1;
 
 // What one weight adds to the total that its bag is divided by.
 template <class S>
-TSG_HOST_DEVICE S combiner_term(Combiner combiner, S weight) {
-  return combiner == Combiner::kSqrtN ? weight * weight : weight;
+TSG_HOST_DEVICE S divisor_term(Mode mode, S weight) {
+  return mode == Mode::kSqrtN ? weight * weight : weight;
 }
 
-// The factor on a bag's sum, given the total of its combiner terms. A zero total gives zero.
+// The factor on a bag's sum, given the total of its divisor terms. A zero total gives zero.
 template <class S>
-TSG_HOST_DEVICE S combiner_scale(Combiner combiner, S total) {
-  if (combiner == Combiner::kSum) {
+TSG_HOST_DEVICE S mode_scale(Mode mode, S total) {
+  if (mode == Mode::kSum) {
     return 1;
   }
-  return total == 0 ? 0 : 1 / (combiner == Combiner::kSqrtN ? std::sqrt(total) : total);
+  return total == 0 ? 0 : 1 / (mode == Mode::kSqrtN ? std::sqrt(total) : total);
 }
 
 // Entry j of bag b has the gain weights[j] * scale(b). Weights and scales have the sum type.
@@ -36,7 +36,7 @@ struct Bags {
   Indices bag_of_entry;           // in place of offsets, in any order; only grouping accepts it
   const void* weights = nullptr;  // null: all ones
   const void* scales = nullptr;   // null: a bag's scale follows from its length
-  Combiner combiner = Combiner::kSum;
+  Mode mode = Mode::kSum;
   int64_t padding_id = kNoPadding;  // entries with this id are skipped
 
   // Also valid for bag == num_bags.
@@ -70,15 +70,13 @@ struct Bags {
     if (scales != nullptr) {
       return static_cast<const S*>(scales)[bag];
     }
-    if (combiner == Combiner::kSum) {
+    if (mode == Mode::kSum) {
       return 1;
     }
-    return combiner_scale(combiner, static_cast<S>(end(bag) - begin(bag)));
+    return mode_scale(mode, static_cast<S>(end(bag) - begin(bag)));
   }
 
-  TSG_HOST_DEVICE bool has_gains() const {
-    return weights != nullptr || combiner != Combiner::kSum;
-  }
+  TSG_HOST_DEVICE bool has_gains() const { return weights != nullptr || mode != Mode::kSum; }
 };
 
 // `count` bags of one entry each.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <vector>
 
 #include "cpu/isa.h"
 #include "cpu/tasks.h"
@@ -58,28 +59,27 @@ bool sum_range(const Index& index, const float* rows, const Bags& bags, int64_t 
 
 bool sum_linear_model(const Context& context, const CompactIndex& index, const float* rows,
                       const Bags& bags, float* out) {
-  const int64_t count = bags.num_bags;
-  const int64_t parts = smaller(count, count_tasks(context, count + 4 * bags.num_ids));
-  const int64_t threads = smaller(parts, available_threads(context));
+  const int64_t work = bags.num_bags + 4 * bags.num_ids;
+  const int64_t threads = smaller(count_tasks(context, work), available_threads(context));
   const int64_t runs = divide_up(int64_t(index.num_embeddings), kIdsPerCoarseWord) * kMarksPerWord;
-  std::atomic<int64_t> next{0};
+  // A word costs at most as much to flatten as an id then saves.
+  const bool worth_flattening = runs <= smaller(kMaxFlatWords, bags.num_ids / threads);
+  std::vector<Scratch<CompactWord>> flat_words(worth_flattening ? threads : 0);
   std::atomic<bool> found_all{true};
-  const auto take_parts = [&](const auto& own_index) {
-    for (int64_t part = next++; part < parts; part = next++) {
-      if (!sum_range(own_index, rows, bags, part_begin(count, parts, part),
-                     part_begin(count, parts, part + 1), out)) {
-        found_all = false;
-      }
+  const auto sum = [&](const auto& own_index, int64_t begin, int64_t end) {
+    if (!sum_range(own_index, rows, bags, begin, end, out)) {
+      found_all = false;
     }
   };
-  run_tasks(context, threads, [&](int64_t /*task*/) {
-    // A word costs at most as much to flatten as an id then saves.
-    if (runs > smaller(kMaxFlatWords, bags.num_ids / threads)) {
-      return take_parts(index);
-    }
-    const auto words = flatten(context, index, runs);
-    take_parts(FlatIndex{words.get(), index.num_embeddings, index.stored_rows});
-  });
+  run_ranges_on_threads(
+      context, bags.num_bags, work, [&](int64_t begin, int64_t end, int64_t thread) {
+        if (!worth_flattening) {
+          return sum(index, begin, end);
+        }
+        Scratch<CompactWord>& words = flat_words[thread];
+        words = words ? words : flatten(context, index, runs);
+        sum(FlatIndex{words.get(), index.num_embeddings, index.stored_rows}, begin, end);
+      });
   return found_all;
 }
 

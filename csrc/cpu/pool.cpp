@@ -14,7 +14,7 @@ void sum_chunk(const Pooling& pooling, const Chunk& chunk, char* out) {
   one_chunk.chunk_size = pooling.chunk_size;
   one_chunk.bags = pooling.bags;
   one_chunk.bags.offsets = Indices(bounds, 2);
-  one_chunk.bags.combiner = Combiner::kSum;
+  one_chunk.bags.mode = Mode::kSum;
   one_chunk.bags.scales = nullptr;
   const int64_t width = pooling.source.width;
   for (int64_t column = 0; column < width; column += kMaxColumns) {
@@ -25,7 +25,7 @@ void sum_chunk(const Pooling& pooling, const Chunk& chunk, char* out) {
 
 template <class T>
 void write_through_tiles(const Context& context, const Pooling& pooling, const Matrix& out) {
-  for_each_tile(context, pooling, 1, kTileCells, [&](const Block& block) {
+  for_each_tile(context, pooling, [&](const Block& block) {
     alignas(64) Sum<T> tile[kTileCells];
     const Sum<T>* sums = tile;
     sum_bags(pooling, block, tile, block.columns);
@@ -69,7 +69,7 @@ void write_rows(const Context& context, const Pooling& pooling, const Matrix& ou
     with_float_type(out.dtype, [&]<class T>() { write_through_tiles<T>(context, pooling, out); });
     return;
   }
-  for_each_tile(context, pooling, 1, kTileCells, [&](const Block& block) {
+  for_each_tile(context, pooling, [&](const Block& block) {
     const int64_t cell = block.first_bag * out.row_stride + block.first_column;
     sum_bags(pooling, block, static_cast<char*>(out.data) + cell * out.element_bytes,
              out.row_stride);

@@ -49,7 +49,7 @@ bool describe_bags(const Pooling& pooling, const Block& block, int64_t* bounds, 
       longest |= bounds[i + 1] - bounds[i] > chunk_size ? 1 : 0;
     }
     any_long = longest != 0;
-    if (bags.combiner == Combiner::kSum) {
+    if (bags.mode == Mode::kSum) {
       std::fill_n(scales, block.bags, 1);
     } else if (bags.scales != nullptr) {
       std::copy_n(static_cast<const S*>(bags.scales) + first, block.bags, scales);
@@ -59,7 +59,7 @@ bool describe_bags(const Pooling& pooling, const Block& block, int64_t* bounds, 
       }
 #pragma omp simd
       for (int64_t i = 0; i < block.bags; ++i) {
-        scales[i] = combiner_scale(bags.combiner, scales[i]);
+        scales[i] = mode_scale(bags.mode, scales[i]);
       }
     }
   });

@@ -22,11 +22,11 @@ int64_t available_threads(const Context& context) {
 }
 
 void run_tasks_in_parallel(const Context& context, int64_t count,
-                           const std::function<void(int64_t)>& task) {
+                           const std::function<void(int64_t, int64_t)>& task) {
   const int64_t workers = smaller(count, available_threads(context));
   if (workers == 1) {
     for (int64_t i = 0; i < count; ++i) {
-      task(i);
+      task(i, 0);
     }
     return;
   }
@@ -43,7 +43,7 @@ void run_tasks_in_parallel(const Context& context, int64_t count,
       for (int64_t turn = 0; turn < workers; ++turn) {
         Share& share = shares[(own + turn) % workers];
         for (int64_t i = share.next++; i < share.end; i = share.next++) {
-          task(i);
+          task(i, own);
         }
       }
     } catch (...) {

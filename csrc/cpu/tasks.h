@@ -27,27 +27,39 @@ inline int64_t part_begin(int64_t count, int64_t parts, int64_t index) {
 }
 
 void run_tasks_in_parallel(const Context& context, int64_t count,
-                           const std::function<void(int64_t)>& task);
+                           const std::function<void(int64_t, int64_t)>& task);
 
+// Calls `task(index, thread)` for each index in [0, count), with `thread` below available_threads.
 // A thread does its own run of the tasks, and then helps with the others'. So it mostly meets the
 // same rows in every pass and step, which matters where cores share no cache. A task's exception is
 // thrown again in the caller.
 template <class Task>
-void run_tasks(const Context& context, int64_t count, const Task& task) {
+void run_tasks_on_threads(const Context& context, int64_t count, const Task& task) {
   if (count == 1) {
-    task(0);
+    task(0, 0);
   } else if (count > 1) {
     run_tasks_in_parallel(context, count, std::cref(task));
   }
 }
 
-// Calls `body(begin, end)` on ranges that together cover [0, count).
+template <class Task>
+void run_tasks(const Context& context, int64_t count, const Task& task) {
+  run_tasks_on_threads(context, count, [&](int64_t index, int64_t /*thread*/) { task(index); });
+}
+
+// Calls `body(begin, end, thread)` on ranges that together cover [0, count).
+template <class Body>
+void run_ranges_on_threads(const Context& context, int64_t count, int64_t work, const Body& body) {
+  const int64_t tasks = smaller(count, count_tasks(context, work));
+  run_tasks_on_threads(context, tasks, [&](int64_t task, int64_t thread) {
+    body(part_begin(count, tasks, task), part_begin(count, tasks, task + 1), thread);
+  });
+}
+
 template <class Body>
 void run_ranges(const Context& context, int64_t count, int64_t work, const Body& body) {
-  const int64_t tasks = smaller(count, count_tasks(context, work));
-  run_tasks(context, tasks, [&](int64_t task) {
-    body(part_begin(count, tasks, task), part_begin(count, tasks, task + 1));
-  });
+  run_ranges_on_threads(context, count, work,
+                        [&](int64_t begin, int64_t end, int64_t /*thread*/) { body(begin, end); });
 }
 
 }  // namespace tsg

@@ -8,11 +8,12 @@ namespace tsg {
 
 inline constexpr int64_t kTileCells = 2048;
 
-// Calls `body(block)` on blocks of at most `tile_cells` that cover the result. `bag_cost` is the
-// time spent on a finished row, in entries. Threads own whole bags, so none needs an atomic.
+// Calls `body(first_bag, bags)` on runs of bags that cover the result, each so short that
+// `tile_width` of its columns fit in a tile. `bag_cost` is the time spent on a finished row, in
+// entries. Threads own whole bags, so none needs an atomic.
 template <class Body>
-void for_each_tile(const Context& context, const Pooling& pooling, int64_t bag_cost,
-                   int64_t tile_cells, const Body& body) {
+void for_each_band(const Context& context, const Pooling& pooling, int64_t bag_cost,
+                   int64_t tile_width, const Body& body) {
   const Bags& bags = pooling.bags;
   const int64_t width = pooling.source.width;
   if (width == 0 || bags.num_bags == 0) {
@@ -25,16 +26,25 @@ void for_each_tile(const Context& context, const Pooling& pooling, int64_t bag_c
     const int64_t goal = part_begin(cost, tasks, task);
     return first_reaching(bags.num_bags, [&](int64_t bag) { return cost_before(bag) >= goal; });
   };
-  const int64_t tile_bags = smaller(kMaxBlockBags, tile_cells / smaller(width, kMaxColumns));
+  const int64_t tile_bags = smaller(kMaxBlockBags, kTileCells / tile_width);
   run_tasks(context, tasks, [&](int64_t task) {
     const int64_t end = first_bag(task + 1);
     for (int64_t bag = first_bag(task); bag < end; bag += tile_bags) {
-      for (int64_t column = 0; column < width; column += kMaxColumns) {
-        body(Block{bag, smaller(tile_bags, end - bag), column,
-                   smaller(kMaxColumns, width - column)});
-      }
+      body(bag, smaller(tile_bags, end - bag));
     }
   });
+}
+
+// Calls `body(block)` on blocks that cover the result, and fit in a tile each.
+template <class Body>
+void for_each_tile(const Context& context, const Pooling& pooling, const Body& body) {
+  const int64_t width = pooling.source.width;
+  const auto each_block = [&](int64_t first_bag, int64_t bags) {
+    for (int64_t column = 0; column < width; column += kMaxColumns) {
+      body(Block{first_bag, bags, column, smaller(kMaxColumns, width - column)});
+    }
+  };
+  for_each_band(context, pooling, /*bag_cost=*/1, smaller(width, kMaxColumns), each_block);
 }
 
 }  // namespace tsg

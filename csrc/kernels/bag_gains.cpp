@@ -20,7 +20,7 @@ void scales_from_counts(const Context& context, const Bags& bags, S* scales) {
     }
   });
   for_each(context, bags.num_bags, [=] TSG_HOST_DEVICE(int64_t bag) {
-    scales[bag] = combiner_scale(bags.combiner, static_cast<S>(counts[bag]));
+    scales[bag] = mode_scale(bags.mode, static_cast<S>(counts[bag]));
   });
 }
 
@@ -30,12 +30,12 @@ void scales_from_entries(const Context& context, const Bags& bags, S* scales) {
     double total = 0;  // a float stops counting at 2^24
     for (const int64_t j : team.share(bags.begin(bag), bags.end(bag))) {
       if (bags.ids.or_position(j) != bags.padding_id) {
-        total += combiner_term<double>(bags.combiner, bags.weight<S>(j));
+        total += divisor_term<double>(bags.mode, bags.weight<S>(j));
       }
     }
     total = team.sum(total);
     if (team.leads()) {
-      scales[bag] = static_cast<S>(combiner_scale(bags.combiner, total));
+      scales[bag] = static_cast<S>(mode_scale(bags.mode, total));
     }
   });
 }
@@ -67,13 +67,13 @@ void weight_gradient_as(const Context& context, const Matrix& grad, const Matrix
         out[j] = dot;
       }
     }
-    if (bags.combiner == Combiner::kSum) {
+    if (bags.mode == Mode::kSum) {
       return;
     }
     team.sync();
     const S scale = bags.scale<S>(bag);
     for (const int64_t j : team.share(bags.begin(bag), bags.end(bag))) {
-      const S slope = bags.combiner == Combiner::kMean ? scale : scale * scale * bags.weight<S>(j);
+      const S slope = bags.mode == Mode::kMean ? scale : scale * scale * bags.weight<S>(j);
       out[j] = bags.ids[j] == bags.padding_id ? 0 : scale * (out[j] - slope * weighted_dots);
     }
   });
@@ -84,7 +84,7 @@ void weight_gradient_as(const Context& context, const Matrix& grad, const Matrix
 std::shared_ptr<void> attach_scales(const Context& context, Bags& bags, DType dtype, bool always) {
   const bool unordered = bags.bag_of_entry.present();
   const bool needs_entries = bags.weights != nullptr || bags.padding_id != kNoPadding;
-  if (bags.combiner == Combiner::kSum || !(always || unordered || needs_entries)) {
+  if (bags.mode == Mode::kSum || !(always || unordered || needs_entries)) {
     return nullptr;
   }
   auto memory = context.allocate(bags.num_bags, sum_bytes(dtype));

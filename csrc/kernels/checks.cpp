@@ -27,11 +27,11 @@ void find_violation(const Context& context, Kind kind, const Id* values, int64_t
   if (count == 0) {
     return;
   }
-  const bool is_offsets = kind == Kind::kOpenOffsets || kind == Kind::kClosedOffsets;
+  const bool is_offsets = kind == Kind::kOffsets || kind == Kind::kOffsetsWithLast;
   const bool strict = kind == Kind::kIncreasing;
   const int64_t highest = is_offsets ? limit : limit - 1;
   const int64_t highest_first = is_offsets ? 0 : highest;
-  const int64_t lowest_last = kind == Kind::kClosedOffsets ? limit : 0;
+  const int64_t lowest_last = kind == Kind::kOffsetsWithLast ? limit : 0;
   // The ends are checked apart, which leaves a loop that vectorises.
   find_first(
       context, count - 1, found,
@@ -65,19 +65,19 @@ void Checks::sorted_in_range(Name name, Indices values, int64_t limit, const cha
 }
 
 void Checks::offsets(Name name, Indices values, int64_t total, const char* total_name,
-                     bool closed) {
-  require(values.size > 0 || !closed, name,
+                     bool include_last_offset) {
+  require(values.size > 0 || !include_last_offset, name,
           " is empty, but must hold at least the 0 at position 0");
   require(values.size > 0 || total == 0, name, " is empty, but the number of ", total_name, " is ",
           total);
-  const Kind kind = closed ? Kind::kClosedOffsets : Kind::kOpenOffsets;
+  const Kind kind = include_last_offset ? Kind::kOffsetsWithLast : Kind::kOffsets;
   pending_.push_back({kind, name, values, total, total_name});
 }
 
-const Bags& Checks::bag_offsets(Name name, const Bags& bags, bool closed) {
+const Bags& Checks::bag_offsets(Name name, const Bags& bags, bool include_last_offset) {
   Bags& kept = keep(bags);
   if (bags.offsets.present()) {
-    offsets(name, bags.offsets, bags.num_ids, "ids", closed);
+    offsets(name, bags.offsets, bags.num_ids, "ids", include_last_offset);
     if (bags.num_ids > 0 && bags.num_bags > 0 && bags.num_ids % bags.num_bags == 0) {
       kept.bag_size = bags.num_ids / bags.num_bags;
       pending_.back().may_be_even = &kept;
@@ -129,7 +129,7 @@ void Checks::run() {
 void Checks::explain(const Check& check, int64_t position) const {
   const int64_t value = read_index(*context_, check.values, position);
   const std::string subject = join(check.name, "[", position, "] = ", value);
-  const bool is_offsets = check.kind == Kind::kOpenOffsets || check.kind == Kind::kClosedOffsets;
+  const bool is_offsets = check.kind == Kind::kOffsets || check.kind == Kind::kOffsetsWithLast;
   if (!is_offsets && (value < 0 || value >= check.limit)) {
     fail_out_of_range(check.name, position, value, check.limit, check.limit_name);
   }

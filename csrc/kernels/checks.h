@@ -21,15 +21,17 @@ class Checks {
   // The same, and no value is below the one before it.
   void sorted_in_range(Name name, Indices values, int64_t limit, const char* limit_name);
 
-  // The values start at 0, never decrease and stay within `total`; `closed` ones end there.
-  void offsets(Name name, Indices values, int64_t total, const char* total_name, bool closed);
+  // The values start at 0, never decrease and stay within `total`. With `include_last_offset`
+  // they end there.
+  void offsets(Name name, Indices values, int64_t total, const char* total_name,
+               bool include_last_offset);
 
   // A copy that lives as long as this.
   Bags& keep(const Bags& bags) { return bags_.emplace_back(bags); }
 
   // Keeps `bags`, and checks its offsets, if it has any. If run() finds that the bags all have one
   // size, the copy gets that size in place of its offsets, which the kernels then need not read.
-  const Bags& bag_offsets(Name name, const Bags& bags, bool closed);
+  const Bags& bag_offsets(Name name, const Bags& bags, bool include_last_offset);
 
   // A question, not a demand: run() sets `answer` to whether the values strictly increase.
   void ask_if_increasing(Indices values, bool* answer);
@@ -37,7 +39,7 @@ class Checks {
   // Throws for the first check that fails, naming the position and the value.
   void run();
 
-  enum class Kind : uint8_t { kRange, kSorted, kOpenOffsets, kClosedOffsets, kIncreasing };
+  enum class Kind : uint8_t { kRange, kSorted, kOffsets, kOffsetsWithLast, kIncreasing };
 
  private:
   struct Check {

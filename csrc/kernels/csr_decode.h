@@ -29,7 +29,7 @@ struct CsrEntries {
 CsrEntries decode_csr(const Context& context, const CsrInput& input, const Topology& topology,
                       int64_t samples, int64_t table_rows);
 
-// Writes the entries sample by sample, with closed offsets.
+// Writes the entries sample by sample, with offsets that include the last.
 void order_by_sample(const Context& context, const Bags& entries, DType dtype, Indices ids,
                      Indices offsets, void* gains);
 

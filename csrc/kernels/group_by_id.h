@@ -10,7 +10,8 @@ namespace tsg {
 
 struct Groups {
   // One bag for each distinct id. Its entries are the bags in which that id occurs, in the order
-  // of the input, and its weights are their gains. It has closed offsets, and no padding.
+  // of the input, and its weights are their gains. It includes the last offset, and has no
+  // padding.
   Bags bags;
   Indices distinct_ids;  // ascending
   // On CUDA the counts above are upper bounds, with empty bags at the end, until settle_count.

@@ -4,11 +4,7 @@
 // group_by_id returns. Like every kernel, these trust their input: see kernels/checks.h.
 #pragma once
 
-#include <variant>
-
-#include "core/adagrad.h"
 #include "core/bags.h"
-#include "core/ftrl.h"
 #include "kernels/context.h"
 
 namespace tsg {
@@ -41,28 +37,5 @@ void prepare_pooling(const Context& context, Pooling& pooling);
 
 // `out` has contiguous rows, of the source's type or its sum type.
 void write_rows(const Context& context, const Pooling& pooling, const Matrix& out);
-
-// A rule has kSlots, operator() and store: see core/adagrad.h.
-using RuleSettings = std::variant<FtrlSettings, AdagradSettings>;
-
-// The slots have the table's sum type, and so has the source, if it has not the table's type.
-struct Update {
-  Matrix table;
-  Matrix first_slot;
-  Matrix second_slot;
-  RuleSettings settings;
-};
-
-void update_rows(const Context& context, const Pooling& pooling, const Update& update);
-
-// Calls `body.operator()<T>(rule)` with the table's type and the rule that the settings describe.
-template <class Body>
-void with_rule_for(const Update& update, const Body& body) {
-  with_float_type(update.table.dtype, [&]<class T>() {
-    const auto call_body = [&](const auto& rule) { body.template operator()<T>(rule); };
-    std::visit([&](const auto& settings) { with_rule<Sum<T>>(settings, call_body); },
-               update.settings);
-  });
-}
 
 }  // namespace tsg

@@ -18,21 +18,30 @@ RowGradient::RowGradient(const Context& context, const Matrix& grad, const Bags&
   Bags scaled = bags;
   const auto scales = attach_scales(context, scaled, grad.dtype, /*always=*/true);
   groups_ = group_by_id(context, scaled, num_rows, grad.dtype);
-  pooling_.source = grad;
-  pooling_.bags = groups_.bags;
-  pooling_.targets = groups_.distinct_ids;
-  pooling_.live_bags = groups_.live_bags;
-  prepare_pooling(context, pooling_);
+  pool_groups(grad);
+}
+
+RowGradient::RowGradient(const Context& context, std::span<const Term> terms, int64_t num_rows)
+    : context_(&context) {
+  const JoinedTerms joined = join_terms(context, terms);
+  groups_ = group_by_id(context, joined.bags, num_rows, joined.grad.dtype);
+  groups_.memory.push_back(point_at_gradient(context, joined, groups_.bags));
+  pool_groups(joined.grad);
 }
 
 RowGradient::RowGradient(const Context& context, const Matrix& grad, Indices rows)
     : context_(&context) {
   groups_.bags = single_entry_bags(grad.rows);
   groups_.distinct_ids = rows;
+  pool_groups(grad);
+}
+
+void RowGradient::pool_groups(const Matrix& grad) {
   pooling_.source = grad;
   pooling_.bags = groups_.bags;
-  pooling_.targets = rows;
-  prepare_pooling(context, pooling_);
+  pooling_.targets = groups_.distinct_ids;
+  pooling_.live_bags = groups_.live_bags;
+  prepare_pooling(*context_, pooling_);
 }
 
 int64_t RowGradient::count_rows() {

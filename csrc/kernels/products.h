@@ -2,7 +2,8 @@
 #pragma once
 
 #include "kernels/group_by_id.h"
-#include "kernels/pool.h"
+#include "kernels/rules.h"
+#include "kernels/terms.h"
 
 namespace tsg {
 
@@ -24,6 +25,9 @@ class RowGradient {
  public:
   RowGradient(const Context& context, const Matrix& grad, const Bags& bags, int64_t num_rows);
 
+  // The sum of several, which have ids, and gradients of one width and type.
+  RowGradient(const Context& context, std::span<const Term> terms, int64_t num_rows);
+
   // For a gradient that needs no grouping: `rows` is distinct, or absent for a dense one.
   RowGradient(const Context& context, const Matrix& grad, Indices rows);
 
@@ -36,9 +40,13 @@ class RowGradient {
   // `out` is contiguous. Rows that no id names become zeros.
   void write_dense(const Matrix& out) const;
 
-  void apply(const Update& update) const { update_rows(*context_, pooling_, update); }
+  void apply(const Rule& rule, const Update& update) const {
+    rule.apply(*context_, pooling_, update);
+  }
 
  private:
+  void pool_groups(const Matrix& grad);
+
   const Context* context_;
   Groups groups_;
   Pooling pooling_;

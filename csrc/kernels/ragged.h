@@ -1,4 +1,5 @@
-// Work along the rows of a ragged tensor. `splits` is closed, and matrices have contiguous rows.
+// Work along the rows of a ragged tensor. `splits` includes the last offset, and matrices have
+// contiguous rows.
 // Sums and means are not here: they are a Lookup with no ids.
 #pragma once
 

@@ -1,5 +1,5 @@
 // Moving a ragged tensor's values about. Any element type will do, unless it says otherwise.
-// `splits` is closed, and outputs are contiguous.
+// `splits` includes the last offset, and outputs are contiguous.
 #pragma once
 
 #include "core/views.h"

@@ -4,15 +4,15 @@
 
 namespace tsg {
 
-Combiner parse_combiner(Name name, const std::string& text) {
+Mode parse_mode(Name name, const std::string& text) {
   if (text == "sum") {
-    return Combiner::kSum;
+    return Mode::kSum;
   }
   if (text == "mean") {
-    return Combiner::kMean;
+    return Mode::kMean;
   }
   require(text == "sqrt_n", name, " is '", text, "', but must be 'sum', 'mean' or 'sqrt_n'");
-  return Combiner::kSqrtN;
+  return Mode::kSqrtN;
 }
 
 const Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows,
@@ -23,10 +23,14 @@ const Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t
   Bags bags;
   bags.ids = call.indices(ids_name, ids);
   bags.num_ids = bags.ids.size;
-  bags.combiner = combiner;
-  require(ids.dim() == (offsets ? 1 : 2), ids_name, " has shape ", ShapeOf{ids}, ", but must have ",
+  bags.mode = mode.value_or(Mode::kSum);
+  require(mode || !(offsets || weights), ids_name, " is not pooled, but has offsets or weights");
+  require(!mode || ids.dim() == (offsets ? 1 : 2), ids_name, " has shape ", ShapeOf{ids},
+          ", but must have ",
           offsets ? "1 dimension when offsets is given" : "2 dimensions when offsets is None");
-  if (offsets) {
+  if (!mode) {
+    bags.num_bags = bags.num_ids;
+  } else if (offsets) {
     bags.offsets = call.index_vector(offsets_name, *offsets);
     bags.num_bags = bags.offsets.size - (include_last_offset ? 1 : 0);
   } else {
@@ -50,6 +54,30 @@ const Bags& BagArguments::read(Call& call, Checks& checks, int64_t num_rows, DTy
   const Bags& bags = read_but_trust_ids(call, checks, num_rows, dtype);
   checks.in_range({"ids", index}, bags.ids, num_rows, "the table's rows");
   return bags;
+}
+
+ListedBags::ListedBags(const std::vector<OptionalTensor>& arrays,
+                       const std::vector<int64_t>& layouts, size_t num_tables)
+    : arrays_(&arrays), layouts_(&layouts) {
+  require_length("layouts", layouts.size(), arrays.size() / kArrays * kLayoutSize);
+  require_length("arrays", arrays.size(), size() * kArrays);
+  for (int64_t i = 0; i < size(); ++i) {
+    require_count("the table in layouts", table(i), static_cast<int64_t>(num_tables) - 1);
+    require_count("the mode in layouts", layouts[i * kLayoutSize + 1], kUnpooled);
+  }
+}
+
+BagArguments ListedBags::operator[](int64_t i) const {
+  const OptionalTensor* arrays = arrays_->data() + i * kArrays;
+  const int64_t* layout = layouts_->data() + i * kLayoutSize;
+  require(has_ids(i), Name("ids", i), " is None, but must be a tensor");
+  return {*arrays[0],
+          arrays[1],
+          arrays[2],
+          layout[1] == kUnpooled ? std::nullopt : std::optional(static_cast<Mode>(layout[1])),
+          layout[2] != 0,
+          listed_padding(layout[3]),
+          size() == 1 ? -1 : i};
 }
 
 void require_features(const std::vector<int64_t>& feature_tables, size_t num_tables, size_t ids,

@@ -7,13 +7,13 @@
 
 namespace tsg {
 
-Combiner parse_combiner(Name name, const std::string& text);
+Mode parse_mode(Name name, const std::string& text);
 
 struct BagArguments {
   const Tensor& ids;  // [ids] with offsets, or [bags, ids a bag] without
   const OptionalTensor& offsets;
   const OptionalTensor& weights;  // shaped like ids
-  Combiner combiner;
+  std::optional<Mode> mode;       // none: no pooling, so each id is a bag, and ids has any shape
   bool include_last_offset;
   std::optional<int64_t> padding_idx;
   int64_t index = -1;  // the position in a list of features, for messages
@@ -30,6 +30,36 @@ struct BagArguments {
 inline std::optional<int64_t> listed_padding(int64_t value) {
   return value == kNoPadding ? std::nullopt : std::optional(value);
 }
+
+// How the private ops take the bags of many lookups, in two lists, as each list costs time.
+// `arrays` has the ids, offsets and weights of each. `layouts` has its table's position, its mode
+// (3 for no pooling), include_last_offset and padding_idx.
+class ListedBags {
+ public:
+  ListedBags(const std::vector<OptionalTensor>& arrays, const std::vector<int64_t>& layouts,
+             size_t num_tables);
+
+  int64_t size() const { return std::ssize(*layouts_) / kLayoutSize; }
+  int64_t table(int64_t i) const { return (*layouts_)[i * kLayoutSize]; }
+  bool has_ids(int64_t i) const { return (*arrays_)[i * kArrays].has_value(); }
+  BagArguments operator[](int64_t i) const;
+
+  // For errors: the op that users know for such a lookup.
+  static const char* public_op_for(const std::vector<int64_t>& layouts) {
+    if (layouts.size() != kLayoutSize) {
+      return "embedding_bag_collection";
+    }
+    return layouts[1] == kUnpooled ? "embedding" : "embedding_bag";
+  }
+
+ private:
+  static constexpr int64_t kArrays = 3;
+  static constexpr int64_t kLayoutSize = 4;
+  static constexpr int64_t kUnpooled = 3;
+
+  const std::vector<OptionalTensor>* arrays_;
+  const std::vector<int64_t>* layouts_;
+};
 
 // For an op over features: each has its three tensors, and names one of `num_tables` tables.
 void require_features(const std::vector<int64_t>& feature_tables, size_t num_tables, size_t ids,

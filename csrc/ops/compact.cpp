@@ -17,14 +17,15 @@ const CompactWord* read_words(Call& call, Name name, const Tensor& words) {
 Tensor compact_embedding_bag(const Tensor& rows, const Tensor& coarse, const Tensor& fine,
                              int64_t num_embeddings, const Tensor& ids,
                              const OptionalTensor& offsets, const OptionalTensor& weights,
-                             const std::string& mode, bool closed, std::optional<int64_t> padding) {
+                             const std::string& mode, bool include_last_offset,
+                             std::optional<int64_t> padding) {
   Call call("rows", rows);
   Checks checks(call);
   const Matrix source = call.float_rows("rows", rows);
   require_dims("rows", rows, 2);
   require_count("the number of stored rows", source.rows, kMaxIds);
-  const BagArguments arguments{ids,    offsets, weights, parse_combiner("mode", mode),
-                               closed, padding};
+  const BagArguments arguments{
+      ids, offsets, weights, parse_mode("mode", mode), include_last_offset, padding};
   const Bags& bags = arguments.read_but_trust_ids(call, checks, num_embeddings, source.dtype);
   const CompactIndex index{read_words(call, "coarse", coarse), read_words(call, "fine", fine),
                            uint64_t(num_embeddings), uint64_t(fine.numel()), uint64_t(source.rows)};

@@ -30,7 +30,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> convert_to_csr(
     const BagArguments arguments{ids[i],
                                  feature_offsets,
                                  weights[i],
-                                 parse_combiner("combiner", combiners[table]),
+                                 parse_mode("combiner", combiners[table]),
                                  /*include_last_offset=*/true,
                                  std::nullopt,
                                  ids.size() == 1 ? -1 : i};

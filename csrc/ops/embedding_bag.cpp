@@ -1,4 +1,6 @@
-// The pooled lookup, for one table or many, and its gradients.
+// The lookup, for one table or many, and its gradients.
+#include <utility>
+
 #include "kernels/bag_gains.h"
 #include "kernels/device.h"
 #include "kernels/indexing.h"
@@ -18,82 +20,133 @@ Matrix read_table(Call& call, Name name, const Tensor& table) {
   return matrix;
 }
 
-struct Pooled {
-  Tensor out;
-  Bags bags;
+// The lookups of one call. All are checked before any is run.
+class Lookups {
+ public:
+  Lookups(Name name, const Tensor& first_table) : call_(name, first_table) {}
+
+  void add(Name name, const Tensor& table, const BagArguments& arguments) {
+    const Matrix rows = read_table(call_, name, table);
+    const Bags& bags = arguments.read(call_, checks_, rows.rows, rows.dtype);
+    features_.push_back(
+        {rows, table.scalar_type(), &bags, arguments.mode ? nullptr : &arguments.ids});
+  }
+
+  std::vector<Tensor> run() {
+    checks_.run();
+    std::vector<Tensor> outputs;
+    outputs.reserve(features_.size());
+    for (const Feature& feature : features_) {
+      Shape shape = feature.unpooled_ids != nullptr ? shape_of(*feature.unpooled_ids)
+                                                    : Shape{feature.bags->num_bags};
+      shape.push_back(feature.table.width);
+      outputs.push_back(call_.empty(shape, feature.type));
+    }
+    const auto work = [&](int64_t i) {
+      return pooling_work(*features_[i].bags, features_[i].table);
+    };
+    for_each_job(call_, std::ssize(features_), work, [&](int64_t i) {
+      const Feature& feature = features_[i];
+      const Matrix out = new_rows(outputs[i], outputs[i].dim() - 1);
+      if (feature.unpooled_ids != nullptr) {  // padding reads its stored row, as in torch
+        gather_rows(call_, feature.table, feature.bags->ids, out);
+      } else {
+        Lookup(call_, feature.table, *feature.bags).write(out);
+      }
+    });
+    return outputs;
+  }
+
+  // Call `run` first, which checks the values.
+  void copy_indices_of(int64_t i, const BagArguments& arguments, ScalarType id_type,
+                       std::vector<OptionalTensor>& copies) const {
+    const Feature& feature = features_[i];
+    require(id_type == ScalarType::Long ||
+                (id_type == ScalarType::Int && std::in_range<int32_t>(feature.table.rows - 1)),
+            "id_type is ", TypeName{id_type}, ", but must hold ", feature.table.rows, " ids");
+    const Tensor ids = call_.empty(shape_of(arguments.ids), id_type);
+    copy_indices(call_, feature.bags->ids, new_indices(ids));
+    copies.emplace_back(ids);
+    OptionalTensor& offsets = copies.emplace_back();
+    if (arguments.offsets) {
+      offsets = call_.empty({arguments.offsets->numel()}, ScalarType::Int);
+      write_offsets(call_, *feature.bags, new_indices(*offsets));
+    }
+  }
+
+ private:
+  struct Feature {
+    Matrix table;
+    ScalarType type;
+    const Bags* bags;            // the checks own them
+    const Tensor* unpooled_ids;  // null if it is pooled
+  };
+
+  Call call_;
+  Checks checks_{call_};
+  std::vector<Feature> features_;
 };
 
-Pooled look_up(Call& call, const Tensor& table, const BagArguments& arguments) {
-  Checks checks(call);
-  const Matrix source = read_table(call, "table", table);
-  const Bags& bags = arguments.read(call, checks, source.rows, source.dtype);
-  checks.run();
-  const Tensor out = call.empty({bags.num_bags, source.width}, table.scalar_type());
-  Lookup(call, source, bags).write(new_rows(out));
-  return {out, bags};
+Tensor look_up_one(const Tensor& table, const BagArguments& arguments) {
+  Lookups lookups("table", table);
+  lookups.add("table", table, arguments);
+  return lookups.run()[0];
 }
 
 Tensor embedding_bag(const Tensor& table, const Tensor& ids, const OptionalTensor& offsets,
-                     const OptionalTensor& weights, const std::string& mode, bool closed,
-                     Padding padding, bool /*sparse_gradient*/) {
-  Call call("table", table);
-  return look_up(call, table,
-                 {ids, offsets, weights, parse_combiner("mode", mode), closed, padding})
-      .out;
+                     const OptionalTensor& weights, const std::string& mode,
+                     bool include_last_offset, Padding padding, bool /*sparse_gradient*/) {
+  return look_up_one(
+      table, {ids, offsets, weights, parse_mode("mode", mode), include_last_offset, padding});
 }
 
-// Also copies the ids and the offsets for a deferred gradient, in 32 bits where they fit. Absent
-// offsets come back empty.
-std::tuple<Tensor, Tensor, Tensor> embedding_bag_and_copies(const Tensor& table, const Tensor& ids,
-                                                            const OptionalTensor& offsets,
-                                                            const std::string& mode, bool closed,
-                                                            Padding padding) {
-  Call call("table", table);
-  const auto [out, bags] = look_up(
-      call, table, {ids, offsets, std::nullopt, parse_combiner("mode", mode), closed, padding});
-  const bool narrow = table.size(0) <= int64_t{1} << 31;
-  const Tensor own_ids = call.empty(shape_of(ids), narrow ? ScalarType::Int : ScalarType::Long);
-  const Tensor own_offsets = call.empty({offsets ? offsets->numel() : 0}, ScalarType::Int);
-  copy_indices(call, bags.ids, new_indices(own_ids));
-  write_offsets(call, bags, new_indices(own_offsets));
-  return {out, own_ids, own_offsets};
+Tensor embedding(const Tensor& table, const Tensor& ids, Padding padding,
+                 bool /*sparse_gradient*/) {
+  return look_up_one(table, {ids, std::nullopt, std::nullopt, std::nullopt, false, padding});
+}
+
+// Any of the public lookups, as the modules call them. With `id_type` it also returns copies of
+// each feature's ids and offsets, for a backward pass: their owner may refill them before that,
+// through NumPy too, which no check would see.
+std::tuple<std::vector<Tensor>, std::vector<OptionalTensor>> look_up(
+    const std::vector<Tensor>& tables, const std::vector<OptionalTensor>& arrays,
+    const std::vector<int64_t>& layouts, std::optional<ScalarType> id_type) try {
+  const ListedBags features(arrays, layouts, tables.size());
+  require(features.size() > 0, "arrays is empty, but must describe at least one feature");
+  const auto name_of = [&](int64_t t) { return tables.size() == 1 ? "table" : Name("tables", t); };
+  Lookups lookups(name_of(0), tables[0]);
+  for (int64_t i = 0; i < features.size(); ++i) {
+    lookups.add(name_of(features.table(i)), tables[features.table(i)], features[i]);
+  }
+  std::vector<Tensor> outputs = lookups.run();
+  std::vector<OptionalTensor> copies;
+  for (int64_t i = 0; id_type && i < features.size(); ++i) {
+    lookups.copy_indices_of(i, features[i], *id_type, copies);
+  }
+  return {std::move(outputs), std::move(copies)};
+} catch (...) {
+  rethrow_with_prefix(join(ListedBags::public_op_for(layouts), ": "));
 }
 
 std::vector<Tensor> embedding_bag_collection(
     const std::vector<Tensor>& tables, const std::vector<int64_t>& feature_tables,
     const std::vector<Tensor>& ids, const std::vector<OptionalTensor>& offsets,
     const std::vector<OptionalTensor>& weights, const std::vector<std::string>& modes,
-    const std::vector<bool>& closed, const std::vector<int64_t>& padding,
+    const std::vector<bool>& include_last_offset, const std::vector<int64_t>& padding,
     const std::vector<bool>& sparse_gradient) {
   require_features(feature_tables, tables.size(), ids.size(), offsets.size(), weights.size());
   require_length("modes", modes.size(), tables.size());
-  require_length("include_last_offset", closed.size(), ids.size());
+  require_length("include_last_offset", include_last_offset.size(), ids.size());
   require_length("padding_idx", padding.size(), tables.size());
   require_length("sparse_gradient", sparse_gradient.size(), tables.size());
-  Call call({"tables", 0}, tables[0]);
-  Checks checks(call);
-  std::vector<Matrix> sources;
-  std::vector<const Bags*> bags;
+  Lookups lookups({"tables", 0}, tables[0]);
   for (int64_t i = 0; i < std::ssize(ids); ++i) {
     const int64_t t = feature_tables[i];
-    const Matrix& source = sources.emplace_back(read_table(call, {"tables", t}, tables[t]));
-    const BagArguments arguments{ids[i],     offsets[i],
-                                 weights[i], parse_combiner({"modes", t}, modes[t]),
-                                 closed[i],  listed_padding(padding[t]),
-                                 i};
-    bags.push_back(&arguments.read(call, checks, source.rows, source.dtype));
+    lookups.add({"tables", t}, tables[t],
+                {ids[i], offsets[i], weights[i], parse_mode({"modes", t}, modes[t]),
+                 include_last_offset[i], listed_padding(padding[t]), i});
   }
-  checks.run();
-  std::vector<Tensor> outputs;
-  outputs.reserve(ids.size());
-  for (size_t i = 0; i < ids.size(); ++i) {
-    outputs.push_back(
-        call.empty({bags[i]->num_bags, sources[i].width}, tables[feature_tables[i]].scalar_type()));
-  }
-  for_each_job(
-      call, std::ssize(ids), [&](int64_t i) { return pooling_work(*bags[i], sources[i]); },
-      [&](int64_t i) { Lookup(call, sources[i], *bags[i]).write(new_rows(outputs[i])); });
-  return outputs;
+  return lookups.run();
 }
 
 struct Backward {
@@ -113,11 +166,12 @@ Backward read_backward(Call& call, const Tensor& grad, int64_t num_rows,
 
 std::tuple<Tensor, Tensor> sparse_grad(const Tensor& grad, int64_t num_rows, const Tensor& ids,
                                        const OptionalTensor& offsets, const OptionalTensor& weights,
-                                       const std::string& mode, bool closed, Padding padding,
-                                       bool keep_precision) {
+                                       const std::string& mode, bool include_last_offset,
+                                       Padding padding, bool keep_precision) {
   Call call("grad", grad);
   const auto [source, bags] = read_backward(
-      call, grad, num_rows, {ids, offsets, weights, parse_combiner("mode", mode), closed, padding});
+      call, grad, num_rows,
+      {ids, offsets, weights, parse_mode("mode", mode), include_last_offset, padding});
   const ScalarType type = keep_precision ? sum_type(grad.scalar_type()) : grad.scalar_type();
   const auto result = compact_gradient(call, {call, source, bags, num_rows}, {source.width}, type,
                                        ScalarType::Long);
@@ -126,22 +180,23 @@ std::tuple<Tensor, Tensor> sparse_grad(const Tensor& grad, int64_t num_rows, con
 
 Tensor dense_grad(const Tensor& grad, int64_t num_rows, const Tensor& ids,
                   const OptionalTensor& offsets, const OptionalTensor& weights,
-                  const std::string& mode, bool closed, Padding padding) {
+                  const std::string& mode, bool include_last_offset, Padding padding) {
   Call call("grad", grad);
   const auto [source, bags] = read_backward(
-      call, grad, num_rows, {ids, offsets, weights, parse_combiner("mode", mode), closed, padding});
+      call, grad, num_rows,
+      {ids, offsets, weights, parse_mode("mode", mode), include_last_offset, padding});
   return dense_gradient(call, {call, source, bags, num_rows}, {num_rows, source.width},
                         grad.scalar_type());
 }
 
 Tensor weights_grad(const Tensor& grad, const Tensor& table, const Tensor& ids,
                     const OptionalTensor& offsets, const OptionalTensor& weights,
-                    const std::string& mode, bool closed, Padding padding) {
+                    const std::string& mode, bool include_last_offset, Padding padding) {
   Call call("grad", grad);
   const Matrix rows = read_table(call, "table", table);
-  const auto [source, bags] =
-      read_backward(call, grad, rows.rows,
-                    {ids, offsets, weights, parse_combiner("mode", mode), closed, padding});
+  const auto [source, bags] = read_backward(
+      call, grad, rows.rows,
+      {ids, offsets, weights, parse_mode("mode", mode), include_last_offset, padding});
   require_type("grad", grad, table.scalar_type());
   require_shape("grad", grad, {bags.num_bags, rows.width});
   Tensor out = call.empty(shape_of(ids), sum_type(table.scalar_type()));
@@ -153,7 +208,8 @@ Tensor weights_grad(const Tensor& grad, const Tensor& table, const Tensor& ids,
 
 TSG_KERNELS(library) {
   implement<embedding_bag>(library, "embedding_bag");
-  implement<embedding_bag_and_copies>(library, "_embedding_bag_and_copies", "embedding_bag");
+  implement<embedding>(library, "embedding");
+  implement<look_up>(library, "_look_up", "");
   implement<embedding_bag_collection>(library, "embedding_bag_collection");
   implement<sparse_grad>(library, "embedding_bag_grad");
   implement<dense_grad>(library, "_embedding_bag_dense_grad");

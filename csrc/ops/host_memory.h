@@ -5,11 +5,12 @@
 
 namespace tsg {
 
-// Whether `bytes` is more than the machine has, or than the process's control groups allow.
+// Whether `bytes` is more than the machine has.
 bool exceeds_host_memory(int64_t bytes);
 
-// The allocator often gives a large block back to the system between two steps. Faulting it in
-// again a small page at a time would take longer than most kernels.
+// Asks for huge pages, if the block is large enough. A table's random rows then miss no TLB entry.
+// A result's memory often goes back to the system between two steps, and faulting it in again a
+// small page at a time would take longer than most kernels.
 void advise_huge_pages(void* data, int64_t bytes);
 
 }  // namespace tsg

@@ -17,7 +17,7 @@ Indices read_splits(Call& call, const Tensor& row_splits, int64_t num_values) {
   require_count("the number of values", num_values, kMaxRows);
   const Indices splits = call.index_vector("row_splits", row_splits);
   Checks checks(call);
-  checks.offsets("row_splits", splits, num_values, "values", /*closed=*/true);
+  checks.offsets("row_splits", splits, num_values, "values", /*include_last_offset=*/true);
   checks.run();
   return splits;
 }
@@ -53,7 +53,7 @@ Tensor reduce(const Tensor& values, const Tensor& row_splits, const std::string&
   bags.offsets = read_splits(call, row_splits, source.rows);
   bags.num_bags = bags.offsets.size - 1;
   bags.num_ids = source.rows;
-  bags.combiner = reduction == "mean" ? Combiner::kMean : Combiner::kSum;
+  bags.mode = reduction == "mean" ? Mode::kMean : Mode::kSum;
   Tensor out = call.empty(with_leading({bags.num_bags}, values), values.scalar_type());
   if (integer_sum) {
     pool_integers(call, source, bags, new_rows(out));
@@ -181,7 +181,7 @@ std::tuple<Tensor, Tensor> take_rows(const Tensor& row_splits, int64_t num_value
   const Indices splits = call.index_vector("row_splits", row_splits);
   const Indices rows = call.index_vector("index", index);
   Checks checks(call);
-  checks.offsets("row_splits", splits, num_values, "values", /*closed=*/true);
+  checks.offsets("row_splits", splits, num_values, "values", /*include_last_offset=*/true);
   checks.in_range("index", rows, splits.size - 1, "the ragged tensor's rows");
   checks.run();
   const auto taken = call.scratch<int64_t>(rows.size + 1);

@@ -72,14 +72,14 @@ struct Kernel<kFunction> {
         push(stack, std::apply(kFunction, values));
       }
     } catch (...) {
-      rethrow_with_prefix(join(name, ": "));
+      rethrow_with_prefix(*name == '\0' ? "" : join(name, ": "));
     }
   }
 };
 
 }  // namespace boxing
 
-// A private op that stands in for a public one gives that as `name_in_errors`.
+// A private op gives a word that users know as `name_in_errors`, or "" if it adds one itself.
 template <auto kFunction, class Library>
 void implement(Library& library, const char* name, const char* name_in_errors = nullptr) {
   boxing::Kernel<kFunction>::name = name_in_errors != nullptr ? name_in_errors : name;

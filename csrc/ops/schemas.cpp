@@ -4,6 +4,33 @@
 
 #include <string>
 
+#include "core/error.h"
+#include "ops/csr_update_ops.h"
+
+namespace {
+
+std::string csr_update_schema(const tsg::CsrUpdateOp& op, bool in_place, const std::string& csr,
+                              const std::string& minibatches) {
+  std::string schema = op.name(in_place) + "(" + csr;
+  schema += "Tensor activation_gradients, Tensor learning_rate, ";
+  std::string results;
+  char alias = 'a';
+  for (const char* written : op.written) {
+    schema += tsg::join("Tensor", in_place ? tsg::join("(", alias++, "!) ") : " ", written, ", ");
+    results += tsg::join(results.empty() ? "" : ", ", "Tensor updated_", written);
+  }
+  schema += minibatches;
+  for (const tsg::CsrSetting& setting : op.settings) {
+    schema += tsg::join(setting.is_flag ? "bool " : "float ", setting.argument, ", ");
+  }
+  return tsg::join(schema,
+                   "str table_name='', float? clip_weight_min=None, float? clip_weight_max=None, "
+                   "*, SymInt num_sparsecores_per_device) -> (",
+                   in_place ? "" : results, ")");
+}
+
+}  // namespace
+
 STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   const auto define = [&](const std::string& schema) { library.def(schema.c_str()); };
 
@@ -26,8 +53,11 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
       "bool include_last_offset=False, SymInt? padding_idx=None";
   define("embedding_bag(Tensor table, " + bags + ", bool sparse_gradient=False) -> Tensor");
   define(
-      "_embedding_bag_and_copies(Tensor table, Tensor ids, Tensor? offsets, str mode, "
-      "bool include_last_offset, SymInt? padding_idx) -> (Tensor out, Tensor ids, Tensor offsets)");
+      "embedding(Tensor table, Tensor ids, SymInt? padding_idx=None, bool sparse_gradient=False) "
+      "-> Tensor");
+  define(
+      "_look_up(Tensor[] tables, Tensor?[] arrays, SymInt[] layouts, ScalarType? id_type) "
+      "-> (Tensor[] outputs, Tensor?[] copies)");
   define("embedding_bag_grad(Tensor grad, SymInt num_rows, " + bags +
          ", bool keep_precision=False) -> (Tensor values, Tensor rows)");
   define("_embedding_bag_dense_grad(Tensor grad, SymInt num_rows, " + bags + ") -> Tensor");
@@ -49,13 +79,10 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
       "-> (Tensor values, Tensor indices)");
   define("_check_indices(Tensor indices, SymInt? num_rows) -> ()");
 
-  // optimizers.cpp
-  const std::string gradients =
-      "Tensor[] grads, Tensor?[] ids, Tensor?[] offsets, Tensor?[] weights, int[] layouts, "
-      "float[] settings, bool check_only) -> ()";
-  define("_ftrl_(Tensor(a!)[] params, Tensor(b!)[] accumulators, Tensor(c!)[] linears, " +
-         gradients);
-  define("_adagrad_(Tensor(a!)[] params, Tensor(b!)[] sums, " + gradients);
+  // update.cpp
+  define(
+      "_update_(str rule, Tensor(a!)[] params, Tensor(b!)[] slots, float[] settings, "
+      "int[] counters, Tensor[] grads, Tensor?[] arrays, int[] layouts, bool check_only) -> ()");
 
   // ragged.cpp
   define("ragged_reduce(Tensor values, Tensor row_splits, str reduction) -> Tensor");
@@ -92,26 +119,22 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
       "Tensor row_pointers, Tensor sorted_sample_ids, Tensor sorted_token_ids, "
       "Tensor sorted_gains, ";
   const std::string minibatches = "SymInt num_minibatches_per_physical_sparse_core, ";
-  const std::string ftrl =
-      minibatches +
-      "bool multiply_linear_by_learning_rate, float beta, float learning_rate_power, "
-      "float l1_regularization_strength, float l2_regularization_strength, str table_name='', "
-      "float? clip_weight_min=None, float? clip_weight_max=None, *, "
-      "SymInt num_sparsecores_per_device)";
   define("sparse_dense_matmul_with_csr_input(" + csr + "Tensor embedding_table, " + minibatches +
          "SymInt input_size, *, SymInt num_sparsecores_per_device) -> Tensor");
-  define("sparse_dense_matmul_grad_with_ftrl_and_csr_input(" + csr +
-         "Tensor activation_gradients, Tensor learning_rate, Tensor embedding_table, "
-         "Tensor accumulator, Tensor linear, " +
-         ftrl +
-         " -> (Tensor updated_embedding_table, Tensor updated_accumulator, Tensor updated_linear)");
-  define("sparse_dense_matmul_grad_with_ftrl_and_csr_input_(" + csr +
-         "Tensor activation_gradients, Tensor learning_rate, Tensor(a!) embedding_table, "
-         "Tensor(b!) accumulator, Tensor(c!) linear, " +
-         ftrl + " -> ()");
   define("_csr_to_bags(" + csr + minibatches +
          "SymInt input_size, SymInt table_rows, SymInt num_replicas, "
          "SymInt num_sparsecores_per_device) -> (Tensor ids, Tensor offsets, Tensor weights)");
+
+  // csr_update.cpp
+  for (const tsg::CsrUpdateOp& op : tsg::kCsrUpdateOps) {
+    for (const bool in_place : {false, true}) {
+      define(csr_update_schema(op, in_place, csr, minibatches));
+    }
+  }
+  define(
+      "_csr_update_rows_(str rule, Tensor activation_gradients, Tensor? rows, "
+      "Tensor learning_rate, Tensor(a!) embedding_table, Tensor(b!)[] states, float[] settings, "
+      "str table_name, float? clip_weight_min, float? clip_weight_max) -> ()");
 
   // convert_to_csr.cpp
   define(
@@ -122,8 +145,7 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
 
   // sharding.cpp
   define(
-      "_route_ids(SymInt[] table_rows, int[] feature_tables, Tensor[] ids, Tensor?[] offsets, "
-      "Tensor?[] weights, bool[] include_last_offset, SymInt[] padding_idx, SymInt num_shards) "
+      "_route_ids(SymInt[] table_rows, Tensor?[] arrays, SymInt[] layouts, SymInt num_shards) "
       "-> (Tensor keys, Tensor[] positions)");
   define("_normal_rows_(Tensor(a!) shard, int seed, SymInt first_row, SymInt row_step) -> ()");
 }

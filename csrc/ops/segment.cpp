@@ -8,28 +8,28 @@
 namespace tsg {
 namespace {
 
-Bags read_entries(Call& call, const Tensor& indices, const Tensor& segment_ids, Combiner combiner) {
+Bags read_entries(Call& call, const Tensor& indices, const Tensor& segment_ids, Mode mode) {
   Bags bags;
   bags.ids = call.index_vector("indices", indices);
   bags.bag_of_entry = call.index_vector("segment_ids", segment_ids);
   bags.num_ids = bags.ids.size;
-  bags.combiner = combiner;
+  bags.mode = mode;
   require(bags.bag_of_entry.size == bags.num_ids, "indices has ", bags.num_ids,
           " elements, but segment_ids has ", bags.bag_of_entry.size);
   return bags;
 }
 
-template <Combiner kCombiner>
+template <Mode kMode>
 Tensor reduce(const Tensor& data, const Tensor& indices, const Tensor& segment_ids,
               std::optional<int64_t> num_segments, bool /*sparse_gradient*/) {
   Call call("data", data);
   const Matrix table = call.table("data", data);
-  const bool integer_sum = kCombiner == Combiner::kSum && is_integer(data.scalar_type());
+  const bool integer_sum = kMode == Mode::kSum && is_integer(data.scalar_type());
   if (!integer_sum) {
     require_float("data", data);
   }
   require_count("num_segments", num_segments.value_or(0), kMaxIds);
-  Bags bags = read_entries(call, indices, segment_ids, kCombiner);
+  Bags bags = read_entries(call, indices, segment_ids, kMode);
   const Indices segments = std::exchange(bags.bag_of_entry, {});
   Checks checks(call);
   checks.in_range("indices", bags.ids, table.rows, "data's rows");
@@ -54,12 +54,12 @@ Tensor reduce(const Tensor& data, const Tensor& indices, const Tensor& segment_i
 }
 
 RowGradient segment_gradient(Call& call, const Tensor& grad, const Tensor& indices,
-                             const Tensor& segment_ids, Combiner combiner, const char* rows_name,
+                             const Tensor& segment_ids, Mode mode, const char* rows_name,
                              int64_t rows) {
   const Matrix source = call.float_rows("grad", grad);
   require_count(rows_name, rows, kMaxRows);
   require_count("the number of rows of grad", source.rows, kMaxIds);
-  Bags bags = read_entries(call, indices, segment_ids, combiner);
+  Bags bags = read_entries(call, indices, segment_ids, mode);
   bags.num_bags = source.rows;
   Checks checks(call);
   checks.in_range("indices", bags.ids, rows, rows_name);
@@ -68,20 +68,20 @@ RowGradient segment_gradient(Call& call, const Tensor& grad, const Tensor& indic
   return {call, source, bags, rows};
 }
 
-template <Combiner kCombiner>
+template <Mode kMode>
 Tensor grad(const Tensor& grad, const Tensor& indices, const Tensor& segment_ids, int64_t rows) {
   Call call("grad", grad);
   const auto gradient =
-      segment_gradient(call, grad, indices, segment_ids, kCombiner, "output_dim0", rows);
+      segment_gradient(call, grad, indices, segment_ids, kMode, "output_dim0", rows);
   return dense_gradient(call, gradient, with_leading({rows}, grad), grad.scalar_type());
 }
 
-template <Combiner kCombiner>
+template <Mode kMode>
 std::tuple<Tensor, Tensor> grad_v2(const Tensor& grad, const Tensor& indices,
                                    const Tensor& segment_ids, int64_t rows) {
   Call call("grad", grad);
   const auto gradient =
-      segment_gradient(call, grad, indices, segment_ids, kCombiner, "dense_output_dim0", rows);
+      segment_gradient(call, grad, indices, segment_ids, kMode, "dense_output_dim0", rows);
   const auto result = compact_gradient(call, gradient, with_leading({}, grad), grad.scalar_type(),
                                        indices.scalar_type());
   return {result.values, result.rows};
@@ -90,15 +90,15 @@ std::tuple<Tensor, Tensor> grad_v2(const Tensor& grad, const Tensor& indices,
 }  // namespace
 
 TSG_KERNELS(library) {
-  implement<reduce<Combiner::kSum>>(library, "sparse_segment_sum");
-  implement<reduce<Combiner::kMean>>(library, "sparse_segment_mean");
-  implement<reduce<Combiner::kSqrtN>>(library, "sparse_segment_sqrt_n");
-  implement<grad<Combiner::kSum>>(library, "sparse_segment_sum_grad");
-  implement<grad<Combiner::kMean>>(library, "sparse_segment_mean_grad");
-  implement<grad<Combiner::kSqrtN>>(library, "sparse_segment_sqrt_n_grad");
-  implement<grad_v2<Combiner::kSum>>(library, "sparse_segment_sum_grad_v2");
-  implement<grad_v2<Combiner::kMean>>(library, "sparse_segment_mean_grad_v2");
-  implement<grad_v2<Combiner::kSqrtN>>(library, "sparse_segment_sqrt_n_grad_v2");
+  implement<reduce<Mode::kSum>>(library, "sparse_segment_sum");
+  implement<reduce<Mode::kMean>>(library, "sparse_segment_mean");
+  implement<reduce<Mode::kSqrtN>>(library, "sparse_segment_sqrt_n");
+  implement<grad<Mode::kSum>>(library, "sparse_segment_sum_grad");
+  implement<grad<Mode::kMean>>(library, "sparse_segment_mean_grad");
+  implement<grad<Mode::kSqrtN>>(library, "sparse_segment_sqrt_n_grad");
+  implement<grad_v2<Mode::kSum>>(library, "sparse_segment_sum_grad_v2");
+  implement<grad_v2<Mode::kMean>>(library, "sparse_segment_mean_grad_v2");
+  implement<grad_v2<Mode::kSqrtN>>(library, "sparse_segment_sqrt_n_grad_v2");
 }
 
 }  // namespace tsg

@@ -7,7 +7,7 @@
 #include "kernels/indexing.h"
 #include "ops/bag_arguments.h"
 #include "ops/register.h"
-#include "ops/update_arguments.h"
+#include "ops/writes.h"
 
 namespace tsg {
 namespace {
@@ -15,14 +15,12 @@ namespace {
 // Returns the distinct keys, ascending, and for each feature the position of each id's key among
 // them. Padding has the last key of all. The bags are checked whole, so that once this has passed
 // on every rank, no lookup can fail on one of them.
-std::tuple<Tensor, std::vector<Tensor>> route_ids(
-    const std::vector<int64_t>& table_rows, const std::vector<int64_t>& feature_tables,
-    const std::vector<Tensor>& ids, const std::vector<OptionalTensor>& offsets,
-    const std::vector<OptionalTensor>& weights, const std::vector<bool>& closed,
-    const std::vector<int64_t>& padding, int64_t shards) {
-  require_features(feature_tables, table_rows.size(), ids.size(), offsets.size(), weights.size());
-  require_length("include_last_offset", closed.size(), ids.size());
-  require_length("padding_idx", padding.size(), table_rows.size());
+std::tuple<Tensor, std::vector<Tensor>> route_ids(const std::vector<int64_t>& table_rows,
+                                                  const std::vector<OptionalTensor>& arrays,
+                                                  const std::vector<int64_t>& layouts,
+                                                  int64_t shards) {
+  const ListedBags listed(arrays, layouts, table_rows.size());
+  require(listed.size() > 0, "arrays is empty, but must describe at least one feature");
   require(shards >= 1 && shards <= kMaxShards, "num_shards is ", shards, ", but must be in [1, ",
           kMaxShards, "]");
   std::vector<int64_t> first_rows;
@@ -33,21 +31,13 @@ std::tuple<Tensor, std::vector<Tensor>> route_ids(
         std::exchange(space.shard_rows, space.shard_rows + divide_up(rows, shards)));
     require_count("the number of rows of all tables", space.padding_key(), kMaxRows - 1);
   }
-  Call call("ids", ids[0]);
+  Call call("ids", listed[0].ids);
   Checks checks(call);
   std::vector<Bags> features;
   int64_t total = 0;
-  for (int64_t i = 0; i < std::ssize(ids); ++i) {
-    const int64_t table = feature_tables[i];
-    const BagArguments arguments{ids[i],
-                                 offsets[i],
-                                 weights[i],
-                                 Combiner::kSum,
-                                 closed[i],
-                                 listed_padding(padding[table]),
-                                 ids.size() == 1 ? -1 : i};
-    total += features.emplace_back(arguments.read(call, checks, table_rows[table], DType::kFloat32))
-                 .num_ids;
+  for (int64_t i = 0; i < listed.size(); ++i) {
+    features.push_back(listed[i].read(call, checks, table_rows[listed.table(i)], DType::kFloat32));
+    total += features.back().num_ids;
   }
   require_count("the number of ids of all features", total, kMaxIds);
   checks.run();
@@ -56,10 +46,11 @@ std::tuple<Tensor, std::vector<Tensor>> route_ids(
   const auto all_positions = call.scratch<int32_t>(total);
   std::vector<Tensor> positions;
   std::vector<BlockCopy> copies;
-  for (int64_t i = 0, first = 0; i < std::ssize(ids); first += features[i++].num_ids) {
-    space.first_row = first_rows[feature_tables[i]];
+  for (int64_t i = 0, first = 0; i < listed.size(); first += features[i++].num_ids) {
+    space.first_row = first_rows[listed.table(i)];
     keys_of_ids(call, features[i], space, keys.get() + first);
-    const Tensor& out = positions.emplace_back(call.empty(shape_of(ids[i]), ScalarType::Int));
+    const Tensor& out =
+        positions.emplace_back(call.empty(shape_of(listed[i].ids), ScalarType::Int));
     copies.push_back({out.mutable_data_ptr(), all_positions.get() + first, features[i].num_ids});
   }
   Groups groups = group_by_id(call, single_entry_bags(total, Indices(keys.get(), total)),
@@ -74,7 +65,9 @@ std::tuple<Tensor, std::vector<Tensor>> route_ids(
 void normal_rows(const Tensor& shard, int64_t seed, int64_t first_row, int64_t row_step) {
   Call call("shard", shard);
   Writes writes(call);
-  fill_normal_rows(call, read_parameter(writes, "shard", shard), seed, first_row, row_step);
+  const Matrix rows = writes.target("shard", shard);
+  require_float("shard", shard);
+  fill_normal_rows(call, rows, seed, first_row, row_step);
   writes.finish();
 }
 

@@ -1,27 +1,19 @@
-// Checks on an optimizer's settings and state.
+// Checks on the arguments that every kind of update has.
 #pragma once
 
-#include "kernels/pool.h"
+#include "kernels/rules.h"
 #include "ops/writes.h"
 
 namespace tsg {
 
-// The optimizer and the SparseCore op call the same settings by different names.
-struct FtrlNames {
-  const char* lr;
-  const char* lr_power;
-  const char* l1;
-  const char* l2;
-  const char* multiply_linear_by_lr;
-};
+// Starts an update of this parameter, with the rule's settings still unset.
+Update read_parameter(Writes& writes, Name name, const Tensor& parameter, const Rule& rule);
 
-void check_settings(const FtrlSettings& settings, const FtrlNames& names, DType dtype);
-void check_settings(const AdagradSettings& settings, DType dtype);
+// A slot has its parameter's sum type, and its shape or its first dimension.
+Matrix read_slot(Writes& writes, Name name, const Tensor& slot, const Tensor& parameter, Per per);
 
-Matrix read_parameter(Writes& writes, Name name, const Tensor& parameter);
-
-// A slot is shaped like its parameter, and has its sum type.
-Matrix read_slot(Writes& writes, Name name, const Tensor& slot, const Tensor& parameter);
+// `values` has one number for each of the settings, in their order.
+void set_in_order(Settings& settings, const double* values);
 
 // A gradient has its parameter's type or its sum type.
 void require_gradient_type(Name name, const Tensor& grad, const Tensor& parameter);

@@ -30,7 +30,7 @@ void read_levels(Call& call, Checks& checks, const char* name, const Tensors& li
   for (int64_t i = first + rank - 1; i >= first; --i) {
     const bool innermost = i == first + rank - 1;
     checks.offsets({name, i}, levels[i], innermost ? num_values : levels[i + 1].size - 1,
-                   innermost ? "values" : "rows in the level below", /*closed=*/true);
+                   innermost ? "values" : "rows in the level below", /*include_last_offset=*/true);
   }
 }
 
@@ -193,7 +193,8 @@ Tensor to_variant_gradient(const std::vector<OptionalTensor>& grads, const Tenso
   }
   const Indices offsets = call.index_vector("row_splits", row_splits);
   Checks checks(call);
-  checks.offsets("row_splits", offsets, shape[0], "rows in dense_values_shape", /*closed=*/true);
+  checks.offsets("row_splits", offsets, shape[0], "rows in dense_values_shape",
+                 /*include_last_offset=*/true);
   checks.run();
   require_length("encoded_ragged_grad", grads.size(), offsets.size - 1);
   const Splits splits = download(call, offsets);

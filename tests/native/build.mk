@@ -21,7 +21,8 @@ FLAGS := -std=c++20 $(OPTIMISE_$(BACKEND)) -g1 -fPIC -fvisibility=hidden -fopenm
 	-DTORCH_TARGET_VERSION=0x020b000000000000 -isystem $(TORCH)/include \
 	-I$(SOURCE) -I$(SOURCE)/$(BACKEND) -Itests/native/cuda_on_host
 
-FILES := $(wildcard $(SOURCE)/ops/*.cpp $(SOURCE)/kernels/*.cpp $(SOURCE)/$(BACKEND)/*.c[pu]*)
+FILES := $(wildcard $(SOURCE)/ops/*.cpp $(SOURCE)/kernels/*.cpp $(SOURCE)/rules/*.cpp \
+	$(SOURCE)/$(BACKEND)/*.c[pu]*)
 OBJECTS := $(FILES:$(SOURCE)/%=$(OUT)/%.o)
 ifeq ($(BACKEND),cuda)
 OBJECTS += $(OUT)/threads.o
@@ -40,14 +41,15 @@ $(OUT)/threads.o: tests/native/cuda_on_host/threads.cpp
 -include $(OBJECTS:.o=.d)
 
 # The decoders' fuzz target. Without libFuzzer it is a program that replays the files it is given.
-DECODERS := $(patsubst %,$(OUT)/kernels/%.cpp.o,bag_gains checks csr_decode indexing products ragged_layout)
+DECODERS := $(patsubst %,$(OUT)/kernels/%.cpp.o,bag_gains checks csr_decode indexing products ragged_layout terms)
 DRIVER_fuzzer := -fsanitize=fuzzer
 DRIVER_address := -DREPLAY
 $(OUT)/decoders: tests/native/fuzz_decoders.cpp $(DECODERS) $(filter $(OUT)/cpu/%,$(OBJECTS))
 	$(CXX) $(FLAGS) $(DRIVER_$(SANITIZE)) $^ -o $@
 
-# The sources that both backends share are checked once, with the CPU's.
-TIDIED := $(if $(filter cpu,$(BACKEND)),$(FILES),$(filter %.cu,$(FILES)))
+# The sources that both backends share are checked once, with the CPU's. One rule brings in
+# cuda/update.h.
+TIDIED := $(if $(filter cpu,$(BACKEND)),$(FILES),$(filter %.cu %/ftrl.cpp,$(FILES)))
 .PHONY: tidy
 tidy: $(TIDIED:%=tidy/%)
 tidy/%:

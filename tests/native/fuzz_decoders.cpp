@@ -93,12 +93,12 @@ bool accepted(const Action& action) {
   }
 }
 
-bool are_offsets(const Numbers& offsets, int64_t total, bool closed) {
+bool are_offsets(const Numbers& offsets, int64_t total, bool include_last_offset) {
   if (offsets.empty()) {
-    return !closed && total == 0;
+    return !include_last_offset && total == 0;
   }
   return offsets[0] == 0 && std::is_sorted(offsets.begin(), offsets.end()) &&
-         (closed ? offsets.back() == total : offsets.back() <= total);
+         (include_last_offset ? offsets.back() == total : offsets.back() <= total);
 }
 
 bool are_below(const Numbers& values, int64_t limit) {
@@ -122,22 +122,23 @@ void check_products(const Bags& for_lookup, const Bags& for_gradient, int64_t ro
 
 void fuzz_offsets(Input& input) {
   const int64_t rows = input.below(250);
-  const bool closed = input.below(2) == 0;
+  const bool include_last_offset = input.below(2) == 0;
   Numbers ids, offsets;
   Bags bags;
   bags.offsets = input.vector(input.below(12), offsets);
   bags.ids = input.vector(input.below(64), ids);
   bags.num_ids = bags.ids.size;
-  bags.num_bags = bags.offsets.size - (closed ? 1 : 0);
+  bags.num_bags = bags.offsets.size - (include_last_offset ? 1 : 0);
   bags.padding_id = input.below(3) - 1;
   const bool valid = accepted([&] {
     Checks checks(kContext);
-    const Bags& checked = checks.bag_offsets("offsets", bags, closed);
+    const Bags& checked = checks.bag_offsets("offsets", bags, include_last_offset);
     checks.in_range("ids", bags.ids, rows, "rows");
     checks.run();
     bags = checked;
   });
-  expect(valid == (are_offsets(offsets, bags.num_ids, closed) && are_below(ids, rows)));
+  expect(valid ==
+         (are_offsets(offsets, bags.num_ids, include_last_offset) && are_below(ids, rows)));
   if (!valid) {
     return;
   }
@@ -158,7 +159,7 @@ void fuzz_row_splits(Input& input) {
   Numbers lengths(larger<int64_t>(splits.size - 1, 0));
   const bool valid = accepted([&] {
     Checks checks(kContext);
-    checks.offsets("row_splits", splits, total, "values", /*closed=*/true);
+    checks.offsets("row_splits", splits, total, "values", /*include_last_offset=*/true);
     row_lengths(kContext, splits, lengths.data());
     checks.in_range("row_lengths", Indices(lengths.data(), std::ssize(lengths)), length + 1,
                     "lengths");

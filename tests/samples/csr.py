@@ -5,7 +5,7 @@ import torch
 from reference import Entries
 
 from .sample import MODES, maker
-from .updates import draw_ftrl_settings
+from .updates import draw_settings, draw_state
 
 ARRAYS = ("row_pointers", "sorted_sample_ids", "sorted_token_ids", "sorted_gains")
 MINIBATCHES, CORES = "num_minibatches_per_physical_sparse_core", "num_sparsecores_per_device"
@@ -136,43 +136,101 @@ def _(draw, sample):
     return _spoil_packed(draw, sample.spoil_value("num_replicas", 0), entries, table_rows)
 
 
-@maker(*(f"sparse_dense_matmul_grad_with_ftrl_and_csr_input{end}" for end in ("", "_")))
-def _(draw, sample):
-    packed, entries, table_rows = _draw_packed(draw)
-    shape, names = (table_rows, draw.width), ("embedding_table", "accumulator", "linear")
-    state = [
-        draw.values(*shape),
-        draw.positive(*shape, dtype=draw.sum_dtype),
-        draw.values(*shape, dtype=draw.sum_dtype),
-    ]
+# For each rule: TensorFlow's names for its state, and for its settings in their order.
+UPDATES = {
+    "sgd": ((), {}),
+    "adagrad": (("accumulator",), {}),
+    "adam": (
+        ("momenta", "velocity"),
+        {
+            "use_sum_inside_sqrt": "use_sum_inside_sqrt",
+            "beta1": "beta1",
+            "beta2": "beta2",
+            "epsilon": "eps",
+        },
+    ),
+    "ftrl": (
+        ("accumulator", "linear"),
+        {
+            "multiply_linear_by_learning_rate": "multiply_linear_by_lr",
+            "beta": "beta",
+            "learning_rate_power": "lr_power",
+            "l1_regularization_strength": "l1",
+            "l2_regularization_strength": "l2",
+        },
+    ),
+}
+CLIP = ("clip_weight_min", "clip_weight_max")
+
+
+def _draw_update(draw, rule, table_rows, entries):
+    """The state, the rule's own settings, the arguments that all rules have, and the result."""
+    state, drawn = draw_state(draw, rule, (table_rows, draw.width)), draw_settings(draw, rule)
+    kept = {"lr", "betas", *CLIP, *UPDATES[rule][1].values()}
+    settings = {name: value for name, value in drawn.items() if name in kept}
+    drawn |= dict(zip(("beta1", "beta2"), drawn.get("betas", ()), strict=False))
     grad = draw.values(entries.num_bags, draw.width)
-    settings = draw_ftrl_settings(draw) | {"l2_shrinkage": 0.0, "warm_start": False}
-    sample.given(
-        lambda: reference.update_rows(
-            reference.ftrl, state, *entries.row_gradient(grad), **settings
-        ),
-        **packed,
-        **dict(zip(names, state, strict=True)),
-        activation_gradients=grad,
-        learning_rate=torch.tensor([settings["lr"]], dtype=torch.float64),
-        multiply_linear_by_learning_rate=settings["multiply_linear_by_lr"],
-        beta=settings["beta"],
-        learning_rate_power=settings["lr_power"],
-        l1_regularization_strength=settings["l1"],
-        l2_regularization_strength=settings["l2"],
-        clip_weight_min=settings["clip_weight_min"],
-        clip_weight_max=settings["clip_weight_max"],
+    common = {name: drawn[name] for name in CLIP} | {
+        "activation_gradients": grad,
+        "learning_rate": torch.tensor([drawn["lr"]], dtype=torch.float64),
+    }
+
+    def expected():
+        formula = getattr(reference, rule)
+        return reference.update_rows(formula, state, *entries.row_gradient(grad), **settings)
+
+    return (
+        state,
+        {theirs: drawn[ours] for theirs, ours in UPDATES[rule][1].items()},
+        common,
+        expected,
     )
+
+
+def _spoil_update(sample, entries):
     sample.has_float32_steps, sample.slack = True, 20 + len(entries.ids)
+    sample.spoil("learning_rate", lambda lr: -lr, "learning_rate is -")
+    sample.spoil_length("learning_rate").spoil_value("clip_weight_min", float("inf"))
+    return sample.spoil_type("embedding_table", "activation_gradients")
+
+
+@maker(
+    *(f"sparse_dense_matmul_grad_with_{r}_and_csr_input{end}" for r in UPDATES for end in ("", "_"))
+)
+def _(draw, sample):
+    rule = sample.name.split("_")[5]
+    packed, entries, table_rows = _draw_packed(draw)
+    state, settings, common, expected = _draw_update(draw, rule, table_rows, entries)
+    names = ("embedding_table", *UPDATES[rule][0])
+    sample.given(expected, **packed, **dict(zip(names, state, strict=True)), **common, **settings)
     if sample.name.endswith("_"):
         sample.written = names
         sample.spoil_writes(*names)
-    sample.spoil("learning_rate", lambda lr: -lr, "learning_rate is -").spoil_length(
-        "learning_rate", *names[1:]
+    for name, value in settings.items():
+        if not isinstance(value, bool):
+            bad = 0.5 if name == "learning_rate_power" else -2
+            sample.spoil(name, lambda _, bad=bad: bad, f"{name} is {bad}")
+    sample.spoil_length(*names[1:]).spoil_type(*names[1:])
+    return _spoil_packed(draw, _spoil_update(sample, entries), entries, table_rows)
+
+
+@maker("_csr_update_rows_")
+def _(draw, sample):
+    rule, table_rows = draw.pick(list(UPDATES)), draw.rows()
+    rows = draw.ids(table_rows, int(draw.splits()[-1]))
+    entries = Entries(torch.arange(len(rows)), rows, len(rows))
+    state, settings, common, expected = _draw_update(draw, rule, table_rows, entries)
+    sample.written = ("embedding_table", "states")
+    sample.given(
+        expected,
+        rule=rule,
+        rows=rows,
+        embedding_table=state[0],
+        states=state[1:],
+        settings=list(map(float, settings.values())),
+        table_name="",
+        **common,
     )
-    sample.spoil_value("beta", -1).spoil_value("learning_rate_power", 0.5)
-    sample.spoil_value("l1_regularization_strength", -2).spoil_value(
-        "clip_weight_min", float("inf")
-    )
-    sample.spoil_type(*names, "activation_gradients")
-    return _spoil_packed(draw, sample, entries, table_rows)
+    sample.spoil_value("rule", "rowwise_adagrad").spoil_ids(draw, "rows", table_rows)
+    sample.spoil("settings", lambda numbers: [*numbers, 0.0], "settings has")
+    return _spoil_update(sample, entries).spoil_length("rows")

@@ -7,6 +7,7 @@ import torch_sparsegrad as tsg
 
 from .sample import MODES, maker
 
+ARRAYS = ("ids", "offsets", "weights")
 HUGE = (-1, 2**62)  # as a count
 
 
@@ -37,6 +38,30 @@ def spoil_bags(draw, sample, bags, rows):
     if "mode" in sample.arguments:
         sample.spoil_value("mode", "max").spoil_value("padding_idx", rows, -2)
     return sample
+
+
+def as_lists(features, owners):
+    """The arguments of `pack_bags`, for these bags of these tables."""
+    layouts = []
+    for bags, owner in zip(features, owners, strict=True):
+        padding = -1 if bags["padding_idx"] is None else bags["padding_idx"]
+        mode = (*MODES, None).index(bags["mode"])
+        layouts += [owner, mode, int(bags["include_last_offset"]), padding]
+    return {key: [bags[key] for bags in features] for key in ARRAYS} | {"layouts": layouts}
+
+
+def pack_bags(arguments):
+    """The private ops take each lookup's ids, offsets and weights in one list."""
+    rest = {key: value for key, value in arguments.items() if key not in ARRAYS}
+    by_lookup = zip(*(arguments[key] for key in ARRAYS), strict=True)
+    return rest | {"arrays": [array for arrays in by_lookup for array in arrays]}
+
+
+def spoil_layouts(sample):
+    sample.pack = pack_bags
+    sample.spoil("layouts", lambda numbers: numbers[:-1], "layouts has")
+    sample.spoil("layouts", lambda numbers: [9, *numbers[1:]], "table in layouts is 9")
+    return sample.spoil("layouts", lambda numbers: [0, 9, *numbers[2:]], "mode in layouts is 9")
 
 
 def _segments(draw, sample, shuffled):
@@ -116,17 +141,13 @@ def _(draw, sample):
     return spoil_bags(draw, sample.spoil_type("table"), bags, rows)
 
 
-@maker("_embedding_bag_and_copies")
+@maker("embedding")
 def _(draw, sample):
     rows = draw.rows()
-    table, bags = draw.values(rows, draw.width), draw_bags(draw, rows, weighted=False)
-    offsets = torch.zeros(0) if bags["offsets"] is None else bags["offsets"]
-    sample.given(
-        lambda: (Entries.of_bags(**bags).lookup(table), bags["ids"], offsets),
-        table=table,
-        **{name: value for name, value in bags.items() if name != "weights"},
-    )
-    return spoil_bags(draw, sample, bags, rows)
+    table, ids = draw.values(rows, draw.width), _draw_indices(draw, rows)
+    sample.given(lambda: table[ids.long()], table=table, ids=ids, padding_idx=draw.pick([None, 0]))
+    sample.spoil_ids(draw, "ids", rows).spoil_value("padding_idx", rows, -2)
+    return sample.spoil_type("table").spoil("table", lambda t: t[None], "table must have 2")
 
 
 @maker("compact_embedding_bag")
@@ -163,12 +184,6 @@ def _draw_features(draw):
     return sizes, modes, features, lists
 
 
-def _spoil_features(draw, sample, sizes, features, owners):
-    sample.spoil("feature_tables", lambda tables: [*tables[:-1], len(sizes)], "feature_tables")
-    sample.spoil("feature_tables", lambda tables: [*tables, 0], "entries")
-    return spoil_bags(draw, sample, features[-1], sizes[owners[-1]])
-
-
 @maker("embedding_bag_collection")
 def _(draw, sample):
     sizes, modes, features, lists = _draw_features(draw)
@@ -185,7 +200,30 @@ def _(draw, sample):
         sparse_gradient=[False] * len(tables),
         **lists,
     )
-    return _spoil_features(draw, sample, sizes, features, owners)
+    sample.spoil("feature_tables", lambda tables: [*tables[:-1], len(sizes)], "feature_tables")
+    sample.spoil("feature_tables", lambda tables: [*tables, 0], "entries")
+    return spoil_bags(draw, sample, features[-1], sizes[owners[-1]])
+
+
+@maker("_look_up")
+def _(draw, sample):
+    sizes, _, features, lists = _draw_features(draw)
+    tables = [draw.values(rows, draw.width + i) for i, rows in enumerate(sizes)]
+    unpooled = {"ids": _draw_indices(draw, sizes[0]), "offsets": None, "weights": None}
+    unpooled |= {"mode": None, "include_last_offset": False, "padding_idx": 0}
+    owners, id_type = [0, *lists["feature_tables"]], draw.pick([None, torch.int32, torch.int64])
+
+    def expected():
+        pooled = zip(features, owners[1:], strict=True)
+        outputs = [Entries.of_bags(**bags).lookup(tables[t]) for bags, t in pooled]
+        copies = [(bags["ids"], bags["offsets"]) for bags in (unpooled, *features)]
+        return tables[0][unpooled["ids"].long()], outputs, copies if id_type else []
+
+    sample.given(
+        expected, tables=tables, id_type=id_type, **as_lists([unpooled, *features], owners)
+    )
+    sample.spoil("id_type", lambda _: torch.int16, "id_type is int16")
+    return spoil_bags(draw, spoil_layouts(sample), features[-1], sizes[owners[-1]])
 
 
 @maker("_route_ids")
@@ -203,10 +241,9 @@ def _(draw, sample):
         distinct = torch.cat([key.reshape(-1) for key in keys]).unique()
         return distinct, [torch.searchsorted(distinct, key.contiguous()) for key in keys]
 
-    sample.given(expected, table_rows=sizes, num_shards=shards, **lists).spoil_value(
-        "num_shards", 0, 2**40
-    )
-    return _spoil_features(draw, sample, sizes, features, owners)
+    sample.given(expected, table_rows=sizes, num_shards=shards, **as_lists(features, owners))
+    spoil_layouts(sample).spoil_value("num_shards", 0, 2**40)
+    return spoil_bags(draw, sample, features[-1], sizes[owners[-1]])
 
 
 @maker("embedding_bag_grad", "_embedding_bag_dense_grad")

@@ -19,6 +19,8 @@ MAKERS = {}
 
 
 def maker(*names):
+    """Each name is an op's, and may go on after a space to name one of several makers for it."""
+
     def register(make):
         for name in names:
             MAKERS[name] = lambda draw, name=name: make(draw, Sample(name))
@@ -112,10 +114,11 @@ class Sample:
     slack: float = 1.0  # widens the tolerance, for long sums
     has_float32_steps: bool = False  # even where the result is float64
     spoilers: list = field(default_factory=list)
+    pack: Any = dict  # turns `arguments` into the op's own, where those hold several in one list
 
     @property
     def op(self):
-        return getattr(torch.ops.torch_sparsegrad, self.name).default
+        return getattr(torch.ops.torch_sparsegrad, self.name.split()[0]).default
 
     def given(self, expected, **arguments):
         self.arguments, self.expected = arguments, expected
@@ -128,7 +131,7 @@ class Sample:
         return self
 
     def run(self):
-        result = self.op(**self.arguments)
+        result = self.op(**self.pack(self.arguments))
         results = [self.arguments[name] for name in self.written] if self.written else result
         return [leaf for leaf in tree_leaves(results) if leaf is not None]
 
@@ -165,7 +168,7 @@ class Sample:
             arguments[name] = [*value[:-1], change(value[-1])] if is_tensors else change(value)
         before = tree_map_only(torch.Tensor, torch.clone, self.arguments)
         try:
-            self.op(**arguments)
+            self.op(**self.pack(arguments))
         except ERRORS as error:
             assert re.search(pattern, str(error)), f"{self.name}, {name}: no {pattern!r} in {error}"
         else:
@@ -233,6 +236,10 @@ class Sample:
             if tensor.numel() and tensor.dim() and len(tensor) > 1:
                 self.spoil(name, lambda t: t[:1].expand(t.shape), "share memory")
         first, second = self._last(names[-1]), self._last(names[-2]) if len(names) > 1 else None
-        if second is not None and first.numel() and first.dtype == second.dtype:
+        if (
+            second is not None
+            and first.numel()
+            and (first.dtype, first.shape) == (second.dtype, second.shape)
+        ):
             self.spoil(names[-1], lambda _: second, "share memory")
         return self

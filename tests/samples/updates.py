@@ -1,4 +1,4 @@
-"""Calls of the optimizers' ops."""
+"""Calls of the op that applies the optimizers' rules."""
 
 import math
 
@@ -6,101 +6,132 @@ import reference
 import torch
 from reference import Entries
 
-from .lookup import draw_bags, spoil_bags
-from .sample import MODES, maker
+from torch_sparsegrad.optim._rule import Rule
+
+from .lookup import as_lists, draw_bags, spoil_bags, spoil_layouts
+from .sample import maker
+
+RULES = ("ftrl", "adagrad", "rowwise_adagrad", "sgd", "adam")
 
 
-def draw_ftrl_settings(draw):
+def draw_settings(draw, rule):
+    """As the rule's reference takes them."""
     limit = draw.pick([math.inf, math.inf, 0.5])
-    return {
-        "lr": draw.pick([0.05, 0.5]),
-        "lr_power": draw.pick([-0.5, -0.5, -0.3, 0.0]),
-        "l1": draw.pick([0.0, 0.3]),
-        "l2": draw.pick([0.0, 0.7]),
-        "l2_shrinkage": draw.pick([0.0, 0.2]),
-        "beta": draw.pick([0.0, 1.0]),
-        "clip_weight_min": -limit,
-        "clip_weight_max": limit,
-        "multiply_linear_by_lr": draw.flag(),
-        "warm_start": draw.flag(),
+    clip = {"clip_weight_min": -limit, "clip_weight_max": limit}
+    decay = {"weight_decay": draw.pick([0.0, 0.1])}
+    eps = {"eps": draw.pick([1e-10, 0.1])}
+    own = {
+        "sgd": clip,
+        "rowwise_adagrad": eps,
+        "adagrad": {"lr_decay": draw.pick([0.0, 0.1]), "maximize": draw.flag()}
+        | decay
+        | eps
+        | clip,
+        "adam": {"betas": draw.pick([(0.9, 0.999), (0.0, 0.5)]), "use_sum_inside_sqrt": draw.flag()}
+        | decay
+        | eps
+        | clip,
+        "ftrl": {
+            "lr_power": draw.pick([-0.5, -0.5, -0.3, 0.0]),
+            "l1": draw.pick([0.0, 0.3]),
+            "l2": draw.pick([0.0, 0.7]),
+            "l2_shrinkage": draw.pick([0.0, 0.2]),
+            "beta": draw.pick([0.0, 1.0]),
+            "multiply_linear_by_lr": draw.flag(),
+            "warm_start": draw.flag(),
+        }
+        | clip,
     }
+    return {"lr": draw.pick([0.05, 0.5])} | own[rule]
 
 
-def _draw_adagrad_settings(draw):
-    return {
-        "lr": draw.pick([0.05, 0.5]),
-        "lr_decay": draw.pick([0.0, 0.1]),
-        "weight_decay": draw.pick([0.0, 0.1]),
-        "eps": draw.pick([1e-10, 0.1]),
-        "maximize": draw.flag(),
-        "step": draw.between(1, 9),
-    }
+def draw_state(draw, rule, shape):
+    """The table, and then the rule's slots."""
+    state = [draw.values(*shape)]
+    for slot in Rule(rule).slots:
+        if slot.name in ("linear", "exp_avg"):
+            state.append(draw.values(*shape, dtype=draw.sum_dtype).mul_(draw.flag()))
+        else:
+            state.append(draw.positive(*slot.shape_for(state[0]), dtype=draw.sum_dtype))
+    return state
 
 
-def _draw_gradient(draw, shape):
-    """Dense, sorted rows, any rows or bags. Returns the bags, the gradient and its entries."""
-    rows, kind = shape[0], draw.pick(["dense", "sorted", "rows", "bags", "bags"])
-    bags = draw_bags(draw, rows)
+def _draw_term(draw, shape, kind):
+    """Returns the bags, the gradient and its entries."""
+    bags = draw_bags(draw, shape[0])
     if kind == "bags":
         entries = Entries.of_bags(**bags)
     else:
-        ids = {"dense": torch.arange(rows), "sorted": bags["ids"].unique()}.get(
+        ids = {"dense": torch.arange(shape[0]), "sorted": bags["ids"].unique()}.get(
             kind, bags["ids"].reshape(-1)
         )
-        entries = Entries(torch.arange(len(ids)), ids, len(ids))
+        padding = None if kind == "dense" else bags["padding_idx"]
+        entries = Entries(torch.arange(len(ids)), ids, len(ids), padding_idx=padding)
         bags |= {"ids": None if kind == "dense" else ids, "offsets": None, "weights": None}
+        bags |= {"mode": None, "padding_idx": padding}
     grad = draw.values(entries.num_bags, *shape[1:], dtype=draw.pick([draw.dtype, draw.sum_dtype]))
     return bags, grad, entries
 
 
-@maker("_ftrl_", "_adagrad_")
+def _summed(terms):
+    """The distinct rows of these terms, and the total of each."""
+    parts = [entries.row_gradient(grad) for _, grad, entries in terms]
+    values, rows = map(torch.cat, zip(*parts, strict=True))
+    return Entries(torch.arange(len(rows)), rows, len(rows)).row_gradient(values)
+
+
+def _in_order(rule, settings):
+    betas = dict(zip(("betas[0]", "betas[1]"), settings.get("betas", ()), strict=False))
+    return [float((settings | betas).get(name, 0)) for name in Rule(rule).settings]
+
+
+@maker(*(f"_update_ {rule}" for rule in RULES), "_update_ ftrl with l21")
 def _(draw, sample):
-    is_ftrl = sample.name == "_ftrl_"
-    sample.written = ("params", "accumulators", "linears") if is_ftrl else ("params", "sums")
-    lists = {
-        key: []
-        for key in (*sample.written, "grads", "ids", "offsets", "weights", "layouts", "settings")
-    }
-    updates = []
-    for _ in range(draw.between(1, 2)):
+    rule = sample.name.split()[1]
+    lists = {key: [] for key in ("params", "slots", "settings", "counters", "grads")}
+    updates, features, owners = [], [], []
+    for owner in range(draw.between(1, 2)):
         shape = (draw.rows(), *draw.row_shape())
-        state = [draw.values(*shape), draw.positive(*shape, dtype=draw.sum_dtype)]
-        state += [draw.values(*shape, dtype=draw.sum_dtype).mul_(draw.flag())] if is_ftrl else []
-        bags, grad, entries = _draw_gradient(draw, shape)
-        settings = draw_ftrl_settings(draw) if is_ftrl else _draw_adagrad_settings(draw)
-        for key, value in (*zip(sample.written, state, strict=True), ("grads", grad)):
-            lists[key].append(value)
-        for key in ("ids", "offsets", "weights"):
-            lists[key].append(bags[key])
-        padding = -1 if bags["padding_idx"] is None else bags["padding_idx"]
-        lists["layouts"] += [MODES.index(bags["mode"]), int(bags["include_last_offset"]), padding]
-        lists["settings"] += [*map(float, settings.values()), *([] if is_ftrl else [7.0])]
-        updates.append((state, entries, grad, settings))
+        state, settings = draw_state(draw, rule, shape), draw_settings(draw, rule)
+        if "l21" in sample.name:
+            settings["l21"] = draw.pick([0.3, 2.0])
+        elif rule != "ftrl":
+            settings["step"] = draw.between(1, 9)
+        kinds = [
+            draw.pick(["sorted", "rows", "bags", "bags"]) for _ in range(draw.pick([1, 1, 2, 3]))
+        ]
+        terms = [_draw_term(draw, shape, kind) for kind in draw.pick([kinds] * 4 + [["dense"]])]
+        lists["params"].append(state[0])
+        lists["slots"] += state[1:]
+        lists["settings"] += _in_order(rule, settings)
+        lists["counters"] += [settings.get("step", 0), 7]
+        lists["grads"] += [grad for _, grad, _ in terms]
+        features += [bags for bags, _, _ in terms]
+        owners += [owner] * len(terms)
+        updates.append((state, terms, settings))
 
     def expected():
-        rule = reference.ftrl if is_ftrl else reference.adagrad
-        results = [
-            reference.update_rows(rule, s, *e.row_gradient(g), **o) for s, e, g, o in updates
-        ]
-        return list(zip(*results, strict=True))
+        formula = getattr(reference, rule)
+        results = [reference.update_rows(formula, s, *_summed(t), **o) for s, t, o in updates]
+        return [each[0] for each in results], [each[1:] for each in results]
 
-    sample.given(expected, **lists, check_only=False).slack *= 20
-    if draw.size in ("hot", "large"):
-        sample.slack *= 20  # the accumulator squares a long sum
-    lr_at = len(lists["settings"]) - (10 if is_ftrl else 7)
+    sample.written = ("params", "slots")
+    sample.given(expected, rule=rule, **lists, **as_lists(features, owners), check_only=False)
+    sample.slack *= 400 if draw.size in ("hot", "large") else 20  # the state squares a long sum
+    lr_at = len(lists["settings"]) - len(Rule(rule).settings)
     for value in (-1.0, math.nan, math.inf):
         sample.spoil(
             "settings", lambda s, v=value: [*s[:lr_at], v, *s[lr_at + 1 :]], f"lr is {value:g}"
         )
-    sample.spoil("settings", lambda s: s[:-1], "settings has").spoil(
-        "layouts", lambda s: s[:-1], "layouts has"
-    )
-    sample.spoil_type(*sample.written, "grads").spoil_length(*sample.written[1:], "grads")
-    sample.spoil_writes(*sample.written)
-    if bags["ids"] is not None:
-        spoil_bags(draw, sample, bags, shape[0]).spoilers = [
-            each
-            for each in sample.spoilers
-            if each[2] != "ids.* dimension" or bags["offsets"] is not None
-        ]
-    return sample
+    for name in ("settings", "counters"):
+        sample.spoil(name, lambda numbers: numbers[:-1], f"{name} has")
+    written = [name for name in sample.written if lists[name]]
+    sample.spoil_value("rule", "lion").spoil_type(*written, "grads").spoil_writes(*written)
+    sample.spoil_length("grads")
+    if lists["slots"]:
+        sample.spoil_length("slots", pattern=rf"{Rule(rule).slots[-1].name}\[\d\] has shape")
+    if features[-1]["mode"] is not None:
+        spoil_bags(draw, sample, features[-1], shape[0])
+    elif features[-1]["ids"] is not None:
+        sample.spoil_ids(draw, "ids", shape[0])
+    return spoil_layouts(sample)

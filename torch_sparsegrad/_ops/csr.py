@@ -5,8 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._library import ops
-from .._memory import sum_dtype
+from .._base.bags import Bags
+from .._base.library import ops
+from .._base.memory import sum_dtype
+from .._functional.csr import *  # noqa: F403  (pickles of format 1 look for them here)
+from .._functional.csr_updates import LEARNING_RATE, UPDATE_OPS, UpdateOp
+from .._gradient.terms import Term, sum_to_dense
 from .registration import (
     bumps_versions,
     differentiable_form,
@@ -15,133 +19,6 @@ from .registration import (
     no_gradient,
     unknown_size,
 )
-from .terms import NO_PADDING, Term, sum_to_dense
-
-_FTRL = "sparse_dense_matmul_grad_with_ftrl_and_csr_input"
-
-
-def sparse_dense_matmul_with_csr_input(
-    row_pointers: Tensor,
-    sorted_sample_ids: Tensor,
-    sorted_token_ids: Tensor,
-    sorted_gains: Tensor,
-    embedding_table: Tensor,
-    num_minibatches_per_physical_sparse_core: int,
-    input_size: int,
-    *,
-    num_sparsecores_per_device: int,
-) -> Tensor:
-    """Looks up one replica's packed input, and returns ``[input_size, dim]`` activations.
-
-    The four arrays come from `sparsecore.convert_to_csr`, and the table from
-    `sparsecore.shard_table`. The table's gradient is dense; the gains have none.
-    """
-    return torch.ops.torch_sparsegrad.sparse_dense_matmul_with_csr_input(
-        row_pointers,
-        sorted_sample_ids,
-        sorted_token_ids,
-        sorted_gains,
-        embedding_table,
-        num_minibatches_per_physical_sparse_core,
-        input_size,
-        num_sparsecores_per_device=num_sparsecores_per_device,
-    )
-
-
-def sparse_dense_matmul_grad_with_ftrl_and_csr_input(
-    row_pointers: Tensor,
-    sorted_sample_ids: Tensor,
-    sorted_token_ids: Tensor,
-    sorted_gains: Tensor,
-    activation_gradients: Tensor,
-    learning_rate: Tensor,
-    embedding_table: Tensor,
-    accumulator: Tensor,
-    linear: Tensor,
-    num_minibatches_per_physical_sparse_core: int,
-    multiply_linear_by_learning_rate: bool,
-    beta: float,
-    learning_rate_power: float,
-    l1_regularization_strength: float,
-    l2_regularization_strength: float,
-    table_name: str = "",
-    clip_weight_min: float | None = None,
-    clip_weight_max: float | None = None,
-    *,
-    num_sparsecores_per_device: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """One FTRL step on every row that occurs. Returns the new table, accumulator and linear.
-
-    It copies all three, so train with the in-place form. ``learning_rate`` has one element, and
-    may stay on the CPU. ``table_name`` appears in errors.
-    """
-    return torch.ops.torch_sparsegrad.sparse_dense_matmul_grad_with_ftrl_and_csr_input(
-        row_pointers,
-        sorted_sample_ids,
-        sorted_token_ids,
-        sorted_gains,
-        activation_gradients,
-        learning_rate,
-        embedding_table,
-        accumulator,
-        linear,
-        num_minibatches_per_physical_sparse_core,
-        multiply_linear_by_learning_rate,
-        beta,
-        learning_rate_power,
-        l1_regularization_strength,
-        l2_regularization_strength,
-        table_name,
-        clip_weight_min,
-        clip_weight_max,
-        num_sparsecores_per_device=num_sparsecores_per_device,
-    )
-
-
-def sparse_dense_matmul_grad_with_ftrl_and_csr_input_(
-    row_pointers: Tensor,
-    sorted_sample_ids: Tensor,
-    sorted_token_ids: Tensor,
-    sorted_gains: Tensor,
-    activation_gradients: Tensor,
-    learning_rate: Tensor,
-    embedding_table: Tensor,
-    accumulator: Tensor,
-    linear: Tensor,
-    num_minibatches_per_physical_sparse_core: int,
-    multiply_linear_by_learning_rate: bool,
-    beta: float,
-    learning_rate_power: float,
-    l1_regularization_strength: float,
-    l2_regularization_strength: float,
-    table_name: str = "",
-    clip_weight_min: float | None = None,
-    clip_weight_max: float | None = None,
-    *,
-    num_sparsecores_per_device: int,
-) -> None:
-    """The same step in place. It touches only the rows that occur, and none after an error."""
-    torch.ops.torch_sparsegrad.sparse_dense_matmul_grad_with_ftrl_and_csr_input_(
-        row_pointers,
-        sorted_sample_ids,
-        sorted_token_ids,
-        sorted_gains,
-        activation_gradients,
-        learning_rate,
-        embedding_table,
-        accumulator,
-        linear,
-        num_minibatches_per_physical_sparse_core,
-        multiply_linear_by_learning_rate,
-        beta,
-        learning_rate_power,
-        l1_regularization_strength,
-        l2_regularization_strength,
-        table_name,
-        clip_weight_min,
-        clip_weight_max,
-        num_sparsecores_per_device=num_sparsecores_per_device,
-    )
 
 
 @fake("sparse_dense_matmul_with_csr_input")
@@ -150,14 +27,19 @@ def _(*args: Any, num_sparsecores_per_device: int) -> Tensor:
     return table.new_empty(input_size, table.shape[1])
 
 
-@fake(_FTRL, any_device=(5,))
-def _(*args: Any, num_sparsecores_per_device: int) -> tuple[Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in args[6:9])
+def _register_update(update: UpdateOp) -> None:
+    @fake(update.name, any_device=(LEARNING_RATE,))
+    def _(*args: Tensor, num_sparsecores_per_device: int) -> Tensor | tuple[Tensor, ...]:
+        results = tuple(tensor.new_empty(tensor.shape) for tensor in args[update.written])
+        return results if len(results) > 1 else results[0]
+
+    fake(f"{update.name}_", any_device=(LEARNING_RATE,))(lambda *args, **kwargs: None)
+    no_gradient(update.name)
+    bumps_versions(f"{update.name}_", update.written)
 
 
-@fake(f"{_FTRL}_", any_device=(5,))
-def _(*args: Any, num_sparsecores_per_device: int) -> None:
-    return None
+for _update in UPDATE_OPS:
+    _register_update(_update)
 
 
 @fake("_csr_to_bags")
@@ -180,8 +62,7 @@ def _(ids: list[Tensor], *args: Any) -> tuple[Tensor, ...]:
     return *indices, ids[0].new_empty(length, dtype=torch.float32)
 
 
-no_gradient(_FTRL, "_csr_to_bags")
-bumps_versions(f"{_FTRL}_", written=slice(6, 9))
+no_gradient("_csr_to_bags")
 
 
 @differentiable_form("convert_to_csr")
@@ -204,5 +85,6 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         raise RuntimeError(
             "sorted_gains requires a gradient, but only the table has one; detach it"
         )
-    term = Term(grad, *ops._csr_to_bags(*ctx.saved_tensors, *ctx.sizes), (0, 1, NO_PADDING))  # type: ignore[call-arg]
+    ids, offsets, gains = ops._csr_to_bags(*ctx.saved_tensors, *ctx.sizes)
+    term = Term(grad, Bags(ids, offsets, gains, "sum", include_last_offset=True))
     return None, None, None, None, sum_to_dense([term], ctx.shape)

@@ -1,52 +1,58 @@
-"""The pooled lookup of one table."""
+"""The lookups, pooled or not, of one table or many."""
 
-from typing import Any
+from collections.abc import Sequence, Sized
 
 import torch
 from torch import Tensor
 
-from .._library import ops
-from .._memory import sum_dtype
-from .._torch_internals import below_autograd, direct_apply, direct_call
-from .deferred import DeferredGradient, Ledger
+from .._base.bags import MODES, NO_PADDING, UNPOOLED, Bags, Feature, require_mode
+from .._base.memory import sum_dtype
+from .._gradient.forms import announced_form
+from .._gradient.lookup import look_up
 from .registration import differentiable_form, fake, no_gradient, outside_autograd, unknown_size
-from .table_gradient import form_of, table_gradient
-from .terms import MODES, NO_PADDING, Layout, Term
-
-_embedding_bag = direct_call(ops.embedding_bag.default)
-_and_copies = direct_call(ops._embedding_bag_and_copies.default)
-
-
-def count_bags(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> int:
-    return ids.shape[0] if offsets is None else offsets.shape[0] - int(include_last_offset)
 
 
 @fake("embedding_bag")
-def lookup_shape(
+def pooled_shape(
     table: Tensor,
     ids: Tensor,
     offsets: Tensor | None = None,
     weights: Tensor | None = None,
     mode: str = "mean",
     include_last_offset: bool = False,
-    *rest: Any,
+    *rest: object,
 ) -> Tensor:
-    return table.new_empty(count_bags(ids, offsets, include_last_offset), table.shape[1])
+    bags = ids.shape[0] if offsets is None else offsets.shape[0] - int(include_last_offset)
+    return table.new_empty(bags, table.shape[1])
 
 
-@fake("_embedding_bag_and_copies")
+@fake("embedding")
+def _unpooled_shape(table: Tensor, ids: Tensor, *rest: object) -> Tensor:
+    return table.new_empty((*ids.shape, table.shape[1]))
+
+
+@fake("_look_up")
 def _(
-    table: Tensor, ids: Tensor, offsets: Tensor | None, mode: str, closed: bool, padding: Any
-) -> Any:
-    return (
-        lookup_shape(table, ids, offsets, None, mode, closed),
-        ids.new_empty(ids.shape, dtype=torch.int32 if table.shape[0] <= 1 << 31 else torch.int64),
-        ids.new_empty(0 if offsets is None else offsets.shape, dtype=torch.int32),
-    )
+    tables: list[Tensor], arrays: list[Tensor], layouts: list[int], id_type: torch.dtype | None
+) -> tuple[list[Tensor], list[Tensor | None]]:
+    outputs: list[Tensor] = []
+    copies: list[Tensor | None] = []
+    for i in range(len(layouts) // 4):
+        ids, offsets = arrays[3 * i : 3 * i + 2]
+        table, mode, include_last_offset = layouts[4 * i : 4 * i + 3]
+        if mode == len(MODES):
+            outputs.append(_unpooled_shape(tables[table], ids))
+        else:
+            last = bool(include_last_offset)
+            outputs.append(pooled_shape(tables[table], ids, offsets, include_last_offset=last))
+        if id_type is not None:
+            copies.append(ids.new_empty(ids.shape, dtype=id_type))
+            copies.append(None if offsets is None else ids.new_empty(offsets.shape).int())
+    return outputs, copies
 
 
 @fake("embedding_bag_grad")
-def _(grad: Tensor, num_rows: int, ids: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _(grad: Tensor, num_rows: int, ids: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
     keep_precision = len(rest) == 6 and rest[5]
     rows = unknown_size(on_meta=0)
     values = grad.new_empty(
@@ -56,77 +62,21 @@ def _(grad: Tensor, num_rows: int, ids: Tensor, *rest: Any) -> tuple[Tensor, Ten
 
 
 @fake("_embedding_bag_dense_grad")
-def _(grad: Tensor, num_rows: int, *rest: Any) -> Tensor:
+def _(grad: Tensor, num_rows: int, *rest: object) -> Tensor:
     return grad.new_empty(num_rows, grad.shape[1])
 
 
 @fake("_embedding_bag_weights_grad")
-def _(grad: Tensor, table: Tensor, ids: Tensor, *rest: Any) -> Tensor:
+def _(grad: Tensor, table: Tensor, ids: Tensor, *rest: object) -> Tensor:
     return ids.new_empty(ids.shape, dtype=sum_dtype(table.dtype))
 
 
 no_gradient("embedding_bag_grad", "_embedding_bag_dense_grad", "_embedding_bag_weights_grad")
-outside_autograd("_embedding_bag_and_copies")
-
-
-def layout_of(mode: str, include_last_offset: bool, padding_idx: int | None) -> Layout:
-    padding = NO_PADDING if padding_idx is None else padding_idx
-    return MODES.index(mode), int(include_last_offset), padding
-
-
-def weights_gradient(term: Term, table: Tensor) -> Tensor:
-    return ops._embedding_bag_weights_grad.default(term.grad, table, *term.bag_arguments())
-
-
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, weights: Tensor | None, rest: Any) -> Tensor:
-        ids, offsets, mode, closed, padding_idx, sparse, fused = rest
-        with below_autograd():
-            out = _embedding_bag(table, ids, offsets, weights, mode, closed, padding_idx)
-        ctx.form = form_of(table, sparse, fused)
-        ctx.layout = layout_of(mode, closed, padding_idx)
-        # A table that is not saved may be updated before this backward runs.
-        weighted = weights is not None and weights.requires_grad
-        ctx.save_for_backward(ids, offsets, weights, table if weighted else None)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        ids, offsets, weights, table = ctx.saved_tensors
-        term = Term(grad, ids, offsets, weights, ctx.layout)
-        return (
-            table_gradient(ctx.form, [term]) if ctx.needs_input_grad[0] else None,
-            None if table is None else weights_gradient(term, table),
-            None,
-        )
-
-
-class _FusedLookup(torch.autograd.Function):
-    """`_Lookup` for a fused leaf and no weights, in few steps: Python bounds a small batch."""
-
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, bags: Any) -> Tensor:
-        _, offsets, mode, closed, padding_idx = bags
-        out, own_ids, own_offsets = _and_copies(table, *bags)
-        ctx.save_for_backward(own_ids, None if offsets is None else own_offsets)
-        ctx.facts = table.shape, layout_of(mode, closed, padding_idx)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        ids, offsets = ctx.saved_tensors
-        shape, layout = ctx.facts
-        ledger = Ledger([Term(grad, ids, offsets, None, layout)])
-        return DeferredGradient.of(ledger, shape, grad.dtype, grad.device), None
-
-
-_apply_lookup = direct_apply(_Lookup)
-_apply_fused_lookup = direct_apply(_FusedLookup)
+outside_autograd("_look_up")
 
 
 @differentiable_form("embedding_bag")
-def embedding_bag(
+def _(
     table: Tensor,
     ids: Tensor,
     offsets: Tensor | None = None,
@@ -135,15 +85,62 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     sparse: bool = False,
-    fused: bool = False,
 ) -> Tensor:
-    """The op, for modules in eager mode: it skips a round trip to the dispatcher, and can fuse."""
-    if torch.is_grad_enabled():
-        if fused and sparse and weights is None and table.is_leaf and table.requires_grad:
-            return _apply_fused_lookup(
-                table, (ids, offsets, mode, include_last_offset, padding_idx)
-            )
-        rest = (ids, offsets, mode, include_last_offset, padding_idx, sparse, fused)
-        return _apply_lookup(table, weights, rest)
-    with below_autograd():
-        return _embedding_bag(table, ids, offsets, weights, mode, include_last_offset, padding_idx)
+    require_mode(mode)
+    bags = Bags(ids, offsets, weights, mode, include_last_offset, padding_idx)
+    return look_up([table], [announced_form(table, sparse)], [Feature(0, bags)])[0]
+
+
+@differentiable_form("embedding")
+def _(table: Tensor, ids: Tensor, padding_idx: int | None = None, sparse: bool = False) -> Tensor:
+    bags = Bags(ids, mode=UNPOOLED, padding_idx=padding_idx)
+    return look_up([table], [announced_form(table, sparse)], [Feature(0, bags)])[0]
+
+
+def _require_length(length: int, **lists: Sized) -> None:
+    for name, values in lists.items():
+        if len(values) != length:
+            raise ValueError(f"{name} has {len(values)} entries, but must have {length}")
+
+
+def _features_of(
+    tables: list[Tensor],
+    feature_tables: list[int],
+    ids: list[Tensor],
+    offsets: list[Tensor | None],
+    weights: list[Tensor | None],
+    modes: list[str],
+    with_last: list[bool],
+    padding: list[int],
+    sparse: list[bool],
+) -> list[Feature]:
+    """From the arguments of embedding_bag_collection."""
+    _require_length(len(tables), modes=modes, padding_idx=padding, sparse_gradient=sparse)
+    _require_length(
+        len(feature_tables),
+        ids=ids,
+        offsets=offsets,
+        weights=weights,
+        include_last_offset=with_last,
+    )
+    features = []
+    for i, t in enumerate(feature_tables):
+        if not 0 <= t < len(tables):
+            raise ValueError(f"feature_tables[{i}] is {t}, but there are {len(tables)} tables")
+        require_mode(modes[t])
+        skipped = None if padding[t] == NO_PADDING else padding[t]
+        features.append(
+            Feature(t, Bags(ids[i], offsets[i], weights[i], modes[t], with_last[i], skipped))
+        )
+    return features
+
+
+@fake("embedding_bag_collection")
+def _(tables: list[Tensor], *rest: list) -> list[Tensor]:
+    return [pooled_shape(tables[table], *bags) for table, bags in _features_of(tables, *rest)]
+
+
+@differentiable_form("embedding_bag_collection")
+def _(tables: list[Tensor], *rest: list) -> Sequence[Tensor]:
+    features = _features_of(tables, *rest)
+    return list(look_up(tables, list(map(announced_form, tables, rest[-1])), features))

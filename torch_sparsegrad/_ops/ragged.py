@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._library import ops
+from .._base.library import ops
 from .registration import fake, gradient, no_gradient, unknown_size
 
 
@@ -15,7 +15,7 @@ def _(row_splits: Tensor, num_values: int) -> None:
 
 
 @fake("_common_row_splits", "ragged_softmax", "_ragged_softmax_grad")
-def _(like: Tensor, *rest: Any) -> Tensor:
+def _(like: Tensor, *rest: object) -> Tensor:
     return like.new_empty(like.shape)
 
 
@@ -35,7 +35,7 @@ def _(rows: Tensor, row_splits: Tensor, num_values: int, average: bool = False) 
 
 
 @fake("ragged_to_padded")
-def _(values: Tensor, row_splits: Tensor, length: int | None = None, *rest: Any) -> Tensor:
+def _(values: Tensor, row_splits: Tensor, length: int | None = None, *rest: object) -> Tensor:
     longest = unknown_size(on_meta=values.shape[0]) if length is None else length
     return values.new_empty(row_splits.shape[0] - 1, longest, *values.shape[1:])
 
@@ -91,7 +91,7 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (ops._ragged_softmax_grad(grad, *ctx.saved_tensors),)
 
 
-def _save_padding(ctx: Any, output: Tensor, source: Tensor, splits: Tensor, *rest: Any) -> None:
+def _save_padding(ctx: Any, output: Tensor, source: Tensor, splits: Tensor, *rest: object) -> None:
     ctx.source_shape = source.shape
     ctx.save_for_backward(splits)
 

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._library import explain_missing_cuda, ops, registrations
-from .._torch_internals import any_requires_grad, below_autograd, below_versioning, pytree
+from .._base.library import explain_missing_cuda, ops, registrations
+from .._base.torch_internals import any_requires_grad, below_autograd, below_versioning, pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -1,7 +1,5 @@
 """The local halves of a sharded lookup."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,11 +7,11 @@ from .registration import fake, unknown_size
 
 
 @fake("_route_ids")
-def _(rows: Any, feature_tables: Any, ids: list[Tensor], *rest: Any) -> tuple[Tensor, list[Tensor]]:
-    keys = ids[0].new_empty(unknown_size(on_meta=0), dtype=torch.int64)
-    return keys, [each.new_empty(each.shape, dtype=torch.int32) for each in ids]
+def _(table_rows: list[int], arrays: list[Tensor], *rest: object) -> tuple[Tensor, list[Tensor]]:
+    keys = arrays[0].new_empty(unknown_size(on_meta=0), dtype=torch.int64)
+    return keys, [ids.new_empty(ids.shape, dtype=torch.int32) for ids in arrays[::3]]
 
 
 @fake("_normal_rows_")
-def _(*args: Any) -> None:
+def _(*args: object) -> None:
     return None

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._library import ops
+from .._base.bags import Bags
+from .._base.library import ops
+from .._gradient.forms import announced_form, table_gradient
+from .._gradient.terms import Term
 from .registration import fake, gradient, unknown_size
-from .table_gradient import form_of, table_gradient
-from .terms import Term
 
 
 @fake("_check_indices")
@@ -33,7 +34,7 @@ def _(indices: Tensor, values: Tensor, num_rows: int | None = None) -> tuple[Ten
 
 
 def _save_gather(ctx: Any, output: Tensor, params: Tensor, indices: Tensor, sparse: bool) -> None:
-    ctx.form = form_of(params, sparse)
+    ctx.form = announced_form(params, sparse)
     ctx.save_for_backward(indices)
 
 
@@ -43,7 +44,7 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     shape = ctx.form.shape
     if not ctx.form.sparse:
         return (ops.densify(indices, grad, shape[0]),)
-    term = Term(grad.reshape(indices.numel(), *shape[1:]), indices.reshape(-1))
+    term = Term(grad.reshape(indices.numel(), *shape[1:]), Bags(indices.reshape(-1)))
     return (table_gradient(ctx.form, [term]),)
 
 

@@ -5,31 +5,24 @@ Its own recorder refuses those lists, but it does record a call of a scripted fu
 
 import functools
 import hashlib
-import linecache
-import typing
-from typing import Any
+from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from .._library import ops, registrations
-from .._torch_internals import arguments_of
+from .._base.library import ops, registrations
+from .._base.torch_internals import arguments_of, script_text
 
 
 @functools.cache
-def _script(signature_and_body: str) -> Any:
+def _script(signature_and_body: str) -> Callable[..., object]:
     name = f"call_{hashlib.sha256(signature_and_body.encode()).hexdigest()[:16]}"
-    source, file = f"def {name}{signature_and_body}", f"<{name}>"
-    linecache.cache[file] = (len(source), None, source.splitlines(True), file)  # script reads it
-    scope = vars(typing) | {"__name__": __name__, "torch": torch, "Tensor": Tensor}
-    exec(compile(source, file, "exec"), scope)
-    return torch.jit.script(scope[name])
+    return script_text(name, f"def {name}{signature_and_body}")
 
 
-def _record(name: str, *args: Any) -> Any:
+def _record(name: str, *args: object) -> object:
     tensors: list[Tensor] = []
 
-    def spell(value: Any) -> str:
+    def spell(value: object) -> str:
         if isinstance(value, Tensor):
             tensors.append(value)
             return f"t{len(tensors) - 1}"

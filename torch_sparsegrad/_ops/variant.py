@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._library import ops
+from .._base.library import ops
 from .registration import fake, gradient, unknown_size
 
 

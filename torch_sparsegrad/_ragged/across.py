@@ -6,7 +6,7 @@ The rows are laid over each other, so that values at the same position within th
 import torch
 from torch import Tensor
 
-from .._library import ops
+from .._base.library import ops
 from .layout import Parts, rows_below, splits_from_lengths
 
 

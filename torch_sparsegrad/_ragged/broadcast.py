@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._library import ops
+from .._base.library import ops
 from .layout import Parts, common_splits, rows_below
 
 

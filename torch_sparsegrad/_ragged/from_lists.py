@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._limits import MAX_RAGGED_RANK
+from .._base.limits import MAX_RAGGED_RANK
 from .layout import Parts, splits_from_lengths
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._library import ops
-from .._limits import MAX_RAGGED_RANK
+from .._base.library import ops
+from .._base.limits import MAX_RAGGED_RANK
 
 Parts = tuple[Tensor, list[Tensor]]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._library import ops
+from .._base.library import ops
 from . import layout
 from .broadcast import broadcast
 from .from_lists import parts_of_lists

@@ -8,7 +8,7 @@ from torch import device as Device  # TorchScript resolves no dotted name on a p
 from torch import dtype as DType
 
 from .. import _ops  # noqa: F401  (registers the gradients)
-from .._torch_internals import pytree
+from .._base.torch_internals import pytree
 from .across import reduce_across, softmax_across
 from .layout import check_levels, pad, splits_from_lengths
 from .python_only import PythonOnly, parts_of

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._library import ops
+from .._base.library import ops
 from .python_only import parts_of
 from .tensor import RaggedTensor
 

@@ -1,15 +1,20 @@
 """Tables sharded over the ranks of torch.distributed. Id ``i`` lives on rank ``i % world``."""
 
 from . import _exit  # noqa: F401
-from ._checkpoint import load, save
+from ._checkpoint import load, load_for_serving, save
 from ._csr import (
+    sparse_dense_matmul_grad_with_adagrad_and_csr_input,
+    sparse_dense_matmul_grad_with_adagrad_and_csr_input_,
+    sparse_dense_matmul_grad_with_adam_and_csr_input,
+    sparse_dense_matmul_grad_with_adam_and_csr_input_,
     sparse_dense_matmul_grad_with_ftrl_and_csr_input,
     sparse_dense_matmul_grad_with_ftrl_and_csr_input_,
+    sparse_dense_matmul_grad_with_sgd_and_csr_input,
+    sparse_dense_matmul_grad_with_sgd_and_csr_input_,
     sparse_dense_matmul_with_csr_input,
 )
 from ._data_parallel import data_parallel
 from ._modules import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
-from ._serving import load_for_serving
 
 __all__ = [
     "ShardedEmbeddingBag",
@@ -18,7 +23,13 @@ __all__ = [
     "load",
     "load_for_serving",
     "save",
+    "sparse_dense_matmul_grad_with_adagrad_and_csr_input",
+    "sparse_dense_matmul_grad_with_adagrad_and_csr_input_",
+    "sparse_dense_matmul_grad_with_adam_and_csr_input",
+    "sparse_dense_matmul_grad_with_adam_and_csr_input_",
     "sparse_dense_matmul_grad_with_ftrl_and_csr_input",
     "sparse_dense_matmul_grad_with_ftrl_and_csr_input_",
+    "sparse_dense_matmul_grad_with_sgd_and_csr_input",
+    "sparse_dense_matmul_grad_with_sgd_and_csr_input_",
     "sparse_dense_matmul_with_csr_input",
 ]

@@ -1,61 +1,81 @@
-"""The three CSR ops as collectives: one rank a replica, and replicas are summed."""
+"""The CSR ops as collectives: one rank a replica, and replicas are summed."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._library import ops
-from .._ops.optimizers import ftrl_settings
-from .._ops.terms import PLAIN
-from ..nn._bags import require_matrix
-from ._exchange import Exchange
-from ._peers import Peers, attempt
+from .._base.bags import Bags, listed
+from .._base.library import ops
+from .._base.torch_internals import increment_versions
+from .._functional import csr_updates
+from .._functional.csr_updates import Function, UpdateOp, publish
+from .._table import require_float, require_matrix
+from ._exchange.rows import Exchange
+from ._peers import Group, Peers, attempt
+
+
+class _Packed(NamedTuple):
+    """One replica's input."""
+
+    arrays: Sequence[Tensor]
+    minibatches: int
+    cores: int
+
+    def bags(self, samples: int, table: Tensor, peers: Peers) -> Bags:
+        """Their ids number the rows of all replicas' tables, end to end."""
+        sizes = (self.minibatches, samples, len(table), peers.size, self.cores)
+        ids, offsets, gains = ops._csr_to_bags(*self.arrays, *sizes)
+        return Bags(ids, offsets, gains, "sum", include_last_offset=True)
 
 
 def _describe(phase: str, table: Tensor, cores: int) -> str:
     return f"a CSR {phase} on {list(table.shape)} {table.dtype} rows of {cores} core(s)"
 
 
+def _count_rows(table: Tensor) -> int:
+    """A scalar is refused later, when the other ranks can be told."""
+    return table.shape[0] if table.dim() else 0
+
+
 def _sum_at_owners(
-    peers: Peers, doing: str, grad: Tensor, table_rows: int, read_bags: Callable[[], Any]
+    peers: Peers, doing: str, grad: Tensor, table_rows: int, read_bags: Callable[[], Bags]
 ) -> tuple[Tensor, Tensor]:
     """Returns the rows of this rank's table that any replica names, and a gradient for each."""
     summed, error = attempt(
-        lambda: ops.embedding_bag_grad(
-            grad, peers.size * table_rows, *read_bags(), "sum", True, None, True
-        )
+        lambda: ops.embedding_bag_grad(grad, peers.size * table_rows, *read_bags(), True)
     )
-    keys = summed[1] if summed else None
-    exchange = Exchange.open(peers, doing, keys, table_rows, error)
+    exchange = Exchange.open(peers, doing, summed[1] if summed else None, table_rows, error)
+    assert summed is not None
     return exchange.rows, exchange.deliver(summed[0])
 
 
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, table: Tensor, csr: Any, sizes: Any, peers: Peers) -> Tensor:
-        minibatches, input_size, cores = sizes
-
-        def route() -> Any:
+    def forward(ctx: Any, table: Tensor, packed: _Packed, samples: int, peers: Peers) -> Tensor:
+        def route() -> tuple[Bags, Tensor, list[Tensor]]:
             require_matrix("embedding_table", table)
-            no_bags = csr[1].new_empty(0, 0, dtype=torch.int64)
-            ops.embedding_bag(table, no_bags)  # checks the table's type and device
-            bags = ops._csr_to_bags(*csr, minibatches, input_size, len(table), peers.size, cores)
-            rows = [peers.size * len(table)]
-            return bags, *ops._route_ids(rows, [0], bags[:1], bags[1:2], [None], [True], [-1], 1)
+            require_float("embedding_table", table.dtype)
+            bags = packed.bags(samples, table, peers)
+            if bags.ids.device != table.device:
+                raise ValueError(
+                    f"row_pointers is on {bags.ids.device}, but the table is on {table.device}"
+                )
+            return bags, *ops._route_ids([peers.size * len(table)], *listed([(0, bags)]), 1)
 
         routed, error = attempt(route)
-        keys = routed[1] if routed else None
-        rows_here = table.shape[0] if table.dim() else 0
-        exchange = Exchange.open(peers, _describe("lookup", table, cores), keys, rows_here, error)
+        doing, keys = _describe("lookup", table, packed.cores), routed[1] if routed else None
+        exchange = Exchange.open(peers, doing, keys, _count_rows(table), error)
+        assert routed is not None
         bags, _, positions = routed
         rows = exchange.fetch(lambda wanted: ops.gather(table, wanted))
-        ctx.facts = peers, _describe("backward pass", table, cores), len(table), bags
-        return ops.embedding_bag(rows, positions[0], *bags[1:], "sum", True)
+        ctx.facts = peers, _describe("backward pass", table, packed.cores), len(table), bags
+        return ops.embedding_bag(rows, *bags._replace(ids=positions[0]))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         peers, doing, table_rows, bags = ctx.facts
         rows, values = _sum_at_owners(peers, doing, grad, table_rows, lambda: bags)
         return ops.densify(rows, values, table_rows), None, None, None
@@ -71,142 +91,83 @@ def sparse_dense_matmul_with_csr_input(
     input_size: int,
     *,
     num_sparsecores_per_device: int,
-    group: Any = None,
+    group: Group = None,
 ) -> Tensor:
     """The CSR lookup over all replicas' tables. Every rank calls it, with or without ids.
 
     Its backward pass is a collective too, so every rank's loss must use the result.
     """
-    csr = (row_pointers, sorted_sample_ids, sorted_token_ids, sorted_gains)
-    sizes = (num_minibatches_per_physical_sparse_core, input_size, num_sparsecores_per_device)
-    return _Matmul.apply(embedding_table, csr, sizes, Peers(group))
+    arrays = (row_pointers, sorted_sample_ids, sorted_token_ids, sorted_gains)
+    packed = _Packed(arrays, num_minibatches_per_physical_sparse_core, num_sparsecores_per_device)
+    return _Matmul.apply(embedding_table, packed, input_size, Peers(group))
 
 
 @torch.no_grad()
-def sparse_dense_matmul_grad_with_ftrl_and_csr_input_(
-    row_pointers: Tensor,
-    sorted_sample_ids: Tensor,
-    sorted_token_ids: Tensor,
-    sorted_gains: Tensor,
-    activation_gradients: Tensor,
-    learning_rate: Tensor,
-    embedding_table: Tensor,
-    accumulator: Tensor,
-    linear: Tensor,
-    num_minibatches_per_physical_sparse_core: int,
-    multiply_linear_by_learning_rate: bool,
-    beta: float,
-    learning_rate_power: float,
-    l1_regularization_strength: float,
-    l2_regularization_strength: float,
-    table_name: str = "",
-    clip_weight_min: float | None = None,
-    clip_weight_max: float | None = None,
-    *,
-    num_sparsecores_per_device: int,
-    group: Any = None,
-) -> None:
-    """One FTRL step in place, with each row's gradient summed over all replicas.
+def _update(op: UpdateOp, arguments: list[Any]) -> None:
+    """Takes the in-place op's arguments in their order, and then the group."""
+    *arrays, grad, learning_rate = arguments[: op.written.start]
+    table, *states = arguments[op.written]
+    table_name, clip_min, clip_max, cores, group = arguments[op.settings.stop :]
+    packed, peers = _Packed(arrays, arguments[op.written.stop], cores), Peers(group)
+    rest = (learning_rate, table, states, arguments[op.settings], table_name, clip_min, clip_max)
 
-    After an error on any rank, it raises on all, and no table has changed.
+    def read_bags() -> Bags:
+        ops._csr_update_rows_(op.rule, grad, None, *rest)  # without rows, it only checks
+        return packed.bags(len(grad), table, peers)
+
+    doing = _describe(f"{op.rule} update of {table_name!r}", table, cores)
+    rows, values = _sum_at_owners(peers, doing, grad, _count_rows(table), read_bags)
+    ops._csr_update_rows_(op.rule, values, rows, *rest)
+    increment_versions([table, *states])
+
+
+def _pair(op: UpdateOp, rule: str) -> tuple[Function, Function]:
+    """The collective form of an update, and the same in place."""
+    signature = Signature(
+        [*op.parameters, Parameter("group", Parameter.KEYWORD_ONLY, default=None)]
+    )
+
+    def in_order(*args: object, **kwargs: object) -> list[Any]:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return list(bound.arguments.values())
+
+    def in_place(*args: object, **kwargs: object) -> None:
+        _update(op, in_order(*args, **kwargs))
+
+    def on_copies(*args: object, **kwargs: object) -> Tensor | tuple[Tensor, ...]:
+        arguments = in_order(*args, **kwargs)
+        copies = arguments[op.written] = [each.detach().clone() for each in arguments[op.written]]
+        _update(op, arguments)
+        return tuple(copies) if len(copies) > 1 else copies[0]
+
+    copying_doc = f"""One {rule} step, with each row's gradient summed over all replicas.
+
+    It returns this replica's new tensors, as the op for one replica does.
     """
-    peers, cores, grad = Peers(group), num_sparsecores_per_device, activation_gradients
-    csr = (row_pointers, sorted_sample_ids, sorted_token_ids, sorted_gains)
-    state = (embedding_table, accumulator, linear)
-    flag, l1, l2 = (
-        multiply_linear_by_learning_rate,
-        l1_regularization_strength,
-        l2_regularization_strength,
-    )
-    table_rows = embedding_table.shape[0] if embedding_table.dim() else 0
-
-    def read_bags() -> Any:
-        minibatches = num_minibatches_per_physical_sparse_core
-        bags = ops._csr_to_bags(*csr, minibatches, len(grad), table_rows, peers.size, cores)
-        # With no entries, one replica's op checks all the other arguments, and changes nothing.
-        no_entries = row_pointers.new_zeros(cores * (cores + 7))
-        ops.sparse_dense_matmul_grad_with_ftrl_and_csr_input_(
-            *(no_entries, *csr[1:], grad, learning_rate, *state, 1),
-            *(
-                flag,
-                beta,
-                learning_rate_power,
-                l1,
-                l2,
-                table_name,
-                clip_weight_min,
-                clip_weight_max,
-            ),
-            num_sparsecores_per_device=cores,
-        )
-        return bags
-
-    doing = _describe(f"update of {table_name!r}", embedding_table, cores)
-    rows, values = _sum_at_owners(peers, doing, grad, table_rows, read_bags)
-    settings = ftrl_settings(
-        float(learning_rate),
-        learning_rate_power,
-        l1,
-        l2,
-        0.0,
-        beta,
-        clip_weight_min,
-        clip_weight_max,
-        flag,
-        False,
-    )
-    ops._ftrl_(
-        *([tensor] for tensor in state), [values], [rows], [None], [None], PLAIN, settings, False
+    in_place_doc = "The same in place. After an error on any rank, all raise, and nothing changes."
+    return (
+        publish(on_copies, __name__, op.name, signature, copying_doc),
+        publish(in_place, __name__, f"{op.name}_", signature, in_place_doc),
     )
 
 
-def sparse_dense_matmul_grad_with_ftrl_and_csr_input(
-    row_pointers: Tensor,
-    sorted_sample_ids: Tensor,
-    sorted_token_ids: Tensor,
-    sorted_gains: Tensor,
-    activation_gradients: Tensor,
-    learning_rate: Tensor,
-    embedding_table: Tensor,
-    accumulator: Tensor,
-    linear: Tensor,
-    num_minibatches_per_physical_sparse_core: int,
-    multiply_linear_by_learning_rate: bool,
-    beta: float,
-    learning_rate_power: float,
-    l1_regularization_strength: float,
-    l2_regularization_strength: float,
-    table_name: str = "",
-    clip_weight_min: float | None = None,
-    clip_weight_max: float | None = None,
-    *,
-    num_sparsecores_per_device: int,
-    group: Any = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The same step on copies. Returns this replica's new table, accumulator and linear."""
-    table, accumulator, linear = (
-        t.detach().clone() for t in (embedding_table, accumulator, linear)
-    )
-    sparse_dense_matmul_grad_with_ftrl_and_csr_input_(
-        row_pointers,
-        sorted_sample_ids,
-        sorted_token_ids,
-        sorted_gains,
-        activation_gradients,
-        learning_rate,
-        table,
-        accumulator,
-        linear,
-        num_minibatches_per_physical_sparse_core,
-        multiply_linear_by_learning_rate,
-        beta,
-        learning_rate_power,
-        l1_regularization_strength,
-        l2_regularization_strength,
-        table_name,
-        clip_weight_min,
-        clip_weight_max,
-        num_sparsecores_per_device=num_sparsecores_per_device,
-        group=group,
-    )
-    return table, accumulator, linear
+(
+    sparse_dense_matmul_grad_with_ftrl_and_csr_input,
+    sparse_dense_matmul_grad_with_ftrl_and_csr_input_,
+) = _pair(csr_updates.FTRL, "FTRL")
+
+(
+    sparse_dense_matmul_grad_with_sgd_and_csr_input,
+    sparse_dense_matmul_grad_with_sgd_and_csr_input_,
+) = _pair(csr_updates.SGD, "SGD")
+
+(
+    sparse_dense_matmul_grad_with_adagrad_and_csr_input,
+    sparse_dense_matmul_grad_with_adagrad_and_csr_input_,
+) = _pair(csr_updates.ADAGRAD, "Adagrad")
+
+(
+    sparse_dense_matmul_grad_with_adam_and_csr_input,
+    sparse_dense_matmul_grad_with_adam_and_csr_input_,
+) = _pair(csr_updates.ADAM, "Adam")

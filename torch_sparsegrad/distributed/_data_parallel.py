@@ -11,11 +11,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from .._memory import sum_dtype
-from .._ops.deferred import terms_of
-from .._ops.terms import Term, sum_terms, sum_to_dense
-from .._torch_internals import hide_from_ddp, inside_compiled, outside_compiler, pytree
-from ._backward import BackwardPass, set_gradient
+from .._base.bags import Bags
+from .._base.memory import sum_dtype
+from .._base.torch_internals import hide_from_ddp, inside_compiled, outside_compiler, pytree
+from .._gradient.deferred import terms_of
+from .._gradient.terms import Term, sum_terms, sum_to_dense
+from .._table import tables
+from ._exchange.backward import BackwardPass, set_gradient
 from ._modules import ShardedEmbeddingBag
 from ._peers import Peers
 
@@ -28,15 +30,17 @@ class _Tables:
 
     def __init__(self, model: torch.nn.Module, peers: Peers, sparse: Iterable[Tensor]) -> None:
         self.peers, self.number = peers, next(_wrappers_built)
-        self.sharded = [m for m in model.modules() if isinstance(m, ShardedEmbeddingBag)]
+        self.sharded: list[ShardedEmbeddingBag] = []
         self.replicated: dict[Tensor, bool] = {}  # whether each is fused
-        for module in model.modules():
-            if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)) and module.sparse:
-                self.replicated[module.weight] = getattr(module, "fused", False)
+        for table in tables(model).values():
+            if isinstance(table, ShardedEmbeddingBag):
+                self.sharded.append(table)
+            elif table.sparse:
+                self.replicated[table.weight] = table.fused
         for parameter in sparse:
             self.replicated.setdefault(parameter, False)
 
-    def watch(self, output: Any, average: bool) -> None:
+    def watch(self, output: object, average: bool) -> None:
         """Any backward pass through `output` joins the exchanges, whichever tables it reaches."""
 
         def join(grad: Tensor) -> None:
@@ -52,17 +56,17 @@ class _Tables:
 
     def _average_replicated(self) -> None:
         """Every rank adds the same rows in the same order, so the replicas keep the same bits."""
-        peers, tables = self.peers, list(self.replicated)
+        peers, weights = self.peers, list(self.replicated)
         terms = peers.together(
-            "averaging the replicated tables", lambda: list(map(_summed, tables))
+            "averaging the replicated tables", lambda: list(map(_summed, weights))
         )
         sizes = [
-            _NO_GRADIENT if table.grad is None else _DENSE if term.ids is None else len(term.ids)
-            for table, term in zip(tables, terms, strict=True)
+            _NO_GRADIENT if table.grad is None else _DENSE if term.bags is None else len(term.grad)
+            for table, term in zip(weights, terms, strict=True)
         ]
-        sent = torch.tensor([sizes], device=tables[0].device)
+        sent = torch.tensor([sizes], device=weights[0].device)
         by_table = torch.cat(peers.gather_rows(sent, [1] * peers.size)).t().tolist()
-        for table, term, counts in zip(tables, terms, by_table, strict=True):
+        for table, term, counts in zip(weights, terms, by_table, strict=True):
             if _DENSE in counts:
                 dense = sum_to_dense([term], table.shape).to(sum_dtype(table.dtype)) / peers.size
                 dist.all_reduce(dense, group=peers.group)
@@ -71,14 +75,14 @@ class _Tables:
                 counts = [max(count, 0) for count in counts]
                 values = torch.cat(peers.gather_rows(term.grad / peers.size, counts))
                 ids = torch.cat(peers.gather_rows(term.rows(), counts))
-                set_gradient(table, [Term(values, ids)], True, self.replicated[table])
+                set_gradient(table, [Term(values, Bags(ids))], True, self.replicated[table])
 
 
 def _summed(table: Tensor) -> Term:
     return sum_terms([] if table.grad is None else terms_of(table.grad), table)
 
 
-def _tensors_in(output: Any) -> Iterator[Tensor]:
+def _tensors_in(output: object) -> Iterator[Tensor]:
     for leaf in pytree.tree_leaves(output):
         if isinstance(leaf, Tensor):
             yield leaf
@@ -104,7 +108,7 @@ class _NoDenseLayers(torch.nn.Module):
         finally:
             self.require_backward_grad_sync = before
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         return self.module(*args, **kwargs)
 
 
@@ -127,25 +131,25 @@ def data_parallel(
     that `gather` reads.
     """
     peers = Peers(ddp_arguments.get("process_group"))
-    tables = _Tables(model, peers, sparse_parameters)
-    ours = {*tables.replicated, *(table.weight for table in tables.sharded)}
+    apart = _Tables(model, peers, sparse_parameters)
+    ours = {*apart.replicated, *(table.weight for table in apart.sharded)}
     named = list(model.named_parameters(remove_duplicate=False))
     wrapper: Any
     if peers.name and any(p.requires_grad and p not in ours for _, p in named):
         names = [name for name, parameter in named if parameter in ours]
         hide_from_ddp(model, names + [f".{name}" for name in names])  # as DDP spells the root's
         wrapper = DistributedDataParallel(model, **ddp_arguments)
-        to_broadcast = list(tables.replicated)
+        to_broadcast = list(apart.replicated)
     else:
-        sharded = {table.weight for table in tables.sharded}
+        sharded = {table.weight for table in apart.sharded}
         wrapper = _NoDenseLayers(model)
         to_broadcast = [t for t in (*model.parameters(), *model.buffers()) if t not in sharded]
     for tensor in to_broadcast if peers.size > 1 else ():
         dist.broadcast(tensor.detach(), group=peers.group, group_src=0)
 
     @outside_compiler
-    def watch(wrapper: Any, inputs: Any, output: Any) -> None:
-        tables.watch(output, wrapper.require_backward_grad_sync)
+    def watch(wrapper: Any, inputs: object, output: object) -> None:
+        apart.watch(output, wrapper.require_backward_grad_sync)
 
     wrapper.register_forward_hook(watch)
     return wrapper

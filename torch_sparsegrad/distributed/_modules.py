@@ -6,21 +6,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import _registry
-from .._library import ops
-from .._memory import empty_table
-from .._torch_internals import outside_compiler
-from ..nn._bags import check_table_options, plain_bags, require_matrix
+from .._base.bags import Feature
+from .._base.library import ops
+from .._base.memory import Device, empty_table
+from .._base.torch_internals import outside_compiler
+from .._ragged.tensor import MaybeRagged
+from .._table import Table, require_matrix
 from ..nn._collection import Collection
-from ._lookup import Feature, sharded_lookup
-from ._peers import Peers
-from ._stack import number_table
+from ._exchange.lookup import sharded_lookup
+from ._exchange.stack import number_table
+from ._peers import Group, Peers
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-class ShardedEmbeddingBag(torch.nn.Module):
+class ShardedEmbeddingBag(Table):
     """`nn.EmbeddingBag`, with the rows ``rank, rank + world, ...`` in each rank's ``weight``.
 
     A lookup is a collective over ``group``, in evaluation too, and so is its backward pass. Every
@@ -31,11 +32,7 @@ class ShardedEmbeddingBag(torch.nn.Module):
     Without it they are summed, as on SparseCores.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Self":
-        table = super().__new__(cls)
-        _registry.tables.add(table)
-        _registry.sharded_tables.add(table)
-        return table
+    _peers: Peers
 
     def __init__(
         self,
@@ -47,21 +44,24 @@ class ShardedEmbeddingBag(torch.nn.Module):
         include_last_offset: bool = False,
         sparse: bool = True,
         fused: bool = False,
-        device: torch.device | str | int | None = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
-        group: Any = None,
+        group: Group = None,
         average_gradients: bool = True,
     ) -> None:
-        super().__init__()
-        check_table_options(num_embeddings, embedding_dim, mode, padding_idx, sparse, fused, dtype)
-        self.num_embeddings, self.embedding_dim, self.mode = num_embeddings, embedding_dim, mode
-        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
-        self.include_last_offset, self.sparse, self.fused = include_last_offset, sparse, fused
+        super().__init__(
+            num_embeddings,
+            embedding_dim,
+            mode=mode,
+            padding_idx=padding_idx,
+            include_last_offset=include_last_offset,
+            sparse=sparse,
+            fused=fused,
+        )
         self.average_gradients = average_gradients
         self._peers = Peers(group)
+        self._allocate(device, dtype)
         self._number = number_table(self, self._peers)
-        shape = (self._rows_on(self._peers.rank), embedding_dim)
-        self.weight = torch.nn.Parameter(empty_table(shape, dtype, device))
         self.reset_parameters()
         self.register_load_state_dict_pre_hook(_refuse_other_shards)
 
@@ -97,22 +97,21 @@ class ShardedEmbeddingBag(torch.nn.Module):
         peers = self._peers
         peers.meet(f"full_weight() of table #{self._number}")
         full = self.weight.new_empty(self.num_embeddings, self.embedding_dim)
-        counts = [self._rows_on(rank) for rank in range(peers.size)]
+        counts = [len(range(rank, self.num_embeddings, peers.size)) for rank in range(peers.size)]
         for rank, rows in enumerate(peers.gather_rows(self.weight, counts)):
             full[rank :: peers.size] = rows
         return full
 
     @outside_compiler
     def forward(
-        self, input: Any, offsets: Tensor | None = None, per_sample_weights: Any = None
+        self,
+        input: MaybeRagged,
+        offsets: Tensor | None = None,
+        per_sample_weights: MaybeRagged | None = None,
     ) -> Tensor:
         """As `nn.EmbeddingBag`, on this rank's bags. It may have none."""
-
-        def read_features() -> list[Feature]:
-            bags = plain_bags(input, offsets, per_sample_weights, self.include_last_offset)
-            return [Feature(0, *bags)]
-
-        return sharded_lookup([self], read_features)[0]
+        given = input, offsets, per_sample_weights
+        return sharded_lookup([self], lambda: [Feature(0, self._bags(*given))])[0]
 
     def get_extra_state(self) -> Tensor:
         """Which shard this is: the rank, the world size and the table's rows."""
@@ -125,8 +124,8 @@ class ShardedEmbeddingBag(torch.nn.Module):
         shard = f"shard {self._peers.rank} of {self._peers.size}"
         return f"{self.num_embeddings}, {self.embedding_dim}, mode={self.mode!r}, {shard}"
 
-    def _rows_on(self, rank: int) -> int:
-        return len(range(rank, self.num_embeddings, self._peers.size))
+    def _own_rows(self) -> range:
+        return range(self._peers.rank, self.num_embeddings, self._peers.size)
 
     def _check_world(self) -> None:
         built, now = self._peers, Peers(self._peers.group)
@@ -137,7 +136,9 @@ class ShardedEmbeddingBag(torch.nn.Module):
             )
 
 
-def _refuse_other_shards(table: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+def _refuse_other_shards(
+    table: ShardedEmbeddingBag, state: dict[str, Tensor], prefix: str, *rest: object
+) -> None:
     if prefix + "weight" not in state:
         return
 
@@ -160,26 +161,22 @@ class ShardedEmbeddingBagCollection(Collection):
     def __init__(
         self, tables: Mapping[str, ShardedEmbeddingBag], features: Mapping[str, str] | None = None
     ) -> None:
-        super().__init__(tables, features, ShardedEmbeddingBag)
+        super().__init__(tables, features)
         groups = {name: table._peers.name for name, table in tables.items()}
         if len(set(groups.values())) > 1:
             raise ValueError(f"the tables must share one process group, but theirs are {groups}")
 
+    def _table_type(self) -> type[Table]:
+        return ShardedEmbeddingBag
+
     @outside_compiler
     def forward(
         self,
-        inputs: dict[str, Any],
+        inputs: dict[str, MaybeRagged],
         offsets: dict[str, Tensor] | None = None,
-        per_sample_weights: dict[str, Any] | None = None,
+        per_sample_weights: dict[str, MaybeRagged] | None = None,
     ) -> dict[str, Tensor]:
         """As `nn.EmbeddingBagCollection`, on this rank's bags."""
-        tables = list(self.tables.values())
-
-        def read_features() -> list[Feature]:
-            closed = [table.include_last_offset for table in tables]
-            return list(
-                map(Feature, *self._read_features(inputs, offsets, per_sample_weights, closed))
-            )
-
-        pooled = sharded_lookup(tables, read_features)
+        tables, given = list(self.tables.values()), (inputs, offsets, per_sample_weights)
+        pooled = sharded_lookup(tables, lambda: self._features(*given))
         return dict(zip(inputs, pooled, strict=True))

@@ -6,13 +6,14 @@ failed. Ranks that disagree, or a bad input on one, then raise everywhere before
 
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Optional, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 Result = TypeVar("Result")
+Group = Optional["dist.ProcessGroup"]  # a torch without torch.distributed lacks the class
 _NOTES = 3
 
 
@@ -20,7 +21,7 @@ def fingerprint(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "little")
 
 
-def attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
+def attempt(work: Callable[[], Result]) -> tuple[Result | None, Exception | None]:
     """Holds an error back until the other ranks can be told of it."""
     try:
         return work(), None
@@ -31,7 +32,7 @@ def attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
 class Peers:
     """`group=None` is the default group, or a world of one if there is none."""
 
-    def __init__(self, group: Any = None) -> None:
+    def __init__(self, group: Group = None) -> None:
         self.group, self.rank, self.size, self.name = group, 0, 1, ""
         if dist.is_available() and dist.is_initialized():
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
@@ -40,7 +41,7 @@ class Peers:
             resolved: Any = dist.group.WORLD if group is None else group
             self.name = resolved.group_name
 
-    def __deepcopy__(self, memo: Any) -> "Peers":
+    def __deepcopy__(self, memo: object) -> "Peers":
         return self
 
     def _header_device(self) -> torch.device:
@@ -90,9 +91,9 @@ class Peers:
         """Runs `work` on every rank. If it raises on one, it raises on all."""
         result, error = attempt(work)
         self.meet(doing, error)
-        return result
+        return cast(Result, result)
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Result) -> list[Result]:
         """Every rank's value, for small Python objects."""
         values = [value] * self.size
         if self.size > 1:

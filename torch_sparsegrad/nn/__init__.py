@@ -2,6 +2,7 @@
 
 from ._collection import EmbeddingBagCollection
 from ._compact import compact
+from ._embedding import Embedding
 from ._embedding_bag import EmbeddingBag
 
-__all__ = ["EmbeddingBag", "EmbeddingBagCollection", "compact"]
+__all__ = ["Embedding", "EmbeddingBag", "EmbeddingBagCollection", "compact"]

@@ -6,28 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.collection import embedding_bag_collection
-from .._ops.table_gradient import announce_lookup
+from .._base.bags import Bags, Feature
+from .._gradient.forms import announce_lookup, form_of
+from .._gradient.lookup import look_up
 from .._ragged.tensor import MaybeRagged
-from ._bags import plain_bags
-from ._embedding_bag import EmbeddingBag, is_eager
+from .._table import Table, UnpooledTable, is_eager
+from ._embedding_bag import EmbeddingBag
 
 
 class Collection(torch.nn.Module):
     """Named tables, and the table that each feature reads."""
 
-    def __init__(
-        self, tables: Mapping[str, Any], features: Mapping[str, str] | None, table_type: Any
-    ) -> None:
+    def __init__(self, tables: Mapping[str, Table], features: Mapping[str, str] | None) -> None:
         super().__init__()
         if not tables:
             raise ValueError("tables is empty")
         self.tables: Any = torch.nn.ModuleDict()
         for name, table in tables.items():
-            if not isinstance(table, table_type):
+            if not self._takes(table):
                 raise TypeError(
                     f"tables[{name!r}] is a {type(table).__module__}.{type(table).__name__}, but "
-                    f"must be torch_sparsegrad's {table_type.__name__}"
+                    f"must be torch_sparsegrad's {self._table_type().__name__}"
                 )
             try:
                 self.tables[name] = table
@@ -42,48 +41,46 @@ class Collection(torch.nn.Module):
                 )
         self._table_of = {feature: positions[name] for feature, name in self.features.items()}
 
-    def _check_features(
+    def _table_type(self) -> type[Table]:
+        raise NotImplementedError
+
+    def _takes(self, table: object) -> bool:
+        return isinstance(table, self._table_type())
+
+    def _by_table(
         self,
         inputs: dict[str, MaybeRagged],
         offsets: dict[str, Tensor] | None,
         weights: dict[str, MaybeRagged] | None,
-    ) -> None:
+    ) -> list[list[str]]:
+        """Checks the names, and sorts them by table: TorchScript can only walk over modules."""
+        by_table = [torch.jit.annotate(list[str], []) for _ in range(len(self.tables))]
         for feature in inputs:
             if feature not in self.features:
                 known = list(self.features.keys())
                 raise ValueError(f"inputs has '{feature}', but the features are {known}")
+            by_table[self._table_of[feature]].append(feature)
         _require_among("offsets", offsets, inputs)
         _require_among("per_sample_weights", weights, inputs)
+        return by_table
 
-    def _read_features(
+    def _features(
         self,
         inputs: dict[str, MaybeRagged],
         offsets: dict[str, Tensor] | None,
         weights: dict[str, MaybeRagged] | None,
-        table_is_closed: list[bool],
-    ) -> tuple[list[int], list[Tensor], list[Tensor | None], list[Tensor | None], list[bool]]:
-        """For each input: its table, ids, offsets, weights and include_last_offset."""
-        self._check_features(inputs, offsets, weights)
-        tables: list[int] = []
-        all_ids: list[Tensor] = []
-        all_offsets: list[Tensor | None] = []
-        all_weights: list[Tensor | None] = []
-        all_closed: list[bool] = []
-        for feature, ids in inputs.items():
-            table = self._table_of[feature]
-            its_offsets = None if offsets is None else offsets.get(feature)
-            its_weights = None if weights is None else weights.get(feature)
-            closed = table_is_closed[table]
-            if not torch.jit.is_scripting():
-                ids, its_offsets, its_weights, closed = plain_bags(
-                    ids, its_offsets, its_weights, closed
-                )
-            tables.append(table)
-            all_ids.append(ids)
-            all_offsets.append(its_offsets)
-            all_weights.append(its_weights)
-            all_closed.append(closed)
-        return tables, all_ids, all_offsets, all_weights, all_closed
+    ) -> list[Feature]:
+        """Each input, in their order, as its table parses and resolves it."""
+        by_table = self._by_table(inputs, offsets, weights)
+        bags: dict[str, Bags] = {}
+        for position, table in enumerate(self.tables.values()):
+            for name in by_table[position]:
+                bags[name] = table._bags(inputs[name], entry(offsets, name), entry(weights, name))
+        return [Feature(self._table_of[name], bags[name]) for name in inputs.keys()]  # noqa: SIM118
+
+
+def entry(given: dict[str, Tensor] | None, feature: str) -> Tensor | None:
+    return None if given is None else given.get(feature)
 
 
 def _require_among(name: str, given: dict[str, Tensor] | None, inputs: dict[str, Tensor]) -> None:
@@ -108,7 +105,15 @@ class EmbeddingBagCollection(Collection):
     def __init__(
         self, tables: Mapping[str, EmbeddingBag], features: Mapping[str, str] | None = None
     ) -> None:
-        super().__init__(tables, features, EmbeddingBag)
+        super().__init__(tables, features)
+
+    def _table_type(self) -> type[Table]:
+        return EmbeddingBag
+
+    def _takes(self, table: object) -> bool:
+        """Any kind of table that pools the rows of its own `weight`."""
+        pools = isinstance(table, Table) and not isinstance(table, UnpooledTable)
+        return pools and hasattr(table, "weight") and table._peers is None
 
     def forward(
         self,
@@ -120,33 +125,42 @@ class EmbeddingBagCollection(Collection):
 
         In an error, ``ids[2]`` is the third entry of ``inputs``.
         """
-        parameters: list[Tensor] = []
+        features = self._features(inputs, offsets, per_sample_weights)
+        outputs: dict[str, Tensor] = {}
+        if len(features) == 0:
+            return outputs
+        if not torch.jit.is_scripting():
+            tables = [(table.weight, table.sparse, table.fused) for table in self.tables.values()]
+            if is_eager():
+                weights, forms = [each[0] for each in tables], [form_of(*each) for each in tables]
+                return dict(zip(inputs, look_up(weights, forms, features), strict=True))
+            for each in tables:
+                announce_lookup(*each)
+        pooled = self._public_op(features)
+        for i, name in enumerate(inputs.keys()):
+            outputs[name] = pooled[i]
+        return outputs
+
+    def _public_op(self, features: list[Feature]) -> list[Tensor]:
+        """What a scripted, exported or compiled model holds."""
+        weights: list[Tensor] = []
         modes: list[str] = []
-        table_is_closed: list[bool] = []
         padding: list[int] = []
         sparse: list[bool] = []
-        fused: list[bool] = []
         for table in self.tables.values():
             padding_idx: int | None = table.padding_idx
-            parameters.append(table.weight)
+            weights.append(table.weight)
             modes.append(table.mode)
-            table_is_closed.append(table.include_last_offset)
             padding.append(-1 if padding_idx is None else padding_idx)
             sparse.append(table.sparse)
-            fused.append(table.fused)
-        tables, ids, all_offsets, weights, closed = self._read_features(
-            inputs, offsets, per_sample_weights, table_is_closed
+        return torch.ops.torch_sparsegrad.embedding_bag_collection(
+            weights,
+            [feature.table for feature in features],
+            [feature.bags.ids for feature in features],
+            [feature.bags.offsets for feature in features],
+            [feature.bags.weights for feature in features],
+            modes,
+            [feature.bags.include_last_offset for feature in features],
+            padding,
+            sparse,
         )
-        outputs: dict[str, Tensor] = {}
-        if len(inputs) == 0:
-            return outputs
-        arguments = (parameters, tables, ids, all_offsets, weights, modes, closed, padding, sparse)
-        if not torch.jit.is_scripting():
-            if is_eager():
-                return dict(zip(inputs, embedding_bag_collection(*arguments, fused), strict=True))
-            for options in zip(parameters, sparse, fused, strict=True):
-                announce_lookup(*options)
-        pooled = torch.ops.torch_sparsegrad.embedding_bag_collection(*arguments)
-        for i, feature in enumerate(inputs.keys()):
-            outputs[feature] = pooled[i]
-        return outputs

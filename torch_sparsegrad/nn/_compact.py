@@ -1,19 +1,17 @@
 """Tables for serving that keep only their non-zero rows."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _registry
-from .._memory import row_blocks
+from .._base.bags import Bags
 from .._ragged.layout import splits_from_lengths
 from .._ragged.tensor import MaybeRagged
-from ._bags import plain_bags
-from ._collection import Collection
-from ._embedding_bag import EmbeddingBag
+from .._table import Table, TorchTable, UnpooledTable, block_rows, tables
+from ._collection import Collection, entry
 
 _MARKS_A_WORD = 32  # csrc/kernels/compact_index.h describes the index
 
@@ -27,60 +25,41 @@ def _index_level(present: Tensor) -> tuple[Tensor, Tensor]:
     return marks | (splits[1:] + 1) << 32, numbers
 
 
-class CompactEmbeddingBag(torch.nn.Module):
-    """What `compact` puts in place of an `EmbeddingBag`."""
+class CompactEmbeddingBag(Table):
+    """What `compact` puts in place of a table that pools."""
 
     rows: Tensor
     coarse: Tensor
     fine: Tensor
 
     def __init__(
-        self, like: Any, blocks: Iterable[tuple[Tensor, Tensor]], device: torch.device
+        self, like: Table, blocks: Iterable[tuple[range, Tensor]], device: torch.device
     ) -> None:
-        """`blocks` gives ids with their rows, in any order; `like` gives the options."""
-        super().__init__()
-        self.num_embeddings = like.num_embeddings
-        self.embedding_dim = like.embedding_dim
-        self.mode = like.mode
-        self.include_last_offset = like.include_last_offset
-        self.padding_idx = like.padding_idx
+        """`blocks` gives rows with their numbers, in any order; `like` gives all else."""
+        super().__init__(like.num_embeddings, like.embedding_dim, padding_idx=like.padding_idx)
+        self.mode, self.include_last_offset = like.mode, like.include_last_offset
+        self._row_index = copy.deepcopy(like._row_index)
         kept_ids = [torch.tensor([-1], device=device)]  # sorts the row of zeros first
         kept_rows = [torch.zeros(1, self.embedding_dim, dtype=like.weight.dtype, device=device)]
-        for ids, rows in blocks:
-            non_zero = (rows != 0).any(1)
-            kept_ids.append(ids[non_zero].to(device))
+        for numbers, rows in blocks:
+            non_zero = (rows != 0).any(1).nonzero()[:, 0]
+            kept_ids.append((numbers.start + numbers.step * non_zero).to(device))
             kept_rows.append(rows[non_zero].to(device))
         ids, order = torch.cat(kept_ids).sort()
         fine, runs = _index_level(ids[1:])
-        words, numbers = _index_level(runs)
+        words, positions = _index_level(runs)
         coarse = ids.new_zeros(-(-self.num_embeddings // _MARKS_A_WORD**2))
         self.register_buffer("rows", torch.cat(kept_rows)[order])
-        self.register_buffer("coarse", coarse.index_put_((numbers,), words))
+        self.register_buffer("coarse", coarse.index_put_((positions,), words))
         self.register_buffer("fine", torch.cat([fine.new_zeros(1), fine]))
         self.register_load_state_dict_pre_hook(_take_saved_sizes)
 
-    def forward(
-        self,
-        input: MaybeRagged,
-        offsets: Tensor | None = None,
-        per_sample_weights: MaybeRagged | None = None,
-    ) -> Tensor:
-        closed = self.include_last_offset
-        if not torch.jit.is_scripting():
-            input, offsets, per_sample_weights, closed = plain_bags(
-                input, offsets, per_sample_weights, closed
-            )
+    def _pool(self, bags: Bags) -> Tensor:
+        return self._pool_stored(bags)
+
+    def _pool_stored(self, bags: Bags) -> Tensor:
         return torch.ops.torch_sparsegrad.compact_embedding_bag(
-            self.rows,
-            self.coarse,
-            self.fine,
-            self.num_embeddings,
-            input,
-            offsets,
-            per_sample_weights,
-            self.mode,
-            closed,
-            self.padding_idx,
+            self.rows, self.coarse, self.fine, self.num_embeddings, *bags
         )
 
     def extra_repr(self) -> str:
@@ -88,7 +67,20 @@ class CompactEmbeddingBag(torch.nn.Module):
         return f"{kept} of {self.num_embeddings} rows, {self.embedding_dim}, mode={self.mode!r}"
 
 
-def _take_saved_sizes(module: Any, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+class CompactEmbedding(UnpooledTable, CompactEmbeddingBag):
+    """What `compact` puts in place of an `Embedding`."""
+
+    def _pool(self, bags: Bags) -> Tensor:
+        one_id_each = Bags(bags.ids.reshape(-1, 1), None, None, "sum", False, None)
+        return self._pool_stored(one_id_each).view(list(bags.ids.shape) + [self.embedding_dim])  # noqa: RUF005
+
+
+def compacted(like: Table, blocks: Iterable[tuple[range, Tensor]], device: torch.device) -> Table:
+    kind = CompactEmbedding if isinstance(like, UnpooledTable) else CompactEmbeddingBag
+    return kind(like, blocks, device)
+
+
+def _take_saved_sizes(module: Table, state: dict[str, Tensor], prefix: str, *rest: object) -> None:
     """Another run of training keeps another number of rows."""
     for name in ("rows", "fine"):
         buffer, saved = getattr(module, name), state.get(prefix + name)
@@ -99,10 +91,8 @@ def _take_saved_sizes(module: Any, state: dict[str, Tensor], prefix: str, *rest:
 class CompactCollection(Collection):
     """What `compact` puts in place of an `EmbeddingBagCollection`."""
 
-    def __init__(
-        self, tables: Mapping[str, CompactEmbeddingBag], features: Mapping[str, str]
-    ) -> None:
-        super().__init__(tables, features, CompactEmbeddingBag)
+    def _table_type(self) -> type[Table]:
+        return CompactEmbeddingBag
 
     def forward(
         self,
@@ -110,31 +100,22 @@ class CompactCollection(Collection):
         offsets: dict[str, Tensor] | None = None,
         per_sample_weights: dict[str, MaybeRagged] | None = None,
     ) -> dict[str, Tensor]:
-        self._check_features(inputs, offsets, per_sample_weights)
-        outputs: dict[str, Tensor] = {}
-        for feature, ids in inputs.items():
-            its_offsets = None if offsets is None else offsets.get(feature)
-            its_weights = None if per_sample_weights is None else per_sample_weights.get(feature)
-            for name, table in self.tables.items():  # TorchScript cannot look a module up by name
-                if name == self.features[feature]:
-                    outputs[feature] = table(ids, its_offsets, its_weights)
-        return outputs
+        weights = per_sample_weights
+        by_table = self._by_table(inputs, offsets, weights)
+        pooled: dict[str, Tensor] = {}
+        for position, table in enumerate(self.tables.values()):
+            for name in by_table[position]:
+                pooled[name] = table(inputs[name], entry(offsets, name), entry(weights, name))
+        return {name: pooled[name] for name in inputs.keys()}  # noqa: SIM118
 
 
-def _blocks_of(table: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
-    first = 0
-    for rows in row_blocks(table.detach()):
-        yield torch.arange(first, first + len(rows), device=table.device), rows
-        first += len(rows)
-
-
-def copy_with_tables(model: torch.nn.Module, tables: dict[int, Any], collection_type: Any) -> Any:
-    """A deep copy that has `tables[id(table)]` for each table, which is never copied itself."""
-    memo = dict(tables)
+def copy_with(model: torch.nn.Module, replacements: dict[int, object], collection: type) -> Any:
+    """A deep copy that has `replacements[id(part)]` for those parts, which are never copied."""
+    memo = dict(replacements)
     for module in model.modules():
-        if isinstance(module, Collection) and all(id(t) in tables for t in module.tables.values()):
-            replaced = {name: tables[id(table)] for name, table in module.tables.items()}
-            memo[id(module)] = collection_type(replaced, module.features)
+        if isinstance(module, Collection) and all(id(t) in memo for t in module.tables.values()):
+            replaced = {name: memo[id(table)] for name, table in module.tables.items()}
+            memo[id(module)] = collection(replaced, module.features)
     return copy.deepcopy(model, memo)
 
 
@@ -148,13 +129,13 @@ def compact(model: torch.nn.Module) -> Any:
     >>> tsg.nn.compact(table)(torch.tensor([[0, 1]])).tolist()
     [[1.5]]
     """
-    tables = {}
-    for name, module in model.named_modules():
-        if module in _registry.sharded_tables:
+    replacements: dict[int, object] = {}
+    for path, table in tables(model).items():
+        if table._peers is not None:
             raise TypeError(
-                f"{name or 'model'} is sharded; save it, and use tsg.distributed.load_for_serving"
+                f"{path or 'model'} is sharded; save it, and use tsg.distributed.load_for_serving"
             )
-        if isinstance(module, EmbeddingBag):
-            blocks = _blocks_of(module.weight)
-            tables[id(module)] = CompactEmbeddingBag(module, blocks, module.weight.device)
-    return copy_with_tables(model, tables, CompactCollection).eval().requires_grad_(False)
+        if not isinstance(table, TorchTable) and id(table) not in replacements:
+            blocks = table._blocks(table.weight, block_rows(table.embedding_dim))
+            replacements[id(table)] = compacted(table, blocks, table.weight.device)
+    return copy_with(model, replacements, CompactCollection).eval().requires_grad_(False)

@@ -1,15 +1,9 @@
 """Adagrad."""
 
-from typing import Any
-
-import torch
 from torch.optim.optimizer import ParamsT
 
-from .._library import ops
-from .._torch_internals import direct_call
-from ._base import Group, RowOptimizer
-
-_SEEDS = 1 << 48  # the op takes its settings as doubles
+from ._base import RowOptimizer
+from ._rule import Rule
 
 
 class Adagrad(RowOptimizer):
@@ -20,8 +14,7 @@ class Adagrad(RowOptimizer):
     rounding follows from ``seed``, by default ``torch.initial_seed()``, and is saved in the state.
     """
 
-    _op = staticmethod(direct_call(ops._adagrad_.default))
-    _slots = ("sum",)
+    _rule = Rule("adagrad")
 
     def __init__(
         self,
@@ -35,35 +28,13 @@ class Adagrad(RowOptimizer):
         maximize: bool = False,
         seed: int | None = None,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "lr_decay": lr_decay,
-            "weight_decay": weight_decay,
-            "initial_accumulator_value": initial_accumulator_value,
-            "eps": eps,
-            "maximize": maximize,
-            "seed": torch.initial_seed() if seed is None else seed,
-        }
-        super().__init__(params, defaults)
-
-    def _new_counters(self, group: Group, position: int) -> dict[str, int]:
-        if not isinstance(group["seed"], int):
-            raise TypeError(f"seed is {group['seed']!r}, but must be an int")
-        return {"step": 0, "seed": (group["seed"] * 1_000_003 + position) % _SEEDS}
-
-    def _group_settings(self, group: Group) -> list[float]:
-        maximize = 1.0 if group["maximize"] else 0.0
-        return [
-            float(group["lr"]),
-            group["lr_decay"],
-            group["weight_decay"],
-            group["eps"],
-            maximize,
-        ]
-
-    def _counters(self, state: dict[str, Any]) -> list[float]:
-        return [state["step"] + 1.0, float(state["seed"])]
-
-    def _after_update(self) -> None:
-        for _, parameter in self._updated():
-            self.state[parameter]["step"] += 1
+        super().__init__(
+            params,
+            lr=lr,
+            lr_decay=lr_decay,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+            maximize=maximize,
+            seed=seed,
+        )

@@ -1,85 +1,98 @@
 """What the optimizers share: their state, and a step that changes everything or nothing."""
 
-import math
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
-from .._memory import empty_table, sum_dtype
-from .._ops.deferred import DeferredGradient
-from .._ops.terms import PLAIN, Term, term_of
-from .._torch_internals import increment_versions, is_profiling, lean_step
+from .._base.bags import Bags, listed
+from .._base.library import ops
+from .._base.torch_internals import direct_call, increment_versions, is_profiling, lean_step
+from .._gradient.deferred import DeferredGradient
+from .._gradient.terms import Term, term_of
+from .._table import require_float
+from ._rule import Rule
 
 Group = dict[str, Any]
+State = dict[str, Any]
+
+_update = direct_call(ops._update_.default)
+_SEEDS = 1 << 48
+_COUNTERS = ("step", "seed")
 
 
-# The op's arguments for the parameters of one device: the tensors of each, then all their layouts
-# and settings. It is a plain tuple because a small batch's step is bound by Python.
-Batch = tuple[list[tuple[Any, ...]], list[int], list[float]]
+class _Batch(NamedTuple):
+    """The op's arguments for the parameters of one device. csrc/ops/update.cpp describes them."""
+
+    params: list[Tensor]
+    slots: list[Tensor]
+    settings: list[float]
+    counters: list[int]
+    grads: list[Tensor]
+    bags: list[tuple[int, Bags | None]]
 
 
 class RowOptimizer(torch.optim.Optimizer):
-    _op: ClassVar[Any]
-    _slots: ClassVar[tuple[str, ...]]  # the first starts at initial_accumulator_value, others at 0
+    """A subclass names its rule, and passes each of its settings to `__init__` by the rule's name.
 
-    def _group_settings(self, group: Group) -> list[float]:
-        """The numbers that the op takes for each parameter of the group."""
-        raise NotImplementedError
+    With a ``seed`` among them, each parameter's state also has a ``step`` and a ``seed``.
+    """
 
-    def _counters(self, state: dict[str, Any]) -> list[float]:
-        """The numbers that follow those, for one parameter."""
-        return []
+    _rule: ClassVar[Rule]
+    # Options of torch's class that this one lacks. A group or a state dict may not turn them on.
+    _lacks: ClassVar[tuple[str, ...]] = ()
 
-    def _before_update(self, group: Group, parameter: Tensor, term: Term) -> None:
+    def __init__(self, params: ParamsT, **settings: object) -> None:
+        if settings.get("seed", 0) is None:
+            settings["seed"] = torch.initial_seed()
+        super().__init__(params, settings)
+
+    def _settings(self, group: Group) -> list[float]:
+        """The group's values for the rule's settings, in the rule's order."""
+        own = self.defaults  # a rule may have more settings than its class offers
+        return [
+            unset if name not in own or (value := group[name]) is None else value
+            for name, unset in self._rule.settings.items()
+        ]
+
+    def _before_update(self, group: Group, parameter: Tensor, terms: Sequence[Term]) -> None:
         """May warn or raise. Nothing has changed yet."""
 
-    def _new_counters(self, group: Group, position: int) -> dict[str, int]:
-        """The state that is not shaped like the parameter."""
+    def _after_update(self, parameters: list[Tensor]) -> None:
+        """The step has succeeded for these."""
+        for parameter in parameters:
+            self.state[parameter]["step"] += 1
+
+    def _unsaved_state(self, parameter: Tensor) -> State:
+        """What it means if a state dict has nothing for this parameter."""
         return {}
-
-    def _after_update(self) -> None:
-        """The step has succeeded."""
-
-    def _updated(self) -> Iterator[tuple[Group, Tensor]]:
-        for group in self.param_groups:
-            yield from ((group, each) for each in group["params"] if each.grad is not None)
 
     def add_param_group(self, param_group: Group) -> None:
         position = sum(len(group["params"]) for group in self.param_groups)
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         self._check_group(group)
-        states = [
-            self._new_slots(p, group) | self._new_counters(group, position + i)
-            for i, p in enumerate(group["params"])
-        ]
+        states: list[State] = []
+        for i, parameter in enumerate(group["params"], position):
+            states.append(self._rule.new_state(parameter, self._settings(group)))
+            if "seed" in self.defaults:
+                states[-1] |= {"step": 0, "seed": (group["seed"] * 1_000_003 + i) % _SEEDS}
         self.state.update(zip(group["params"], states, strict=True))
         self.param_groups.append(group)
 
     def _check_group(self, group: Group) -> None:
-        """The op holds the rules, so it checks the settings here too, on an empty parameter."""
-        initial = group["initial_accumulator_value"]
-        if not 0 <= initial < math.inf:
-            raise ValueError(
-                f"initial_accumulator_value is {initial}, but must be finite and at least 0"
-            )
+        """Makes bad settings fail when they are given, and not at the next step."""
+        for name in self._lacks:
+            if group.get(name):
+                raise ValueError(f"{name} is {group[name]}, but {type(self).__name__} has none")
+        if "seed" in self.defaults and not isinstance(group["seed"], int):
+            raise TypeError(f"seed is {group['seed']!r}, but must be an int")
+        for parameter in group["params"]:
+            require_float("a parameter's type", parameter.dtype)
         for dtype in {p.dtype for p in group["params"]} or {torch.float32}:
-            empty = torch.empty(0, dtype=dtype, device="cpu")
-            state = self._new_slots(empty, group) | self._new_counters(group, 0)
-            tensors = (empty, *map(state.get, self._slots), empty, None, None, None)
-            settings = self._group_settings(group) + self._counters(state)
-            self._op(*zip(tensors), PLAIN, settings, True)
-
-    def _new_slots(self, parameter: Tensor, group: Group) -> dict[str, Any]:
-        # A row's slots lie side by side, so that they share cache lines and pages.
-        rows, row_shape = parameter.shape[:1], parameter.shape[1:]
-        shape = (*rows, len(self._slots), *row_shape)
-        memory = empty_table(shape, sum_dtype(parameter.dtype), parameter.device).zero_()
-        slots = [memory.select(len(rows), i) for i in range(len(self._slots))]
-        slots[0].fill_(group["initial_accumulator_value"])
-        return dict(zip(self._slots, slots, strict=True))
+            self._rule.check(self._settings(group), dtype)
 
     @lean_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -88,29 +101,36 @@ class RowOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        batches: dict[torch.device, Batch] = {}
+        rule = self._rule
+        batches: dict[torch.device, _Batch] = {}
         for group in self.param_groups:
-            group_settings = self._group_settings(group)
+            group_settings = self._settings(group)
             for parameter in group["params"]:
                 gradient = parameter.grad
                 if gradient is None:
                     continue
                 is_deferred = type(gradient) is DeferredGradient
-                term = gradient.as_one_term() if is_deferred else term_of(gradient)
-                self._before_update(group, parameter, term)
+                terms = gradient.terms_to_apply() if is_deferred else [term_of(gradient)]
+                self._before_update(group, parameter, terms)
+                if (batch := batches.get(device := parameter.device)) is None:
+                    batch = batches[device] = _Batch([], [], [], [], [], [])
+                params, slots, settings, counters, grads, all_bags = batch
+                for grad, bags in terms:
+                    grads.append(grad)
+                    all_bags.append((len(params), bags))
                 state = self.state[parameter]
-                tensors, layouts, settings = batches.setdefault(parameter.device, ([], [], []))
-                tensors.append((parameter, *map(state.__getitem__, self._slots), *term[:4]))
-                layouts += term.layout
-                settings += group_settings + self._counters(state)
+                params.append(parameter)
+                for slot in rule.slots:
+                    slots.append(state[slot.name])
+                settings += group_settings
+                counters += (int(state["step"]) + 1, state["seed"]) if "step" in state else (0, 0)
         if len(batches) > 1:  # check them all before any changes
-            for tensors, layouts, settings in batches.values():
-                self._op(*zip(*tensors, strict=True), layouts, settings, True)
-        for tensors, layouts, settings in batches.values():
-            columns = tuple(zip(*tensors, strict=True))
-            self._op(*columns, layouts, settings, False)
-            increment_versions(columns[0])
-        self._after_update()
+            for batch in batches.values():
+                _update(rule.name, *batch[:-1], *listed(batch.bags), True)
+        for batch in batches.values():
+            _update(rule.name, *batch[:-1], *listed(batch.bags), False)
+            increment_versions(batch.params)
+            self._after_update(batch.params)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -122,25 +142,32 @@ class RowOptimizer(torch.optim.Optimizer):
                 parameter.grad = None
         return None
 
+    def share_memory(self) -> None:
+        """Moves the state's tensors to shared memory, for processes that train one model together.
+
+        Each process counts its own steps.
+        """
+        for state in self.state.values():
+            for slot in self._rule.slots:
+                state[slot.name].share_memory_()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies into the existing state, which stays float32 under 16-bit parameters."""
-        # torch would cast the state to each parameter's type, so it is given none. As the last
-        # hook before and the first after, this leaves the user's hooks the whole picture.
+        # torch would cast the state to each parameter's type, so it is given none. Ours is the last
+        # hook before that and the first after it, so the user's hooks still see the whole state.
         own_state, saved = self.state, {}
 
-        def take_state(_: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+        def take_state(_: object, state_dict: dict[str, Any]) -> dict[str, Any]:
             groups, states = self._match_saved(state_dict)
             saved.update(states)
             return {"state": {}, "param_groups": groups}
 
-        def put_state(_: Any) -> None:
+        def put_state(_: object) -> None:
             self.state = own_state
             for parameter, values in saved.items():
-                for name, value in values.items():
-                    if name in self._slots:
-                        own_state[parameter][name].copy_(value)
-                    elif name in own_state[parameter]:
-                        own_state[parameter][name] = int(value)
+                for slot in self._rule.slots:
+                    own_state[parameter][slot.name].copy_(values.pop(slot.name))
+                own_state[parameter].update(values)
 
         with (
             self.register_load_state_dict_pre_hook(take_state),
@@ -149,7 +176,7 @@ class RowOptimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _match_saved(self, state_dict: dict[str, Any]) -> tuple[list[Group], dict[Tensor, Any]]:
+    def _match_saved(self, state_dict: dict[str, Any]) -> tuple[list[Group], dict[Tensor, State]]:
         """Checks a state dict whole. Returns its groups, and its state by parameter."""
         sizes = [len(group["params"]) for group in self.param_groups]
         saved_sizes = [len(group["params"]) for group in state_dict["param_groups"]]
@@ -162,12 +189,27 @@ class RowOptimizer(torch.optim.Optimizer):
             groups.append(group | saved_group)
             self._check_group(groups[-1] | {"params": group["params"]})
             for parameter, key in zip(group["params"], saved_group["params"], strict=True):
-                states[parameter] = state_dict["state"].get(key, {})
-                for slot in self._slots:
-                    found = getattr(states[parameter].get(slot), "shape", "missing")
-                    if found != parameter.shape:
-                        raise ValueError(
-                            f"the saved {slot!r} of parameter {key} is {found}, but must be "
-                            f"{parameter.shape}"
-                        )
+                saved = state_dict["state"].get(key) or self._unsaved_state(parameter)
+                states[parameter] = self._match_state(parameter, saved, f"parameter {key}")
         return groups, states
+
+    def _match_state(self, parameter: Tensor, saved: State, owner: str) -> State:
+        state = {}
+        for slot in self._rule.slots:
+            found, shape = (
+                getattr(saved.get(slot.name), "shape", "missing"),
+                slot.shape_for(parameter),
+            )
+            if found != shape:
+                raise ValueError(
+                    f"the saved {slot.name!r} of {owner} is {found}, but must be {shape}"
+                )
+            state[slot.name] = saved[slot.name]
+        for name in _COUNTERS:
+            if name in saved and name in self.state[parameter]:
+                if not 0 <= saved[name] <= _SEEDS:
+                    raise ValueError(
+                        f"the saved {name!r} of {owner} is {saved[name]}, which is no count"
+                    )
+                state[name] = int(saved[name])
+        return state

@@ -1,25 +1,18 @@
 """FTRL-proximal, and warnings for its three traps."""
 
 import warnings
-from operator import itemgetter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .. import _registry
-from .._library import ops
-from .._memory import row_blocks
-from .._ops.optimizers import ftrl_settings
-from .._ops.terms import Term
-from .._torch_internals import direct_call
+from .._base.memory import row_blocks
+from .._gradient.terms import Term
+from .._table import tables_by_weight
 from ._base import Group, RowOptimizer
-
-_settings_of = itemgetter(
-    *("lr", "lr_power", "l1", "l2", "l2_shrinkage", "beta"),
-    *("clip_weight_min", "clip_weight_max", "multiply_linear_by_lr", "warm_start"),
-)
+from ._rule import Rule
 
 _TRAPS = {
     "wipe": (
@@ -64,10 +57,10 @@ class FTRL(RowOptimizer):
         warm_start: ``True`` first sets ``linear``, wherever it is 0, to the value that reproduces
             the weight. ``False`` is TensorFlow's behaviour: the first update wipes the weight.
             ``None`` is too, with a warning if there is something to wipe.
+        l21: The strength of a penalty on each row's norm, which leaves whole rows at exactly zero.
     """
 
-    _op = staticmethod(direct_call(ops._ftrl_.default))
-    _slots = ("accumulator", "linear")
+    _rule = Rule("ftrl")
 
     def __init__(
         self,
@@ -84,42 +77,44 @@ class FTRL(RowOptimizer):
         clip_weight_min: float | None = None,
         clip_weight_max: float | None = None,
         warm_start: bool | None = None,
+        l21: float = 0.0,
     ) -> None:
         self._forget_steps()
-        defaults = {
-            "lr": lr,
-            "lr_power": lr_power,
-            "initial_accumulator_value": initial_accumulator_value,
-            "l1": l1,
-            "l2": l2,
-            "l2_shrinkage": l2_shrinkage,
-            "beta": beta,
-            "multiply_linear_by_lr": multiply_linear_by_lr,
-            "clip_weight_min": clip_weight_min,
-            "clip_weight_max": clip_weight_max,
-            "warm_start": warm_start,
-        }
-        super().__init__(params, defaults)
+        super().__init__(
+            params,
+            lr=lr,
+            lr_power=lr_power,
+            initial_accumulator_value=initial_accumulator_value,
+            l1=l1,
+            l2=l2,
+            l2_shrinkage=l2_shrinkage,
+            beta=beta,
+            multiply_linear_by_lr=multiply_linear_by_lr,
+            clip_weight_min=clip_weight_min,
+            clip_weight_max=clip_weight_max,
+            warm_start=warm_start,
+            l21=l21,
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for settings in (self.defaults, *self.param_groups):
+            settings.setdefault("l21", 0.0)  # which a pickle of format 1 lacks
         self._forget_steps()
 
     def _forget_steps(self) -> None:
         self._warned: set[str] = getattr(self, "_warned", set())
-        self._last_lr: dict[int, float] = {}  # by id(parameter), as is the next
+        # Both are by id(parameter).
+        self._last_lr: dict[int, float] = {}
         self._is_table: dict[int, bool] = {}
         self._has_new_lr = False
 
-    def _group_settings(self, group: Group) -> list[float]:
-        return ftrl_settings(*_settings_of(group))
-
-    def _before_update(self, group: Group, parameter: Tensor, term: Term) -> None:
-        key = id(parameter)
+    def _before_update(self, group: Group, parameter: Tensor, terms: Sequence[Term]) -> None:
+        key, is_dense = id(parameter), terms[0].bags is None
         last_lr = self._last_lr.get(key)
         if last_lr is None:
             self._has_new_lr = True
-            self._is_table[key] = term.ids is not None or _registry.is_table(parameter)
+            self._is_table[key] = not is_dense or parameter in tables_by_weight()
             unsure = group["warm_start"] is None and "wipe" not in self._warned
             linear = self.state[parameter]["linear"]
             if unsure and _has_non_zero(parameter) and not _has_non_zero(linear):
@@ -128,12 +123,14 @@ class FTRL(RowOptimizer):
             self._has_new_lr = True
             if group["lr"] > 0 and not group["multiply_linear_by_lr"]:
                 self._warn("lr")
-        if term.ids is None and self._is_table[key]:
+        if is_dense and self._is_table[key]:
             self._warn("dense")
 
-    def _after_update(self) -> None:
+    def _after_update(self, parameters: list[Tensor]) -> None:
         if self._has_new_lr:
-            self._last_lr.update((id(p), float(group["lr"])) for group, p in self._updated())
+            for group in self.param_groups:
+                updated = [id(p) for p in group["params"] if p.grad is not None]
+                self._last_lr.update(dict.fromkeys(updated, float(group["lr"])))
             self._has_new_lr = False
 
     def _warn(self, trap: str) -> None:

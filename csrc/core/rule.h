@@ -1,0 +1,159 @@
+// What an optimizer's rule is made of. Each file in rules/ holds one, as a struct that is a
+// template on the type S of the arithmetic. It has:
+//
+//   kName, kSettings, kSlots   its name, and arrays of the Setting and Slot below
+//   kStochasticRounding        whether a 16-bit weight needs it, or small updates would be lost
+//   a constructor from Settings, which throws if they do not go together
+//   void update(Cell<S>&)      the formula for one element
+//
+// A rule that depends on the whole row has these three in place of `update`:
+//
+//   S measure(Cell<S>)                   what an element adds to the row's total
+//   S settle(S total, S (&state)[2])     updates the row's own slots, and returns a factor
+//   void update(Cell<S>&, S factor)      the formula for one element
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/error.h"
+#include "core/random.h"
+
+namespace tsg {
+
+enum class Range : uint8_t { kAtLeastZero, kAtMostZero, kFraction, kAny };
+
+struct Setting {
+  std::string_view name;
+  Range range = Range::kAtLeastZero;
+  double unset = NAN;  // its value where a caller gives none; NaN makes it required
+};
+
+enum class Per : uint8_t { kElement, kRow };
+
+inline constexpr int kMaxSlots = 2;
+
+// A piece of the optimizer's state. A rule lists those for each element first.
+struct Slot {
+  const char* name;
+  Per per = Per::kElement;
+  const char* initial = "";  // the setting that it starts at; with none it starts at 0
+};
+
+// One element of a row, with its summed gradient. `state` is in the order of the rule's slots.
+template <class S>
+struct Cell {
+  S weight;
+  S gradient;
+  S state[kMaxSlots];
+};
+
+// The values of a rule's settings for one parameter.
+class Settings {
+ public:
+  struct Entry {
+    const Setting* setting;
+    double value;
+    std::string_view callers_name;  // for errors: TensorFlow's ops have names of their own
+  };
+
+  Settings() = default;
+  explicit Settings(std::span<const Setting> declared) {
+    entries.reserve(declared.size());
+    for (const Setting& setting : declared) {
+      entries.push_back({&setting, setting.unset, setting.name});
+    }
+  }
+
+  double operator[](std::string_view name) const { return entries[find(name)].value; }
+
+  std::string_view callers_name(std::string_view name) const {
+    return entries[find(name)].callers_name;
+  }
+
+  void set(std::string_view name, double value, std::string_view callers_name) {
+    Entry& entry = entries[find(name)];
+    entry = {entry.setting, value, callers_name};
+  }
+
+  std::vector<Entry> entries;  // in the order of their declaration
+  int64_t width = 1;           // the elements of a row
+  int64_t step = 0;            // counts from 1, and is 0 where nobody counts
+  int64_t seed = 0;
+
+ private:
+  size_t find(std::string_view name) const {
+    for (size_t i = 0; i < entries.size(); ++i) {
+      if (entries[i].setting->name == name) {
+        return i;
+      }
+    }
+    throw std::logic_error(join("the rule declares no setting called ", name));
+  }
+};
+
+// A NaN passes through it.
+template <class S>
+TSG_HOST_DEVICE S clamp(S value, S low, S high) {
+  return smaller(larger(value, low), high);
+}
+
+inline constexpr Setting kClipMin{"clip_weight_min", Range::kAny, -HUGE_VAL};
+inline constexpr Setting kClipMax{"clip_weight_max", Range::kAny, HUGE_VAL};
+
+// The limits on a new weight, for rules that declare the two settings above.
+template <class S>
+struct Clip {
+  S low;
+  S high;
+
+  explicit Clip(const Settings& settings) {
+    const double lowest = settings[kClipMin.name];
+    const double highest = settings[kClipMax.name];
+    require(lowest <= highest && lowest < HUGE_VAL && highest > -HUGE_VAL, kClipMin.name, " is ",
+            lowest, " and ", kClipMax.name, " is ", highest, ", but no weight lies between them");
+    low = static_cast<S>(lowest);
+    high = static_cast<S>(highest);
+  }
+
+  TSG_HOST_DEVICE S operator()(S weight) const { return clamp(weight, low, high); }
+};
+
+template <class Formula>
+inline constexpr bool kReducesRow = requires { &Formula::measure; };
+
+template <class Formula>
+inline constexpr int kSlotCount = static_cast<int>(Formula::kSlots.size());
+
+template <class Formula>
+inline constexpr int kElementSlotCount =
+    static_cast<int>(std::ranges::count(Formula::kSlots, Per::kElement, &Slot::per));
+
+// Turns a new weight into the table's type T.
+template <class T, class Formula>
+class WeightRounding {
+ public:
+  explicit WeightRounding(const Settings& settings)
+      : seed_(scramble(scramble(settings.seed) + settings.step)), counted_(settings.step > 0) {}
+
+  TSG_HOST_DEVICE T operator()(Sum<T> weight, int64_t element) const {
+    if constexpr (std::is_same_v<T, Sum<T>> || !Formula::kStochasticRounding) {
+      return T(weight);
+    } else {
+      // Without a count of the steps, each would get the same noise. Half a unit rounds to nearest.
+      constexpr uint32_t kHalfUnit = 1U << (22 - T::kFractionBits);
+      const uint32_t noise = rounding_noise(seed_, element);
+      return round_stochastically<T>(weight, counted_ ? noise : kHalfUnit);
+    }
+  }
+
+ private:
+  uint64_t seed_;
+  uint32_t counted_;  // as wide as the noise, or the choice above does not vectorise
+};
+
+}  // namespace tsg

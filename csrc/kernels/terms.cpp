@@ -1,0 +1,155 @@
+#include "kernels/terms.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "kernels/bag_gains.h"
+#include "launch.h"
+
+namespace tsg {
+namespace {
+
+// Stands for each term's own padding id, which may be an ordinary id in another.
+constexpr int64_t kJoinedPadding = -2;
+
+int64_t address_of(const Matrix& matrix) {
+  return static_cast<int64_t>(reinterpret_cast<uintptr_t>(matrix.data));
+}
+
+// The terms all have bags, so their gradients have addresses.
+Matrix span_gradients(const std::vector<Term>& terms) {
+  Matrix all = std::ranges::min(terms, {}, [](const Term& t) { return address_of(t.grad); }).grad;
+  all.rows = all.row_stride = 0;
+  for (const Term& term : terms) {
+    const int64_t distance = (address_of(term.grad) - address_of(all)) / all.element_bytes;
+    all.row_stride = std::gcd(all.row_stride, std::gcd(distance, term.grad.row_stride));
+    all.rows += term.grad.rows;
+  }
+  all.row_stride = larger<int64_t>(all.row_stride, 1);
+  return all;
+}
+
+template <class From, class To>
+void copy_ids(const Context& context, const Bags& bags, const From* from, To* to) {
+  const int64_t padding = bags.padding_id;
+  for_each(context, bags.num_ids, [=] TSG_HOST_DEVICE(int64_t j) {
+    to[j] = static_cast<To>(from[j] == padding ? kJoinedPadding : from[j]);
+  });
+}
+
+template <class Id>
+void join_ids(const Context& context, const std::vector<Term>& terms, JoinedTerms& joined) {
+  const auto ids = context.scratch<Id>(joined.bags.num_ids);
+  Id* next = ids.get();
+  for (const Term& term : terms) {
+    term.bags.ids.typed([&](const auto* from) { copy_ids(context, term.bags, from, next); });
+    next += term.bags.num_ids;
+  }
+  joined.bags.ids = Indices(ids.get(), joined.bags.num_ids);
+  joined.memory.push_back(ids);
+}
+
+// Where a term's own values go, in the arrays for all. An array that no term needs is null.
+template <class S>
+struct Place {
+  int64_t first_bag;
+  int64_t first_id;
+  int64_t* grad_rows;
+  int32_t* offsets;
+  S* scales;
+  S* weights;
+};
+
+template <class S>
+void place_term(const Context& context, const Term& term, const Matrix& all, Place<S> place) {
+  Bags bags = term.bags;
+  const auto scales = attach_scales(context, bags, term.grad.dtype);
+  const int64_t first_row =
+      (address_of(term.grad) - address_of(all)) / all.element_bytes / all.row_stride;
+  const int64_t row_step = term.grad.row_stride / all.row_stride;
+  for_each(context, bags.num_bags, [=] TSG_HOST_DEVICE(int64_t bag) {
+    place.grad_rows[place.first_bag + bag] = first_row + bag * row_step;
+    if (place.offsets != nullptr) {
+      place.offsets[place.first_bag + bag] = static_cast<int32_t>(place.first_id + bags.begin(bag));
+    }
+    if (place.scales != nullptr) {
+      place.scales[place.first_bag + bag] = bags.scale<S>(bag);
+    }
+  });
+  for_each(context, place.weights != nullptr ? bags.num_ids : 0, [=] TSG_HOST_DEVICE(int64_t j) {
+    place.weights[place.first_id + j] = bags.weight<S>(j);
+  });
+}
+
+}  // namespace
+
+JoinedTerms join_terms(const Context& context, std::span<const Term> given) {
+  JoinedTerms joined;
+  Bags& all = joined.bags;
+  std::vector<Term> terms;
+  for (const Term& term : given) {
+    if (term.bags.num_ids > 0) {
+      terms.push_back(term);
+      all.num_bags += term.bags.num_bags;
+      all.num_ids += term.bags.num_ids;
+    }
+  }
+  const auto any = [&](const auto& holds) {
+    return std::ranges::any_of(terms, holds, &Term::bags);
+  };
+  if (any([](const Bags& bags) { return bags.ids.is_int64; })) {
+    join_ids<int64_t>(context, terms, joined);
+  } else {
+    join_ids<int32_t>(context, terms, joined);
+  }
+  if (terms.empty()) {
+    joined.grad = given[0].grad;
+    return joined;
+  }
+  joined.grad = span_gradients(terms);
+  all.bag_size = terms[0].bags.bag_size;
+  const bool uneven = any(
+      [&](const Bags& bags) { return bags.offsets.present() || bags.bag_size != all.bag_size; });
+  const bool scaled = any([](const Bags& bags) { return bags.mode != Mode::kSum; });
+  const bool weighted = any([](const Bags& bags) { return bags.weights != nullptr; });
+  const bool padded = any([](const Bags& bags) { return bags.padding_id != kNoPadding; });
+  const auto array = [&]<class T>(bool needed, int64_t count, T /*type*/) {
+    return needed ? static_cast<T*>(
+                        joined.memory.emplace_back(context.allocate(count, sizeof(T))).get())
+                  : nullptr;
+  };
+  with_sum_type(joined.grad.dtype, [&]<class S>() {
+    Place<S> place{0,
+                   0,
+                   array(true, all.num_bags, int64_t{}),
+                   array(uneven, all.num_bags, int32_t{}),
+                   array(scaled, all.num_bags, S{}),
+                   array(weighted, all.num_ids, S{})};
+    for (const Term& term : terms) {
+      place_term(context, term, joined.grad, place);
+      place.first_bag += term.bags.num_bags;
+      place.first_id += term.bags.num_ids;
+    }
+    joined.grad_rows = place.grad_rows;
+    all.offsets = uneven ? Indices(place.offsets, all.num_bags) : Indices();
+    all.scales = place.scales;
+    all.weights = place.weights;
+  });
+  all.mode = scaled ? Mode::kMean : Mode::kSum;  // any but a sum makes the kernels read the scales
+  all.padding_id = padded ? kJoinedPadding : kNoPadding;
+  return joined;
+}
+
+std::shared_ptr<void> point_at_gradient(const Context& context, const JoinedTerms& joined,
+                                        Bags& groups) {
+  const auto memory = context.scratch<int64_t>(groups.num_ids);
+  int64_t* rows = memory.get();
+  const int64_t* grad_rows = joined.grad_rows;
+  const Indices bags = std::exchange(groups.ids, Indices(rows, groups.num_ids));
+  for_each(context, groups.num_ids,
+           [=] TSG_HOST_DEVICE(int64_t j) { rows[j] = grad_rows[bags[j]]; });
+  return memory;
+}
+
+}  // namespace tsg

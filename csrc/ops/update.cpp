@@ -1,0 +1,173 @@
+// One step of any rule over many parameters. Everything is checked, and all scratch memory taken,
+// before the first of them changes.
+//
+// For each parameter, `slots` and `settings` have the rule's, in its order, and `counters` has the
+// number of the step and a seed. A gradient is one term or more, each an entry of `grads` with the
+// bags that it came through: see ListedBags. A dense one is a single term with no ids.
+#include "core/limits.h"
+#include "kernels/products.h"
+#include "ops/bag_arguments.h"
+#include "ops/register.h"
+#include "ops/update_arguments.h"
+
+namespace tsg {
+namespace {
+
+using Tensors = std::vector<Tensor>;
+
+constexpr size_t kCounters = 2;
+
+// One parameter's share of the step.
+struct Job {
+  Update update;
+  std::vector<int64_t> terms;  // their positions in the op's lists
+  bool distinct = false;       // whether the only term already has one row for each updated row
+  int64_t work = 0;
+  std::optional<RowGradient> gradient;
+};
+
+class Step {
+ public:
+  Step(const Rule& rule, const Tensors& params)
+      : rule_(rule), params_(params), call_({"params", 0}, params[0]), jobs_(params.size()) {}
+
+  void read_state(const Tensors& slots, const std::vector<double>& settings,
+                  const std::vector<int64_t>& counters) {
+    require_length("slots", slots.size(), params_.size() * rule_.slots.size());
+    require_length("settings", settings.size(), params_.size() * rule_.settings.size());
+    require_length("counters", counters.size(), params_.size() * kCounters);
+    for (int64_t i = 0; i < std::ssize(params_); ++i) {
+      Update& update = jobs_[i].update = read_parameter(writes_, {"params", i}, params_[i], rule_);
+      for (size_t k = 0; k < rule_.slots.size(); ++k) {
+        const Slot& slot = rule_.slots[k];
+        update.slots.at(k) = read_slot(writes_, {slot.name, i}, slots[i * rule_.slots.size() + k],
+                                       params_[i], slot.per);
+      }
+      set_in_order(update.settings, settings.data() + i * rule_.settings.size());
+      update.settings.step = counters[i * kCounters];
+      update.settings.seed = counters[i * kCounters + 1];
+      require_count("step", update.settings.step, INT64_MAX);
+      rule_.check(update.settings, update.table.dtype);
+    }
+  }
+
+  void read_gradients(const Tensors& grads, const ListedBags& bags) {
+    require_length("grads", grads.size(), bags.size());
+    grads_.resize(grads.size());
+    bags_.resize(grads.size());
+    for (int64_t t = 0; t < bags.size(); ++t) {
+      jobs_[bags.table(t)].terms.push_back(t);
+    }
+    for (int64_t i = 0; i < std::ssize(jobs_); ++i) {
+      Job& job = jobs_[i];
+      require(!job.terms.empty(), Name("params", i), " has no gradient");
+      const auto has_own_type = [&](int64_t t) {
+        return grads[t].defined() && grads[t].scalar_type() == params_[i].scalar_type();
+      };
+      const bool keeps_type = std::ranges::all_of(job.terms, has_own_type);
+      int64_t num_ids = 0;
+      for (const int64_t t : job.terms) {
+        read_grad(t, grads[t], params_[i], keeps_type);
+        read_bags(t, bags, grads[t]);
+        num_ids += bags_[t]->num_ids;
+        job.work += 4 * pooling_work(*bags_[t], grads_[t]);
+      }
+      if (job.terms.size() > 1) {
+        require_count("the number of ids in one table's lookups", num_ids, kMaxIds);
+      }
+    }
+  }
+
+  void run(bool check_only) {
+    writes_.require_disjoint();
+    checks_.run();
+    if (check_only) {
+      return;
+    }
+    const auto work = [&](int64_t i) { return jobs_[i].work; };
+    for_each_job(call_, std::ssize(jobs_), work, [&](int64_t i) { prepare(jobs_[i]); });
+    for_each_job(call_, std::ssize(jobs_), work,
+                 [&](int64_t i) { jobs_[i].gradient.value().apply(rule_, jobs_[i].update); });
+    writes_.finish();
+  }
+
+ private:
+  // The terms of one parameter are summed together, so they need one type.
+  void read_grad(int64_t t, const Tensor& grad, const Tensor& param, bool keeps_type) {
+    const Name name("grads", t);
+    grads_[t] = call_.float_rows(name, grad, smaller<int64_t>(param.dim(), 1));
+    require_gradient_type(name, grad, param);
+    writes_.input(name, grad);
+    if (const ScalarType type = sum_type(param.scalar_type());
+        !keeps_type && grad.scalar_type() != type) {
+      grads_[t] = new_rows(widened_.emplace_back(call_.copy(grad, type)));
+    }
+  }
+
+  // Grouping reads the offsets and weights before anything is written, so they may be anywhere.
+  void read_bags(int64_t t, const ListedBags& listed, const Tensor& grad) {
+    const int64_t i = listed.table(t);
+    Job& job = jobs_[i];
+    const bool alone = job.terms.size() == 1;
+    if (!listed.has_ids(t)) {
+      require(alone, Name("grads", t), " is dense, but is not its parameter's only term");
+      require_shape({"grads", t}, grad, shape_of(params_[i]));
+      bags_[t] = &checks_.keep(single_entry_bags(grads_[t].rows));
+      job.distinct = true;
+      return;
+    }
+    require(params_[i].dim() > 0, Name("params", i), " is a scalar, but its gradient has rows");
+    const BagArguments arguments = listed[t];
+    bags_[t] = &arguments.read(call_, checks_, job.update.table.rows, grads_[t].dtype);
+    if (alone && !arguments.mode && !arguments.padding_idx) {
+      checks_.ask_if_increasing(bags_[t]->ids, &job.distinct);
+    }
+    writes_.input({"ids", t}, arguments.ids);
+    require_shape({"grads", t}, grad, with_leading({bags_[t]->num_bags}, params_[i]));
+  }
+
+  void prepare(Job& job) const {
+    const int64_t first = job.terms[0];
+    if (job.distinct) {
+      job.gradient.emplace(call_, grads_[first], bags_[first]->ids);
+    } else if (job.terms.size() == 1) {
+      job.gradient.emplace(call_, grads_[first], *bags_[first], job.update.table.rows);
+    } else {
+      std::vector<Term> terms;
+      terms.reserve(job.terms.size());
+      for (const int64_t t : job.terms) {
+        terms.push_back({grads_[t], *bags_[t]});
+      }
+      job.gradient.emplace(call_, terms, job.update.table.rows);
+    }
+  }
+
+  const Rule& rule_;
+  const Tensors& params_;
+  Call call_;
+  Checks checks_{call_};
+  Writes writes_{call_};
+  std::vector<Job> jobs_;
+  std::vector<Matrix> grads_;      // for each term
+  std::vector<const Bags*> bags_;  // for each term; the checks own them
+  Tensors widened_;
+};
+
+void update(const std::string& rule, const Tensors& params, const Tensors& slots,
+            const std::vector<double>& settings, const std::vector<int64_t>& counters,
+            const Tensors& grads, const std::vector<OptionalTensor>& arrays,
+            const std::vector<int64_t>& layouts, bool check_only) {
+  require(!params.empty(), "params is empty");
+  Step step(find_rule(rule), params);
+  step.read_state(slots, settings, counters);
+  step.read_gradients(grads, {arrays, layouts, params.size()});
+  step.run(check_only);
+}
+
+}  // namespace
+
+TSG_KERNELS(library) {
+  implement<update>(library, "_update_", "step");
+}
+
+}  // namespace tsg

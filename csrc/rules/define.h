@@ -1,0 +1,40 @@
+// Makes a struct that follows core/rule.h into a Rule, for the device that is being built for.
+#pragma once
+
+#include "kernels/rules.h"
+#include "update.h"
+
+namespace tsg {
+
+template <template <class> class Formula>
+void check_formula(const Settings& settings, DType dtype) {
+  with_sum_type(dtype, [&]<class S>() { (void)Formula<S>(settings); });
+}
+
+// A struct may have a static `choose(settings, run)`, to call `run` with the variants of itself
+// that the settings ask for. That keeps a choice out of the loops, which then vectorise.
+template <template <class> class Formula>
+void apply_formula(const Context& context, const Pooling& gradient, const Update& update) {
+  with_float_type(update.table.dtype, [&]<class T>() {
+    const auto run = [&](const auto& formula) {
+      update_rows<T>(context, gradient, update, formula);
+    };
+    if constexpr (requires { Formula<Sum<T>>::choose(update.settings, run); }) {
+      Formula<Sum<T>>::choose(update.settings, run);
+    } else {
+      run(Formula<Sum<T>>(update.settings));
+    }
+  });
+}
+
+template <template <class> class Formula>
+bool define_rule() {
+  using Declared = Formula<float>;
+  static_assert(kSlotCount<Declared> <= kMaxSlots);
+  static_assert(std::ranges::is_sorted(Declared::kSlots, {}, &Slot::per));
+  static_assert(kReducesRow<Declared> || kElementSlotCount<Declared> == kSlotCount<Declared>);
+  return add_rule({Declared::kName, Declared::kSettings, Declared::kSlots, check_formula<Formula>,
+                   apply_formula<Formula>});
+}
+
+}  // namespace tsg

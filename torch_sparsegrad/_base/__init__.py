@@ -1,0 +1,1 @@
+"""What everything else stands on: the compiled library, torch's internals, memory and bags."""

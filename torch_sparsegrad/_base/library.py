@@ -1,0 +1,71 @@
+"""Loads the compiled kernels, or says how to get them."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_OLDEST_TORCH = (2, 11)
+_FOLDER = Path(__file__).resolve().parents[1]
+_REBUILD = "pip install --force-reinstall --no-deps --no-build-isolation <the source folder or URL>"
+
+
+def library_path(device: str = "cpu") -> str:
+    """The shared library that a program without Python loads to get this package's ops.
+
+    ``"cpu"`` defines the ops and has their CPU kernels. Load ``"cuda"`` after it for the GPU's.
+    """
+    if device not in ("cpu", "cuda"):
+        raise ValueError(f"device is {device!r}, but must be 'cpu' or 'cuda'")
+    if device == "cuda":
+        return str(_FOLDER / "libtorch_sparsegrad_cuda.so")
+    # The test suite swaps in sanitised builds, and the CUDA kernels built for the host.
+    return os.environ.get("_TORCH_SPARSEGRAD_LIBRARY") or str(_FOLDER / "libtorch_sparsegrad.so")
+
+
+def _check_torch() -> None:
+    version = tuple(int(number) for number in re.findall(r"\d+", torch.__version__)[:2])
+    if version < _OLDEST_TORCH:
+        oldest = ".".join(map(str, _OLDEST_TORCH))
+        raise ImportError(
+            f"torch_sparsegrad needs torch {oldest} or later, but torch {torch.__version__} is "
+            f"installed. Upgrade it with: pip install 'torch>={oldest}'"
+        )
+
+
+def _load(path: str) -> str | None:
+    """Returns what went wrong, if anything did."""
+    if not os.path.exists(path):
+        return f"{path} is missing"
+    try:
+        torch.ops.load_library(path)
+    except OSError as error:
+        return f"{path} does not load under torch {torch.__version__} ({error.__cause__ or error})"
+    return None
+
+
+_check_torch()
+if _problem := _load(library_path()):
+    raise ImportError(
+        f"torch_sparsegrad has no kernels: {_problem}. In a source folder, build them with "
+        f"`make build`, or run Python from another folder. Otherwise reinstall: {_REBUILD}"
+    )
+_cuda_problem = _load(library_path("cuda")) if torch.version.cuda else "this torch has no CUDA"
+
+ops: Any = torch.ops.torch_sparsegrad
+services: Any = torch.ops._torch_sparsegrad
+registrations = torch.library.Library("torch_sparsegrad", "IMPL")
+
+
+def refuse_cuda(*args: object, **kwargs: object) -> None:
+    raise RuntimeError(
+        f"torch_sparsegrad got a CUDA tensor, but has no CUDA kernels: {_cuda_problem}. With a "
+        f"CUDA build of torch, and its version of nvcc on PATH: TORCH_SPARSEGRAD_CUDA=1 {_REBUILD}"
+    )
+
+
+def explain_missing_cuda(op_name: str) -> None:
+    if _cuda_problem:
+        registrations.impl(op_name, refuse_cuda, "CUDA")

@@ -1,0 +1,154 @@
+"""The gradient of a fused table: a tensor with no storage, which holds its terms unsummed."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._base.memory import sum_dtype
+from .._base.torch_internals import count_writes, make_wrapper_subclass, no_torch_function
+from .terms import Term, any_dense, merge_rows, sum_terms, sum_to_coo, sum_to_dense, term_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+HANDLERS: dict[object, Callable[..., object]] = {}  # by op; deferred_ops.py fills it
+_DETACH = torch.ops.aten.detach.default
+_MOST_PASSES_APART = 64
+
+
+class Ledger:
+    """The terms that a deferred gradient and its detached aliases share."""
+
+    __slots__ = ("overflowed", "summed", "terms", "writes")
+
+    def __init__(
+        self, terms: Sequence[Term], summed: bool = False, overflowed: bool = False
+    ) -> None:
+        self.terms = terms
+        self.summed = summed  # whether each term is the result of `sum_terms`
+        self.overflowed = overflowed  # on another rank, which a loss scaler here must hear of
+        # Copying the terms' gradients would double the step's largest tensor, so they are watched.
+        self.writes = count_writes(terms)
+
+    def replace(self, terms: Sequence[Term], summed: bool) -> None:
+        self.terms, self.summed, self.writes = terms, summed, count_writes(terms)
+
+
+class DeferredGradient(Tensor):
+    """What `.grad` holds for a table with `fused=True`. `to_sparse` and `to_dense` read it."""
+
+    ledger: Ledger
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    def of(
+        cls, ledger: Ledger, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> "Self":
+        gradient = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        gradient.ledger = ledger
+        return gradient
+
+    def holding(self, ledger: Ledger) -> "DeferredGradient":
+        return self.of(ledger, self.shape, self.dtype, self.device)
+
+    def terms(self) -> Sequence[Term]:
+        ledger, dtype, device = self.ledger, self.dtype, self.device
+        if count_writes(ledger.terms) != ledger.writes:
+            raise RuntimeError(
+                "the gradient of a fused table's output was changed in place between "
+                "backward() and its use; pass backward() a copy, or use fused=False"
+            )
+        for grad, _ in ledger.terms:
+            # Module.to changes this tensor's type and device behind its back.
+            if grad.device != device or (
+                grad.dtype is not dtype and grad.dtype is not sum_dtype(dtype)
+            ):
+                moved = [term.to(device, sum_dtype(dtype)) for term in ledger.terms]
+                ledger.replace(moved, ledger.summed)
+                break
+        return ledger.terms
+
+    def copy_of_ledger(self) -> Ledger:
+        return Ledger(self.terms(), self.ledger.summed, self.ledger.overflowed)
+
+    def is_dense(self) -> bool:
+        return any_dense(self.ledger.terms)
+
+    def terms_to_apply(self) -> Sequence[Term]:
+        """What an optimizer takes. Terms with ids stay unsummed, for the fused kernel."""
+        terms = self.terms()
+        return terms if len(terms) == 1 or (terms and not any_dense(terms)) else [self.merge()]
+
+    def merge(self) -> Term:
+        """Sums the terms into one: dense, or of distinct rows. Nobody may write to it."""
+        terms, summed = self.terms(), self.ledger.summed
+        if summed and len(terms) == 1:
+            return terms[0]
+        as_rows = summed and not any_dense(terms)
+        term = merge_rows(terms, self.shape[0]) if as_rows else sum_terms(terms, self)
+        self.ledger.replace([term], summed=True)
+        return term
+
+    def add_pass(self, terms: Sequence[Term]) -> None:
+        """Accumulates another backward pass. Memory then follows the distinct rows, not the ids."""
+        if not self.terms():
+            return self.ledger.replace(terms, summed=False)
+        first, *later = self.terms() if self.ledger.summed else [self.merge()]
+        later.append(sum_terms(terms, self))
+        self.ledger.replace([first, *later], summed=True)
+        # A merge reads every row, so it waits until the new rows are as many as the old.
+        if sum(len(t.grad) for t in later) >= len(first.grad) or len(later) > _MOST_PASSES_APART:
+            self.merge()
+        return None
+
+    def to_dense(
+        self, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None
+    ) -> Tensor:
+        return sum_to_dense([self.merge()], self.shape).to(dtype or self.dtype)
+
+    def to_sparse(self, *args: object, **kwargs: object) -> Tensor:
+        if self.is_dense():
+            return self.to_dense().to_sparse(1)
+        return sum_to_coo([self.merge()], self.shape, self.dtype)
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return f"DeferredGradient(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone()
+
+    def _plain(self) -> Tensor:
+        return self.to_dense() if self.is_dense() else self.to_sparse()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is _DETACH:
+            return args[0].holding(args[0].ledger)
+        handler = HANDLERS.get(op.overloadpacket)
+        if handler is None:
+            refuse(op)
+        return handler(op, *args, **(kwargs or {}))
+
+
+def refuse(op: object) -> NoReturn:
+    raise RuntimeError(
+        f"{op} cannot take the deferred gradient of a table with fused=True. Train it with "
+        "one of tsg.optim's optimizers, wrap it with tsg.distributed.data_parallel, read it "
+        "with tsg.IndexedSlices.from_grad, or build it with fused=False"
+    )
+
+
+def terms_of(gradient: Tensor) -> Sequence[Term]:
+    """The terms of a dense, sparse or deferred gradient."""
+    if isinstance(gradient, DeferredGradient):
+        return gradient.terms()
+    return [term_of(gradient)]
+
+
+def is_overflowed(gradient: Tensor) -> bool:
+    return isinstance(gradient, DeferredGradient) and gradient.ledger.overflowed

@@ -1,0 +1,148 @@
+"""Chooses the form of a table's gradient: dense, sparse or deferred.
+
+torch.compile can add neither two sparse gradients nor trace a storage-free one, so inside a graph
+both travel as a `TracedGradient`, which takes its final form as it leaves.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from .._base.bags import Bags
+from .._base.torch_internals import is_being_traced, is_exporting, is_leaf
+from .deferred import DeferredGradient, Ledger
+from .terms import Term, sum_to_coo, sum_to_dense
+
+_BAG_TENSORS = Bags._fields[:3]
+
+
+class Form(NamedTuple):
+    """What backward needs to know of a table, without keeping it."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    sparse: bool
+    fused: bool
+    traced: bool = False
+
+
+def form_of(table: Tensor, sparse: bool, fused: bool) -> Form:
+    """Only a leaf can take a gradient that is not dense."""
+    return Form(table.shape, table.dtype, sparse and table.is_leaf, fused, False)
+
+
+def table_gradient(form: Form, terms: Sequence[Term]) -> Tensor:
+    """A deferred gradient keeps the terms, so nobody else may write to their bags."""
+    shape, dtype, sparse, fused, traced = form
+    if not sparse:
+        return sum_to_dense(terms, shape)
+    if traced:
+        return TracedGradient.of(Ledger(terms), shape, dtype, terms[0].grad.device, not fused)
+    if not fused:
+        return sum_to_coo(terms, shape, dtype)
+    return DeferredGradient.of(Ledger(terms), shape, dtype, terms[0].grad.device)
+
+
+class _Facts(NamedTuple):
+    """What a TracedGradient holds beside its tensors."""
+
+    bag_options: tuple[tuple[str, bool, int | None] | None, ...]  # for each term
+    dtype: torch.dtype
+    ends_sparse: bool
+
+
+class TracedGradient(DeferredGradient):
+    """A deferred gradient that the compiler can take apart into its tensors.
+
+    It is a class of its own because recompiling fails if such a tensor is left in `.grad`.
+    """
+
+    ends_sparse: bool
+
+    @classmethod
+    def of(
+        cls,
+        ledger: Ledger,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        ends_sparse: bool = False,
+    ) -> "TracedGradient":
+        gradient = super().of(ledger, shape, dtype, device)
+        gradient.ends_sparse = ends_sparse
+        for name, tensor in _named_tensors(ledger.terms).items():
+            setattr(gradient, name, tensor)  # the compiler reads them as attributes
+        return gradient
+
+    def holding(self, ledger: Ledger) -> DeferredGradient:
+        return self.of(ledger, self.shape, self.dtype, self.device, self.ends_sparse)
+
+    def _stable_hash_for_caching(self) -> str:
+        """The compiler's cache asks this of the anchor. Change it when the traced code changes."""
+        return "torch_sparsegrad anchor 2"
+
+    def __tensor_flatten__(self) -> tuple[list[str], _Facts]:
+        terms = self.ledger.terms
+        options = tuple(None if bags is None else bags[3:] for _, bags in terms)
+        return list(_named_tensors(terms)), _Facts(options, self.dtype, self.ends_sparse)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        tensors: dict[str, Tensor], facts: _Facts, shape: torch.Size, strides: object
+    ) -> Tensor:
+        terms = []
+        for i, options in enumerate(facts.bag_options):
+            offsets, weights = tensors.get(f"offsets{i}"), tensors.get(f"weights{i}")
+            bags = None if options is None else Bags(tensors[f"ids{i}"], offsets, weights, *options)
+            terms.append(Term(tensors[f"grad{i}"], bags))
+        traced = is_being_traced(terms[0].grad) or terms[0].grad.is_meta or terms[0].bags is None
+        return table_gradient(Form(shape, facts.dtype, True, not facts.ends_sparse, traced), terms)
+
+
+def _named_tensors(terms: Sequence[Term]) -> dict[str, Tensor]:
+    return {
+        f"{name}{i}": tensor
+        for i, (grad, bags) in enumerate(terms)
+        for name, tensor in (("grad", grad), *zip(_BAG_TENSORS, bags or (), strict=False))
+        if isinstance(tensor, Tensor)
+    }
+
+
+# The compiler unwraps a subclass gradient only in a graph that has a subclass among its inputs.
+_ANCHOR = TracedGradient.of(
+    Ledger([Term(torch.empty(0, device="cpu", dtype=torch.float32))]),
+    (0,),
+    torch.float32,
+    torch.device("cpu"),
+)
+
+# The ops' schemas are frozen without `fused`, and a traced table does not know if it is a leaf. So
+# an op of its own, just before the lookup, leaves both here for it.
+_announced = WeakTensorKeyDictionary()
+
+
+def _mark(table: Tensor, anchor: Tensor, leaf: bool, fused: bool) -> None:
+    _announced[table] = leaf, fused
+
+
+_markers = torch.library.Library("_torch_sparsegrad_tracing", "DEF")
+_markers.define("mark(Tensor table, Tensor anchor, bool leaf, bool fused) -> ()")
+_markers.impl("mark", _mark, "CompositeImplicitAutograd")
+
+
+def announce_lookup(table: Tensor, sparse: bool, fused: bool = False) -> None:
+    """Call this before an op that reads `table`. It does something only under torch.compile."""
+    compiling = torch.compiler.is_dynamo_compiling() and not is_exporting()
+    if compiling and sparse and torch.is_grad_enabled() and table.requires_grad:
+        torch.ops._torch_sparsegrad_tracing.mark(table, _ANCHOR, table.is_leaf, fused)
+
+
+def announced_form(table: Tensor, sparse: bool) -> Form:
+    """`form_of`, for an op's gradient formula, which may run while the compiler traces it."""
+    if not _announced or table not in _announced:
+        return Form(table.shape, table.dtype, sparse and is_leaf(table), False)
+    leaf, fused = _announced.pop(table)
+    return Form(table.shape, table.dtype, sparse and leaf, fused, is_being_traced(table))

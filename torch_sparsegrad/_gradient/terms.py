@@ -1,0 +1,114 @@
+"""A table's gradient as a list of terms, and their sum."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base.bags import UNPOOLED, Bags
+from .._base.library import ops
+from .._base.memory import sum_dtype
+from .._base.torch_internals import coo_parts, make_coo
+
+
+class Term(NamedTuple):
+    """The gradient of a lookup's result, with one row for each of its bags.
+
+    Without bags it is a dense gradient. With an unpooled vector of ids it is a sparse one.
+    """
+
+    grad: Tensor
+    bags: Bags | None = None
+
+    def rows(self) -> Tensor:
+        """The ids of a term that is not dense."""
+        assert self.bags is not None
+        return self.bags.ids
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Term":
+        grad, bags = self.grad.to(device, dtype), self.bags
+        if bags is None:
+            return Term(grad)
+        offsets, weights = (None if each is None else each.to(device) for each in bags[1:3])
+        return Term(grad, bags._replace(ids=bags.ids.to(device), offsets=offsets, weights=weights))
+
+    def pooled(self) -> tuple[Tensor, Bags]:
+        """As the gradient ops take it: a matrix, and bags with one of the pooling modes."""
+        grad, bags = self
+        assert bags is not None
+        if bags.mode == UNPOOLED:
+            bags = bags._replace(ids=bags.ids[:, None], mode="sum")
+        return grad.flatten(1) if grad.dim() > 1 else grad[:, None], bags
+
+
+def term_of(gradient: Tensor) -> Term:
+    """The term of a dense or sparse COO gradient."""
+    if gradient.layout == torch.strided:
+        return Term(gradient)
+    if not gradient.is_sparse or gradient.sparse_dim() != 1:
+        if gradient.is_sparse and coo_parts(gradient)[1].shape[0] == 0:  # as zero_() leaves one
+            return no_rows(gradient, gradient.dtype)
+        found = f"sparse_dim {gradient.sparse_dim()}" if gradient.is_sparse else gradient.layout
+        raise ValueError(
+            f"a sparse gradient must be COO and sparse in its rows alone, but has {found}; "
+            "to_sparse(1) makes one"
+        )
+    indices, values = coo_parts(gradient)
+    return Term(values, Bags(indices[0]))
+
+
+def any_dense(terms: Sequence[Term]) -> bool:
+    return any(term.bags is None for term in terms)
+
+
+def sum_terms(terms: Sequence[Term], table: Tensor) -> Term:
+    """One term: dense if any is, and otherwise of distinct rows, in full precision."""
+    if not terms:
+        return no_rows(table, sum_dtype(table.dtype))
+    if any_dense(terms):
+        return Term(sum_to_dense(terms, table.shape))
+    return sum_to_rows(terms, table.shape, keep_precision=True)
+
+
+def sum_to_rows(terms: Sequence[Term], shape: Sequence[int], keep_precision: bool) -> Term:
+    """Distinct, ascending rows. No term is dense, and there is one at least."""
+    summed, keep_precision = [], keep_precision or len(terms) > 1
+    for grad, bags in map(Term.pooled, terms):
+        values, rows = ops.embedding_bag_grad.default(grad, shape[0], *bags, keep_precision)
+        values = values if len(shape) == 2 else values.view(rows.shape[0], *shape[1:])
+        summed.append(Term(values, Bags(rows)))
+    return merge_rows(summed, shape[0])
+
+
+def merge_rows(terms: Sequence[Term], num_rows: int) -> Term:
+    """The sum of terms that each have distinct, ascending rows."""
+    if len(terms) == 1:
+        return terms[0]
+    rows, values = torch.cat([t.rows() for t in terms]), torch.cat([t.grad for t in terms])
+    values, rows = ops.coalesce.default(rows, values, num_rows)
+    return Term(values, Bags(rows))
+
+
+def sum_to_dense(terms: Sequence[Term], shape: Sequence[int]) -> Tensor:
+    """A new tensor. There is one term at least."""
+    total: Tensor | None = None
+    for term in terms:
+        if term.bags is None:
+            dense = term.grad.clone() if total is None else term.grad
+        else:
+            grad, bags = term.pooled()
+            dense = ops._embedding_bag_dense_grad.default(grad, shape[0], *bags).view(shape)
+        total = dense if total is None else total + dense
+    assert total is not None
+    return total
+
+
+def sum_to_coo(terms: Sequence[Term], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    summed = sum_to_rows(terms, shape, keep_precision=False)
+    return make_coo(summed.rows()[None], summed.grad.to(dtype), shape, coalesced=True)
+
+
+def no_rows(table: Tensor, dtype: torch.dtype) -> Term:
+    values = torch.empty(0, *table.shape[1:], dtype=dtype, device=table.device)
+    return Term(values, Bags(torch.empty(0, dtype=torch.int64, device=table.device)))

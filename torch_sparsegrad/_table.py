@@ -1,0 +1,208 @@
+"""What every kind of table is, and the one walk that finds a model's tables."""
+
+import operator
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ._base.bags import Bags, Feature, require_mode
+from ._base.limits import MAX_ROWS
+from ._base.memory import Device, empty_table
+from ._base.torch_internals import tracing_state
+from ._gradient.forms import announce_lookup, form_of
+from ._gradient.lookup import look_up, read_rows
+from ._ragged.as_bags import map_ids, plain_bags
+from ._ragged.tensor import MaybeRagged
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    from .distributed._peers import Peers
+
+_BLOCK_ELEMENTS = 1 << 20
+_FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+# For the optimizers, which see no modules. A mark on the parameter would be lost whenever torch
+# replaces it.
+_alive: "weakref.WeakSet[Table]" = weakref.WeakSet()
+
+
+def is_eager() -> bool:
+    """Whether no compiler or tracer needs to see a public op."""
+    return not torch.compiler.is_compiling() and tracing_state() is None
+
+
+def block_rows(width: int) -> int:
+    """How many rows to take at a time, in work that must not allocate in proportion to a table."""
+    return max(1, _BLOCK_ELEMENTS // max(1, width))
+
+
+def require_matrix(name: str, table: Tensor) -> None:
+    if table.dim() != 2:
+        raise ValueError(f"{name} has shape {list(table.shape)}, but must have 2 dimensions")
+
+
+def require_float(name: str, dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in _FLOAT_TYPES:
+        raise TypeError(f"{name} is {dtype}, but must be float32, float64, float16 or bfloat16")
+
+
+class Table(torch.nn.Module):
+    """Rows of one width. A lookup parses its input, resolves the ids to rows, and pools those.
+
+    A kind of table whose ids are not its rows sets `_row_index` to a module that turns a tensor of
+    ids into one of rows. One that keeps its rows elsewhere than in `weight` overrides `_pool`.
+    """
+
+    _peers = None
+
+    if TYPE_CHECKING:  # TorchScript would try to compile these
+        weight: Tensor
+        _row_index: torch.nn.Module | None
+        _peers: Peers | None  # the ranks that share out the rows, if any do
+
+    def __new__(cls, *args: object, **kwargs: object) -> "Self":
+        table = super().__new__(cls)
+        _alive.add(table)  # here, as copies and unpickled tables skip __init__
+        return table
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        mode: str = "mean",
+        padding_idx: int | None = None,
+        include_last_offset: bool = False,
+        sparse: bool = True,
+        fused: bool = False,
+    ) -> None:
+        torch.nn.Module.__init__(self)  # and not torch's own tables', which would allocate
+        for name, size in (("num_embeddings", num_embeddings), ("embedding_dim", embedding_dim)):
+            if not hasattr(size, "__index__"):
+                raise TypeError(f"{name} is {size!r}, but must be an int")
+            if not 0 <= size <= MAX_ROWS:
+                raise ValueError(f"{name} is {size}, but must be in [0, {MAX_ROWS}]")
+        require_mode(mode)
+        if padding_idx is not None:
+            if not -num_embeddings <= operator.index(padding_idx) < num_embeddings:
+                raise ValueError(
+                    f"padding_idx is {padding_idx}, but the table has {num_embeddings} rows"
+                )
+            padding_idx = operator.index(padding_idx) % num_embeddings
+        if fused and not sparse:
+            raise ValueError(
+                "fused is True and sparse is False, but a fused gradient is never dense"
+            )
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.mode, self.padding_idx = mode, padding_idx
+        self.include_last_offset, self.sparse, self.fused = include_last_offset, sparse, fused
+        self._row_index = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "_row_index"):  # as in a pickle of format 1
+            self._row_index = None
+
+    def _allocate(self, device: Device = None, dtype: torch.dtype | None = None) -> None:
+        """Makes `weight`, uninitialised."""
+        require_float("dtype", dtype)
+        shape = (len(self._own_rows()), self.embedding_dim)
+        self.weight = torch.nn.Parameter(empty_table(shape, dtype, device))
+
+    def forward(
+        self,
+        input: MaybeRagged,
+        offsets: Tensor | None = None,
+        per_sample_weights: MaybeRagged | None = None,
+    ) -> Tensor:
+        """Returns ``[bags, embedding_dim]``.
+
+        ``input`` is a vector of ids with ``offsets``, a matrix with one bag a row, or a one-level
+        ragged or jagged tensor. ``per_sample_weights`` is shaped like it, and has a gradient.
+        """
+        return self._pool(self._bags(input, offsets, per_sample_weights))
+
+    def _bags(
+        self, input: MaybeRagged, offsets: Tensor | None, weights: MaybeRagged | None
+    ) -> Bags:
+        """Parses and resolves. The result's ids are rows."""
+        bags = Bags(input, offsets, weights, self.mode, self.include_last_offset, self.padding_idx)
+        if not torch.jit.is_scripting():
+            is_plain = type(input) is Tensor and weights is None
+            bags = bags if is_plain else plain_bags(bags)
+        if self._row_index is not None:
+            bags = Bags(self._row_index(bags.ids), *bags[1:])
+        return bags
+
+    def _pool(self, bags: Bags) -> Tensor:
+        weight = self.weight
+        if not torch.jit.is_scripting():
+            if not is_eager():
+                announce_lookup(weight, self.sparse, self.fused)
+            elif torch.is_grad_enabled():
+                form = form_of(weight, self.sparse, self.fused)
+                return look_up([weight], [form], [Feature(0, bags)])[0]
+            else:
+                return read_rows([weight], [Feature(0, bags)])[0]
+        return self._public_op(weight, bags)
+
+    def _public_op(self, weight: Tensor, bags: Bags) -> Tensor:
+        """What a scripted, exported or compiled model holds."""
+        return torch.ops.torch_sparsegrad.embedding_bag(weight, *bags, self.sparse)
+
+    def _own_rows(self) -> range:
+        """Which rows of the whole table `weight` holds."""
+        return range(self.num_embeddings)
+
+    def _blocks(self, values: Tensor, size: int) -> Iterator[tuple[range, Tensor]]:
+        """Views that cover `weight`, or state with its rows, each with its rows' numbers."""
+        own = self._own_rows()
+        for first in range(0, len(own), size):
+            yield own[first : first + size], values.detach()[first : first + size]
+
+    def _write(self, values: Tensor, rows: range, block: Tensor) -> None:
+        """The inverse of `_blocks`, for any of this table's own rows."""
+        step = self._own_rows().step
+        values[rows.start // step : rows[-1] // step + 1 : rows.step // step] = block
+
+
+class UnpooledTable(Table):
+    """A table whose lookup gives a row for each id."""
+
+    def forward(self, input: MaybeRagged) -> MaybeRagged:  # type: ignore[override]
+        """Takes ids of any shape, or ragged or jagged, and returns the same with a row for each."""
+        if not torch.jit.is_scripting():
+            return map_ids(input, lambda ids: self._pool(self._bags(ids, None, None)))
+        return self._pool(self._bags(input, None, None))
+
+    def _public_op(self, weight: Tensor, bags: Bags) -> Tensor:
+        return torch.ops.torch_sparsegrad.embedding(weight, bags.ids, bags.padding_idx, self.sparse)
+
+
+class TorchTable(Table):
+    """How one of torch's own tables appears in `tables`. It shares that module's weight."""
+
+    def __init__(self, module: torch.nn.Embedding | torch.nn.EmbeddingBag) -> None:
+        super().__init__(module.num_embeddings, module.embedding_dim, sparse=module.sparse)
+        self.weight = module.weight
+
+
+def tables(model: torch.nn.Module) -> dict[str, Table]:
+    """The tables that have a `weight`, by their path in the model. A shared one has several."""
+    found: dict[str, Table] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Table):
+            if hasattr(module, "weight"):
+                found[path] = module
+        elif isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)):
+            found[path] = TorchTable(module)
+    return found
+
+
+def tables_by_weight() -> dict[Tensor, Table]:
+    """Every table in this process."""
+    return {table.weight: table for table in list(_alive) if hasattr(table, "weight")}

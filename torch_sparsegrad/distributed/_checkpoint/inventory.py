@@ -1,0 +1,39 @@
+"""Which parts of a model's state are tables."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._table import Table, tables
+from .._data_parallel import unwrapped
+
+
+class Inventory:
+    """A model's state, sorted into its tables and the rest."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.model = model = unwrapped(model)
+        self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+        self.tables: dict[str, Table] = {}  # by the name of the weight
+        shard_labels = set()
+        for path, table in tables(model).items():
+            if table.weight in self.names:  # and so not one that a parametrization computes
+                self.tables[self.names[table.weight]] = table
+            if table._peers is not None:
+                shard_labels.add(f"{path}._extra_state".removeprefix("."))
+        self.rest = {
+            name: value.detach() if isinstance(value, Tensor) else value
+            for name, value in model.state_dict(keep_vars=True).items()
+            if name not in shard_labels
+            and not (isinstance(value, Tensor) and self.names.get(value) in self.tables)
+        }
+
+    def names_in(self, group: dict[str, Any]) -> list[str]:
+        for parameter in group["params"]:
+            if parameter not in self.names:
+                raise ValueError(
+                    f"the optimizer has a parameter of shape {list(parameter.shape)} that is not "
+                    "the model's"
+                )
+        return [self.names[parameter] for parameter in group["params"]]

@@ -1,0 +1,1 @@
+"""How rows and their gradients travel between the ranks."""

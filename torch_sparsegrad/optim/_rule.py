@@ -1,0 +1,52 @@
+"""A rule of csrc/rules, as it describes itself."""
+
+import json
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base.library import services
+from .._base.memory import empty_table, sum_dtype
+
+
+class Slot(NamedTuple):
+    """A piece of the state."""
+
+    name: str
+    per_row: bool  # or else for each element
+    initial: str  # the setting that it starts at, if not at 0
+
+    def shape_for(self, parameter: Tensor) -> torch.Size:
+        return parameter.shape[:1] if self.per_row else parameter.shape
+
+
+class Rule:
+    def __init__(self, name: str) -> None:
+        described = json.loads(services.describe_rule(name))
+        self.name = name
+        # In the op's order, with the value that each has when it is None. NaN: it must be given.
+        self.settings = {key: float(unset) for key, unset in described["settings"].items()}
+        self.slots = [Slot(*fields) for fields in described["slots"]]
+
+    def check(self, values: list[float], dtype: torch.dtype) -> None:
+        """Raises for a bad setting, by its name."""
+        for name, value in zip(self.settings, values, strict=True):
+            if not hasattr(value, "__float__"):
+                raise TypeError(f"{name} is {value!r}, but must be a number")
+        services.check_settings(self.name, values, dtype)
+
+    def new_state(self, parameter: Tensor, values: list[float]) -> dict[str, Tensor]:
+        """Each slot, at its initial value."""
+        settings = dict(zip(self.settings, values, strict=True))
+        state = {}
+        for per_row in (False, True):
+            if slots := [slot for slot in self.slots if slot.per_row == per_row]:
+                # A row's slots lie side by side, so that they share cache lines and pages.
+                shape = slots[0].shape_for(parameter)
+                together = (*shape[:1], len(slots), *shape[1:])
+                memory = empty_table(together, sum_dtype(parameter.dtype), parameter.device)
+                for i, slot in enumerate(slots):
+                    start = settings.get(slot.initial, 0)
+                    state[slot.name] = memory.select(len(shape[:1]), i).fill_(start)
+        return state
