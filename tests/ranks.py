@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(
     ["torch", "torch._dynamo", "torch.distributed.checkpoint", "helpers"]
 )
 
@@ -46,16 +46,16 @@ def on_ranks(world, function, *arguments, timeout=60, may_die=()):
     if device.type == "cuda" and torch.cuda.device_count() < world:
         pytest.skip(f"NCCL needs {world} GPUs")
     with tempfile.TemporaryDirectory() as folder:
-        processes = [
-            _processes.Process(
+        ranks = [
+            processes.Process(
                 target=_main, args=(rank, world, folder, device.type, timeout, function, arguments)
             )
             for rank in range(world)
         ]
-        for process in processes:
+        for process in ranks:
             process.start()
         deadline = time.monotonic() + timeout + 240
-        for process in processes:
+        for process in ranks:
             process.join(max(0, deadline - time.monotonic()))
             process.kill()
         files = [Path(folder, str(rank)) for rank in range(world) if rank not in may_die]

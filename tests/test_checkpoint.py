@@ -67,6 +67,21 @@ def test_a_plain_model_loads_into_a_sharded_one(tmp_path):
     assert_close(on_ranks(2, load_everything, tmp_path)[1], want, rtol=0, atol=0)
 
 
+def state_of_rows(rank, world, path, saves):
+    table = tsg.distributed.ShardedEmbeddingBag(7, 3)
+    optimizer = tsg.optim.RowwiseAdagrad(table.parameters())
+    sums, own = optimizer.state[table.weight]["sum"], torch.arange(7.0)[rank::world]
+    if saves:
+        sums.copy_(own)
+    (save if saves else load)(path, table, optimizer)
+    assert torch.equal(optimizer.state[table.weight]["sum"], own)
+
+
+def test_state_with_one_number_a_row_is_resharded(tmp_path):
+    on_ranks(2, state_of_rows, tmp_path, True)
+    on_ranks(3, state_of_rows, tmp_path, False)
+
+
 def test_one_of_torchs_optimizers_resumes(tmp_path):
     runs = []
     for resumes in (False, True):

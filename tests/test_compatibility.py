@@ -34,7 +34,7 @@ pytestmark = pytest.mark.cpu_only
 # Private ops that no exported model can hold. They may change or go.
 NOT_FROZEN = {
     *("_ftrl_", "_adagrad_", "_embedding_bag_and_copies"),
-    *("_update_", "_csr_update_rows_", "_look_up", "_route_ids"),
+    *("_update_", "_csr_update_rows_", "_look_up", "_look_up_many", "_route_ids"),
 }
 
 

@@ -37,6 +37,22 @@ def test_fused_and_unfused_have_the_same_bits(dtype, lookups, width, optimizer_t
     assert same_bits(*results)
 
 
+@pytest.mark.parametrize("in_collection", [False, True])
+def test_a_table_that_is_looked_up_twice_stays_fused(in_collection):
+    table, first, second = five_rows(mode="sum", fused=True), torch.tensor(IDS), torch.tensor([[3]])
+    optimizer = tsg.optim.Adagrad(table.parameters(), lr=1, initial_accumulator_value=12)
+    if in_collection:
+        both = tsg.nn.EmbeddingBagCollection({"t": table}, {"x": "t", "y": "t"})
+        sum(both({"x": first, "y": second}).values()).backward()
+    else:
+        (table(first) + table(second)).backward()
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    ours = [event.name for event in profile.events() if event.name.startswith("torch_sparsegrad")]
+    assert ours == ["torch_sparsegrad::_update_"]
+    assert flat(table.weight) == [1, 1.5, 3, 3.5, 5]
+
+
 @pytest.mark.parametrize("order", ["together", "fused first", "fused last"])
 @pytest.mark.parametrize("other", ["sparse", "dense"])
 def test_added_to_another_gradient(order, other):

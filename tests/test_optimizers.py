@@ -4,11 +4,13 @@ import copy
 import io
 import itertools
 import math
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from helpers import ERRORS, both_modes, five_rows, flat, same_bits, snapshot
+from ranks import processes
 from torch.testing import assert_close
 
 import torch_sparsegrad as tsg
@@ -22,7 +24,19 @@ def adagrad(parameters):
     return tsg.optim.Adagrad(parameters, lr=0.1, lr_decay=0.01)
 
 
-each_optimizer = pytest.mark.parametrize("make", [ftrl, adagrad])
+def group_ftrl(parameters):
+    return ftrl(parameters, l21=0.01)
+
+
+MAKERS = [
+    ftrl,
+    adagrad,
+    group_ftrl,
+    tsg.optim.SGD,
+    tsg.optim.SparseAdam,
+    tsg.optim.RowwiseAdagrad,
+]
+each_optimizer = pytest.mark.parametrize("make", MAKERS)
 IDS = [[1, 1, 3]]
 
 
@@ -129,6 +143,56 @@ def test_clipping_matches_torchs_on_dense_copies(fused, norm_type, max_norm):
     assert_close([p.grad.to_dense() for p in parameters], [p.grad for p in dense])
 
 
+@pytest.mark.parametrize("kind", [{"fused": True}, {}, {"sparse": False}])
+def test_clipping_by_value_sums_a_row_first(kind):
+    table = five_rows(mode="sum", **kind)
+    for sign in (1, 1, -1):
+        table(torch.tensor([[1, 1, 1, 3]] if sign > 0 else [[4] * 9])).backward(
+            torch.full((1, 1), sign)
+        )
+    with pytest.raises(ValueError, match="clip_value is -1"):
+        tsg.optim.clip_grad_value_(table.parameters(), -1)
+    tsg.optim.clip_grad_value_(table.parameters(), 4)
+    assert flat(table.weight.grad) == [0, 4, 0, 2, -4]
+
+
+@each_optimizer
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dense_sparse_and_deferred_gradients_agree(make, dtype):
+    results = []
+    for kind in ({"fused": True}, {}, {"sparse": False}):
+        torch.manual_seed(0)
+        table = tsg.nn.EmbeddingBag(6, 19, mode="sum", dtype=dtype, **kind)
+        optimizer = make(table.parameters())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "FTRL got a dense gradient")
+            for _ in range(3):
+                table(torch.arange(12).view(4, 3) % 6).backward(torch.randint(-4, 5, (4, 19)))
+                optimizer.step()
+                optimizer.zero_grad()
+        results.append(snapshot(optimizer))
+    assert same_bits(results[0], results[1]) and same_bits(results[0], results[2])
+
+
+def step_in_place(table, optimizer):
+    table(torch.tensor(IDS)).backward()
+    optimizer.step()
+
+
+@each_optimizer
+@pytest.mark.cpu_only
+def test_another_process_trains_shared_memory(make):
+    shared, private = (five_rows(fused=True) for _ in range(2))
+    optimizers = [make(table.parameters()) for table in (shared, private)]
+    shared.share_memory()
+    optimizers[0].share_memory()
+    process = processes.Process(target=step_in_place, args=(shared, optimizers[0]))
+    process.start()
+    process.join()
+    step_in_place(private, optimizers[1])
+    assert same_bits(*map(snapshot, optimizers))
+
+
 @both_modes
 @each_optimizer
 def test_loss_scaling(fused, make, device):
@@ -168,18 +232,22 @@ def test_zeroed_gradients_change_no_row(fused, make):
 @pytest.mark.parametrize(
     "settings",
     [
-        None,
+        adagrad,
+        tsg.optim.SGD,
+        tsg.optim.SparseAdam,
+        tsg.optim.RowwiseAdagrad,
         {},
         {"l1": 1e9},
         {"lr_power": 0.0, "clip_weight_min": 0.0, "clip_weight_max": 0.0},
         {"initial_accumulator_value": 0.0, "warm_start": True},
         {"lr": 0.0, "multiply_linear_by_lr": True},
+        {"l21": 1e9},
     ],
 )
 def test_a_non_finite_gradient_stays_visible_in_its_rows_alone(fused, bad, width, dtype, settings):
     table = tsg.nn.EmbeddingBag(6, width, fused=fused, dtype=dtype, padding_idx=5)
     optimizer = (
-        adagrad(table.parameters()) if settings is None else ftrl(table.parameters(), **settings)
+        settings(table.parameters()) if callable(settings) else ftrl(table.parameters(), **settings)
     )
     for grads in ([bad, bad, 1], [1, 1, 1]):  # the second bag is empty, and reaches no row
         out = table(torch.tensor([1, 2, 5, 3, 4]), torch.tensor([0, 3, 3]))
@@ -204,7 +272,7 @@ def test_a_bad_row_in_one_gradient_stops_the_whole_step(make):
     assert all(p.eq(1).all() for p in parameters)
 
 
-@each_optimizer
+@pytest.mark.parametrize("make", [make for make in MAKERS if make is not tsg.optim.SGD])
 def test_a_state_dict_that_does_not_fit_changes_nothing(make):
     optimizer, other = make([torch.ones(2), torch.ones(3)]), make([torch.ones(2), torch.ones(4)])
     for tensor in itertools.chain(*(state.values() for state in other.state.values())):

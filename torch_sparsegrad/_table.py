@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ._base.bags import Bags, Feature, require_mode
+from ._base.bags import Bags, require_mode
 from ._base.limits import MAX_ROWS
 from ._base.memory import Device, empty_table
 from ._base.torch_internals import tracing_state
@@ -57,12 +57,12 @@ class Table(torch.nn.Module):
     ids into one of rows. One that keeps its rows elsewhere than in `weight` overrides `_pool`.
     """
 
-    _peers = None
-
     if TYPE_CHECKING:  # TorchScript would try to compile these
         weight: Tensor
         _row_index: torch.nn.Module | None
         _peers: Peers | None  # the ranks that share out the rows, if any do
+    else:
+        _peers = None
 
     def __new__(cls, *args: object, **kwargs: object) -> "Self":
         table = super().__new__(cls)
@@ -144,10 +144,9 @@ class Table(torch.nn.Module):
             if not is_eager():
                 announce_lookup(weight, self.sparse, self.fused)
             elif torch.is_grad_enabled():
-                form = form_of(weight, self.sparse, self.fused)
-                return look_up([weight], [form], [Feature(0, bags)])[0]
+                return look_up(weight, form_of(weight, self.sparse, self.fused), bags)
             else:
-                return read_rows([weight], [Feature(0, bags)])[0]
+                return read_rows(weight, bags)
         return self._public_op(weight, bags)
 
     def _public_op(self, weight: Tensor, bags: Bags) -> Tensor:
@@ -176,8 +175,11 @@ class UnpooledTable(Table):
     def forward(self, input: MaybeRagged) -> MaybeRagged:  # type: ignore[override]
         """Takes ids of any shape, or ragged or jagged, and returns the same with a row for each."""
         if not torch.jit.is_scripting():
-            return map_ids(input, lambda ids: self._pool(self._bags(ids, None, None)))
-        return self._pool(self._bags(input, None, None))
+            return map_ids(input, self._rows_of)
+        return self._rows_of(input)
+
+    def _rows_of(self, ids: Tensor) -> Tensor:
+        return self._pool(self._bags(ids, None, None))
 
     def _public_op(self, weight: Tensor, bags: Bags) -> Tensor:
         return torch.ops.torch_sparsegrad.embedding(weight, bags.ids, bags.padding_idx, self.sparse)

@@ -22,6 +22,11 @@ struct Indices {
     return is_int64 ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
   }
 
+  Indices part(int64_t begin, int64_t end) const {
+    return is_int64 ? Indices(static_cast<int64_t*>(data) + begin, end - begin)
+                    : Indices(static_cast<int32_t*>(data) + begin, end - begin);
+  }
+
   // An absent vector stands for 0, 1, 2, ...
   TSG_HOST_DEVICE int64_t or_position(int64_t i) const { return present() ? (*this)[i] : i; }
 

@@ -44,14 +44,6 @@ class ListedBags {
   bool has_ids(int64_t i) const { return (*arrays_)[i * kArrays].has_value(); }
   BagArguments operator[](int64_t i) const;
 
-  // For errors: the op that users know for such a lookup.
-  static const char* public_op_for(const std::vector<int64_t>& layouts) {
-    if (layouts.size() != kLayoutSize) {
-      return "embedding_bag_collection";
-    }
-    return layouts[1] == kUnpooled ? "embedding" : "embedding_bag";
-  }
-
  private:
   static constexpr int64_t kArrays = 3;
   static constexpr int64_t kLayoutSize = 4;

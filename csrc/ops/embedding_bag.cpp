@@ -13,6 +13,8 @@ namespace {
 
 using Padding = std::optional<int64_t>;
 
+constexpr std::string_view kUnpooled = "unpooled";
+
 Matrix read_table(Call& call, Name name, const Tensor& table) {
   const Matrix matrix = call.table(name, table);
   require_dims(name, table, 2);
@@ -57,22 +59,17 @@ class Lookups {
     return outputs;
   }
 
-  // Call `run` first, which checks the values.
-  void copy_indices_of(int64_t i, const BagArguments& arguments, ScalarType id_type,
-                       std::vector<OptionalTensor>& copies) const {
-    const Feature& feature = features_[i];
-    require(id_type == ScalarType::Long ||
-                (id_type == ScalarType::Int && std::in_range<int32_t>(feature.table.rows - 1)),
-            "id_type is ", TypeName{id_type}, ", but must hold ", feature.table.rows, " ids");
-    const Tensor ids = call_.empty(shape_of(arguments.ids), id_type);
-    copy_indices(call_, feature.bags->ids, new_indices(ids));
-    copies.emplace_back(ids);
-    OptionalTensor& offsets = copies.emplace_back();
-    if (arguments.offsets) {
-      offsets = call_.empty({arguments.offsets->numel()}, ScalarType::Int);
-      write_offsets(call_, *feature.bags, new_indices(*offsets));
+  // Call `run` first, which checks the values that these copy.
+  Tensor new_copy(const Shape& shape, ScalarType id_type) const {
+    for (const Feature& feature : features_) {
+      require(id_type == ScalarType::Long ||
+                  (id_type == ScalarType::Int && std::in_range<int32_t>(feature.table.rows - 1)),
+              "id_type is ", TypeName{id_type}, ", but must hold ", feature.table.rows, " ids");
     }
+    return call_.empty(shape, id_type);
   }
+  void copy_ids(int64_t i, Indices to) const { copy_indices(call_, features_[i].bags->ids, to); }
+  void copy_offsets(int64_t i, Indices to) const { write_offsets(call_, *features_[i].bags, to); }
 
  private:
   struct Feature {
@@ -105,27 +102,55 @@ Tensor embedding(const Tensor& table, const Tensor& ids, Padding padding,
   return look_up_one(table, {ids, std::nullopt, std::nullopt, std::nullopt, false, padding});
 }
 
-// Any of the public lookups, as the modules call them. With `id_type` it also returns copies of
-// each feature's ids and offsets, for a backward pass: their owner may refill them before that,
-// through NumPy too, which no check would see.
-std::tuple<std::vector<Tensor>, std::vector<OptionalTensor>> look_up(
+// Either of the two above, as the modules call it. With `id_type` it also returns copies of the ids
+// and the offsets, for a backward pass.
+std::tuple<Tensor, OptionalTensor, OptionalTensor> look_up(
+    const Tensor& table, const Tensor& ids, const OptionalTensor& offsets,
+    const OptionalTensor& weights, const std::string& mode, bool include_last_offset,
+    Padding padding, std::optional<ScalarType> id_type) try {
+  Lookups lookups("table", table);
+  const auto pooling = mode == kUnpooled ? std::nullopt : std::optional(parse_mode("mode", mode));
+  lookups.add("table", table, {ids, offsets, weights, pooling, include_last_offset, padding});
+  std::tuple<Tensor, OptionalTensor, OptionalTensor> results{lookups.run()[0], {}, {}};
+  auto& [out, own_ids, own_offsets] = results;
+  if (id_type) {
+    own_ids = lookups.new_copy(shape_of(ids), *id_type);
+    lookups.copy_ids(0, new_indices(*own_ids));
+  }
+  if (id_type && offsets) {
+    own_offsets = lookups.new_copy(shape_of(*offsets), *id_type);
+    lookups.copy_offsets(0, new_indices(*own_offsets));
+  }
+  return results;
+} catch (...) {
+  rethrow_with_prefix(mode == kUnpooled ? "embedding: " : "embedding_bag: ");
+}
+
+// The same for many features. One vector holds the copies: the ids, then the offsets, of each.
+std::tuple<std::vector<Tensor>, OptionalTensor> look_up_many(
     const std::vector<Tensor>& tables, const std::vector<OptionalTensor>& arrays,
-    const std::vector<int64_t>& layouts, std::optional<ScalarType> id_type) try {
+    const std::vector<int64_t>& layouts, std::optional<ScalarType> id_type) {
   const ListedBags features(arrays, layouts, tables.size());
   require(features.size() > 0, "arrays is empty, but must describe at least one feature");
-  const auto name_of = [&](int64_t t) { return tables.size() == 1 ? "table" : Name("tables", t); };
-  Lookups lookups(name_of(0), tables[0]);
+  Lookups lookups({"tables", 0}, tables[0]);
+  std::vector<int64_t> starts{0};
   for (int64_t i = 0; i < features.size(); ++i) {
-    lookups.add(name_of(features.table(i)), tables[features.table(i)], features[i]);
+    const BagArguments bags = features[i];
+    lookups.add({"tables", features.table(i)}, tables[features.table(i)], bags);
+    starts.push_back(starts.back() + bags.ids.numel());
+    starts.push_back(starts.back() + (bags.offsets ? bags.offsets->numel() : 0));
   }
   std::vector<Tensor> outputs = lookups.run();
-  std::vector<OptionalTensor> copies;
-  for (int64_t i = 0; id_type && i < features.size(); ++i) {
-    lookups.copy_indices_of(i, features[i], *id_type, copies);
+  if (!id_type) {
+    return {std::move(outputs), std::nullopt};
   }
-  return {std::move(outputs), std::move(copies)};
-} catch (...) {
-  rethrow_with_prefix(join(ListedBags::public_op_for(layouts), ": "));
+  const Tensor copies = lookups.new_copy({starts.back()}, *id_type);
+  const Indices all = new_indices(copies);
+  for (int64_t i = 0; i < features.size(); ++i) {
+    lookups.copy_ids(i, all.part(starts[2 * i], starts[2 * i + 1]));
+    lookups.copy_offsets(i, all.part(starts[2 * i + 1], starts[2 * i + 2]));
+  }
+  return {std::move(outputs), copies};
 }
 
 std::vector<Tensor> embedding_bag_collection(
@@ -210,6 +235,7 @@ TSG_KERNELS(library) {
   implement<embedding_bag>(library, "embedding_bag");
   implement<embedding>(library, "embedding");
   implement<look_up>(library, "_look_up", "");
+  implement<look_up_many>(library, "_look_up_many", "embedding_bag_collection");
   implement<embedding_bag_collection>(library, "embedding_bag_collection");
   implement<sparse_grad>(library, "embedding_bag_grad");
   implement<dense_grad>(library, "_embedding_bag_dense_grad");

@@ -56,8 +56,12 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
       "embedding(Tensor table, Tensor ids, SymInt? padding_idx=None, bool sparse_gradient=False) "
       "-> Tensor");
   define(
-      "_look_up(Tensor[] tables, Tensor?[] arrays, SymInt[] layouts, ScalarType? id_type) "
-      "-> (Tensor[] outputs, Tensor?[] copies)");
+      "_look_up(Tensor table, Tensor ids, Tensor? offsets, Tensor? weights, str mode, "
+      "bool include_last_offset, SymInt? padding_idx, ScalarType? id_type) "
+      "-> (Tensor out, Tensor? ids, Tensor? offsets)");
+  define(
+      "_look_up_many(Tensor[] tables, Tensor?[] arrays, SymInt[] layouts, ScalarType? id_type) "
+      "-> (Tensor[] outputs, Tensor? copies)");
   define("embedding_bag_grad(Tensor grad, SymInt num_rows, " + bags +
          ", bool keep_precision=False) -> (Tensor values, Tensor rows)");
   define("_embedding_bag_dense_grad(Tensor grad, SymInt num_rows, " + bags + ") -> Tensor");

@@ -207,6 +207,21 @@ def _(draw, sample):
 
 @maker("_look_up")
 def _(draw, sample):
+    rows, id_type = draw.rows(), draw.pick([None, torch.int32, torch.int64])
+    table, bags = draw.values(rows, draw.width), draw_bags(draw, rows)
+    copies = (bags["ids"], bags["offsets"]) if id_type else ()
+    sample.given(
+        lambda: (Entries.of_bags(**bags).lookup(table), copies),
+        table=table,
+        id_type=id_type,
+        **bags,
+    )
+    sample.spoil("id_type", lambda _: torch.int16, "id_type is int16")
+    return spoil_bags(draw, sample, bags, rows)
+
+
+@maker("_look_up_many")
+def _(draw, sample):
     sizes, _, features, lists = _draw_features(draw)
     tables = [draw.values(rows, draw.width + i) for i, rows in enumerate(sizes)]
     unpooled = {"ids": _draw_indices(draw, sizes[0]), "offsets": None, "weights": None}
@@ -216,8 +231,9 @@ def _(draw, sample):
     def expected():
         pooled = zip(features, owners[1:], strict=True)
         outputs = [Entries.of_bags(**bags).lookup(tables[t]) for bags, t in pooled]
-        copies = [(bags["ids"], bags["offsets"]) for bags in (unpooled, *features)]
-        return tables[0][unpooled["ids"].long()], outputs, copies if id_type else []
+        arrays = [bags[key] for bags in (unpooled, *features) for key in ARRAYS[:2]]
+        copies = torch.cat([array.reshape(-1) for array in arrays if array is not None])
+        return tables[0][unpooled["ids"].long()], outputs, copies if id_type else None
 
     sample.given(
         expected, tables=tables, id_type=id_type, **as_lists([unpooled, *features], owners)

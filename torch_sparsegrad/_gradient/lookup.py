@@ -1,4 +1,8 @@
-"""The one lookup, for any number of tables and features, as autograd records it."""
+"""The lookup behind every module and op, as autograd records it.
+
+The ops copy the ids and offsets for the backward pass, since their owner may refill them before it,
+through NumPy too, which no check would see.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,82 +17,122 @@ from .forms import Form, table_gradient
 from .terms import Term
 
 _look_up = direct_call(ops._look_up.default)
-_MOST_INT32_ROWS = 1 << 31
+_look_up_many = direct_call(ops._look_up_many.default)
+
+
+def _id_type(table_shape: torch.Size) -> torch.dtype:
+    """The type of the ids' copies. 32 bits halve their traffic, from here to the update."""
+    return torch.int64 if table_shape and table_shape[0] > 1 << 31 else torch.int32
+
+
+def _own_weights(bags: Bags) -> Bags:
+    """This copy is made before the op, so that it stays differentiable."""
+    return bags if bags.weights is None else bags._replace(weights=bags.weights.clone())
+
+
+def _term(grad: Tensor, bags: Bags) -> Term:
+    if bags.mode == UNPOOLED:
+        ids = bags.ids.view(-1)
+        return Term(grad.reshape(ids.shape[0], grad.shape[-1]), bags._replace(ids=ids))
+    return Term(grad, bags)
+
+
+def _table_for_weights(table: Tensor, weights: Tensor | None) -> Tensor | None:
+    """Only the weights' gradient reads the table. Unsaved, it may change before backward."""
+    return table if weights is not None and weights.requires_grad else None
+
+
+def _weights_gradient(grad: Tensor, table: Tensor | None, bags: Bags) -> Tensor | None:
+    return None if table is None else ops._embedding_bag_weights_grad.default(grad, table, *bags)
 
 
 class _Lookup(torch.autograd.Function):
-    """Its inputs are the tables, and then the weights of the features that have some."""
+    """One feature. The lists of `_ManyLookups` would make a step of 64 bags a quarter slower."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, weights: Tensor | None, form: Form, bags: Bags) -> Tensor:
+        out, ids, offsets = _look_up(table, *bags, _id_type(form.shape))
+        ctx.save_for_backward(ids, offsets, weights, _table_for_weights(table, weights))
+        ctx.facts = form, bags[3:]
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (ids, offsets, weights, table), (form, options) = ctx.saved_tensors, ctx.facts
+        bags = Bags(ids, offsets, weights, *options)
+        of_table = table_gradient(form, [_term(grad, bags)]) if ctx.needs_input_grad[0] else None
+        return of_table, _weights_gradient(grad, table, bags), None, None
+
+
+class _ManyLookups(torch.autograd.Function):
+    """Its inputs are the tables, and then each feature's weights."""
 
     @staticmethod
     def forward(
         ctx: Any, forms: Sequence[Form], features: Sequence[Feature], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        tables = inputs[: len(forms)]
-        id_type = torch.int32  # which halves the traffic of the ids from here to the update
-        for form in forms:
-            if form.shape and form.shape[0] > _MOST_INT32_ROWS:
-                id_type = torch.int64
-        outputs, copies = _look_up(tables, *listed(features), id_type)
-        ctx.forms, ctx.options, saved, constants = forms, [], [], []
-        for i, (table, bags) in enumerate(features):
-            # Only the weights' gradient reads the table. Unsaved, it may change before backward.
-            learned = bags.weights is not None and bags.weights.requires_grad
-            saved += (
-                copies[2 * i],
-                copies[2 * i + 1],
-                bags.weights,
-                tables[table] if learned else None,
+        tables, id_type = inputs[: len(forms)], _id_type(max(form.shape for form in forms))
+        outputs, copies = _look_up_many(tables, *listed(features), id_type)
+        ctx.forms, ctx.features, saved, constants = forms, [], [copies], []
+        for out, (t, bags) in zip(outputs, features, strict=True):
+            ids, offsets, weights = bags[:3]
+            saved += weights, (table := _table_for_weights(tables[t], weights))
+            ctx.features.append(
+                (t, ids.shape, None if offsets is None else offsets.numel(), bags[3:])
             )
-            ctx.options.append((table, bags[3:]))
-            if not (learned or tables[table].requires_grad):
-                constants.append(outputs[i])
+            if table is None and not tables[t].requires_grad:
+                constants.append(out)
         ctx.save_for_backward(*saved)
+        ctx.mark_non_differentiable(*constants)
         ctx.set_materialize_grads(False)  # zeros would count as an update of the rows
-        if constants:
-            ctx.mark_non_differentiable(*constants)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, needed = ctx.saved_tensors, ctx.needs_input_grad
-        terms: dict[int, list[Term]] = {}
-        results: list[Tensor | None] = [None] * (2 + len(ctx.forms))
-        for i, (table, options) in enumerate(ctx.options):
-            grad, (ids, offsets, weights, rows) = grads[i], saved[4 * i : 4 * i + 4]
-            if weights is not None:
-                results.append(None)
-            if grad is None:
-                continue
-            if options[0] == UNPOOLED:
-                grad, ids = grad.reshape(ids.numel(), grad.shape[-1]), ids.view(-1)
-            bags = Bags(ids, offsets, weights, *options)
-            if needed[2 + table]:
-                terms.setdefault(table, []).append(Term(grad, bags))
-            if rows is not None:
-                results[-1] = ops._embedding_bag_weights_grad.default(grad, rows, *bags)
-        for table, its_terms in terms.items():
-            results[2 + table] = table_gradient(ctx.forms[table], its_terms)
-        return tuple(results)
+        copies, *saved = ctx.saved_tensors
+        sizes = [
+            size for _, shape, count, _ in ctx.features for size in (shape.numel(), count or 0)
+        ]
+        parts = copies.split_with_sizes(sizes)
+        terms: list[list[Term]] = [[] for _ in ctx.forms]
+        of_weights: list[Tensor | None] = [None] * len(grads)
+        for i, (t, shape, count, options) in enumerate(ctx.features):
+            if (grad := grads[i]) is not None:
+                ids, offsets = (
+                    (parts[2 * i].view(shape), None) if count is None else parts[2 * i : 2 * i + 2]
+                )
+                bags = Bags(ids, offsets, saved[2 * i], *options)
+                terms[t].append(_term(grad, bags))
+                of_weights[i] = _weights_gradient(grad, saved[2 * i + 1], bags)
+        of_tables = [
+            table_gradient(form, own) if own and needed else None
+            for form, own, needed in zip(ctx.forms, terms, ctx.needs_input_grad[2:], strict=False)
+        ]
+        return None, None, *of_tables, *of_weights
 
 
-_record = direct_apply(_Lookup)
+_record, _record_many = direct_apply(_Lookup), direct_apply(_ManyLookups)
 
 
-def read_rows(tables: Sequence[Tensor], features: Sequence[Feature]) -> Sequence[Tensor]:
-    """Each feature's result, outside autograd."""
-    return _look_up(tables, *listed(features), None)[0]
+def read_rows(table: Tensor, bags: Bags) -> Tensor:
+    """The result, outside autograd."""
+    return _look_up(table, *bags, None)[0]
 
 
-def look_up(
+def look_up(table: Tensor, form: Form, bags: Bags) -> Tensor:
+    """The result, whose backward pass gives the table a gradient of this form."""
+    bags = _own_weights(bags)
+    return _record(table, bags.weights, form, bags)
+
+
+def look_up_many(
     tables: Sequence[Tensor], forms: Sequence[Form], features: Sequence[Feature]
 ) -> Sequence[Tensor]:
-    """Each feature's result. `forms` says what kind of gradient each table is to get."""
-    inputs, owned = list(tables), list(features)
-    for i, (table, bags) in enumerate(features):
-        if bags.weights is not None:
-            # The op copies the ids. This copy is made here, so that it stays differentiable.
-            inputs.append(bags.weights.clone())
-            owned[i] = Feature(table, bags._replace(weights=inputs[-1]))
-    if torch.is_grad_enabled() and any_requires_grad(*inputs):
-        return _record(forms, owned, *inputs)
-    return read_rows(tables, features)
+    """Each feature's result, from one call of the kernel."""
+    weights = [bags.weights for _, bags in features]
+    if not (torch.is_grad_enabled() and any_requires_grad(*tables, *weights)):
+        return _look_up_many(tables, *listed(features), None)[0]
+    if any(each is not None for each in weights):
+        features = [Feature(table, _own_weights(bags)) for table, bags in features]
+        weights = [bags.weights for _, bags in features]
+    return _record_many(forms, features, *tables, *weights)

@@ -1,6 +1,7 @@
 """The lookups, pooled or not, of one table or many."""
 
 from collections.abc import Sequence, Sized
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from .._base.bags import MODES, NO_PADDING, UNPOOLED, Bags, Feature, require_mode
 from .._base.memory import sum_dtype
 from .._gradient.forms import announced_form
-from .._gradient.lookup import look_up
+from .._gradient.lookup import look_up, look_up_many
 from .registration import differentiable_form, fake, no_gradient, outside_autograd, unknown_size
 
 
@@ -31,24 +32,32 @@ def _unpooled_shape(table: Tensor, ids: Tensor, *rest: object) -> Tensor:
     return table.new_empty((*ids.shape, table.shape[1]))
 
 
+def _shape_of(table: Tensor, bags: Bags) -> Tensor:
+    return (_unpooled_shape if bags.mode == UNPOOLED else pooled_shape)(table, *bags)
+
+
 @fake("_look_up")
+def _(table: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    bags, id_type = Bags(*rest[:-1]), rest[-1]
+    copies = [
+        None if each is None or id_type is None else each.new_empty(each.shape, dtype=id_type)
+        for each in (bags.ids, bags.offsets)
+    ]
+    return _shape_of(table, bags), *copies
+
+
+@fake("_look_up_many")
 def _(
     tables: list[Tensor], arrays: list[Tensor], layouts: list[int], id_type: torch.dtype | None
-) -> tuple[list[Tensor], list[Tensor | None]]:
-    outputs: list[Tensor] = []
-    copies: list[Tensor | None] = []
+) -> tuple[list[Tensor], Tensor | None]:
+    outputs, copied = [], 0
     for i in range(len(layouts) // 4):
-        ids, offsets = arrays[3 * i : 3 * i + 2]
-        table, mode, include_last_offset = layouts[4 * i : 4 * i + 3]
-        if mode == len(MODES):
-            outputs.append(_unpooled_shape(tables[table], ids))
-        else:
-            last = bool(include_last_offset)
-            outputs.append(pooled_shape(tables[table], ids, offsets, include_last_offset=last))
-        if id_type is not None:
-            copies.append(ids.new_empty(ids.shape, dtype=id_type))
-            copies.append(None if offsets is None else ids.new_empty(offsets.shape).int())
-    return outputs, copies
+        ids, offsets, weights = arrays[3 * i : 3 * i + 3]
+        table, mode, last = layouts[4 * i : 4 * i + 3]
+        bags = Bags(ids, offsets, weights, (*MODES, UNPOOLED)[mode], bool(last))
+        outputs.append(_shape_of(tables[table], bags))
+        copied += ids.numel() + (0 if offsets is None else offsets.numel())
+    return outputs, None if id_type is None else arrays[0].new_empty(copied, dtype=id_type)
 
 
 @fake("embedding_bag_grad")
@@ -72,7 +81,7 @@ def _(grad: Tensor, table: Tensor, ids: Tensor, *rest: object) -> Tensor:
 
 
 no_gradient("embedding_bag_grad", "_embedding_bag_dense_grad", "_embedding_bag_weights_grad")
-outside_autograd("_look_up")
+outside_autograd("_look_up", "_look_up_many")
 
 
 @differentiable_form("embedding_bag")
@@ -88,13 +97,13 @@ def _(
 ) -> Tensor:
     require_mode(mode)
     bags = Bags(ids, offsets, weights, mode, include_last_offset, padding_idx)
-    return look_up([table], [announced_form(table, sparse)], [Feature(0, bags)])[0]
+    return look_up(table, announced_form(table, sparse), bags)
 
 
 @differentiable_form("embedding")
 def _(table: Tensor, ids: Tensor, padding_idx: int | None = None, sparse: bool = False) -> Tensor:
     bags = Bags(ids, mode=UNPOOLED, padding_idx=padding_idx)
-    return look_up([table], [announced_form(table, sparse)], [Feature(0, bags)])[0]
+    return look_up(table, announced_form(table, sparse), bags)
 
 
 def _require_length(length: int, **lists: Sized) -> None:
@@ -143,4 +152,4 @@ def _(tables: list[Tensor], *rest: list) -> list[Tensor]:
 @differentiable_form("embedding_bag_collection")
 def _(tables: list[Tensor], *rest: list) -> Sequence[Tensor]:
     features = _features_of(tables, *rest)
-    return list(look_up(tables, list(map(announced_form, tables, rest[-1])), features))
+    return list(look_up_many(tables, list(map(announced_form, tables, rest[-1])), features))

@@ -63,7 +63,8 @@ class _Matmul(torch.autograd.Function):
                 raise ValueError(
                     f"row_pointers is on {bags.ids.device}, but the table is on {table.device}"
                 )
-            return bags, *ops._route_ids([peers.size * len(table)], *listed([(0, bags)]), 1)
+            keys, positions = ops._route_ids([peers.size * len(table)], *listed([(0, bags)]), 1)
+            return bags, keys, positions
 
         routed, error = attempt(route)
         doing, keys = _describe("lookup", table, packed.cores), routed[1] if routed else None

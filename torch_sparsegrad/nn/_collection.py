@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._base.bags import Bags, Feature
 from .._gradient.forms import announce_lookup, form_of
-from .._gradient.lookup import look_up
+from .._gradient.lookup import look_up_many
 from .._ragged.tensor import MaybeRagged
 from .._table import Table, UnpooledTable, is_eager
 from ._embedding_bag import EmbeddingBag
@@ -112,8 +112,9 @@ class EmbeddingBagCollection(Collection):
 
     def _takes(self, table: object) -> bool:
         """Any kind of table that pools the rows of its own `weight`."""
-        pools = isinstance(table, Table) and not isinstance(table, UnpooledTable)
-        return pools and hasattr(table, "weight") and table._peers is None
+        if not isinstance(table, Table) or isinstance(table, UnpooledTable):
+            return False
+        return hasattr(table, "weight") and table._peers is None
 
     def forward(
         self,
@@ -133,7 +134,7 @@ class EmbeddingBagCollection(Collection):
             tables = [(table.weight, table.sparse, table.fused) for table in self.tables.values()]
             if is_eager():
                 weights, forms = [each[0] for each in tables], [form_of(*each) for each in tables]
-                return dict(zip(inputs, look_up(weights, forms, features), strict=True))
+                return dict(zip(inputs, look_up_many(weights, forms, features), strict=True))
             for each in tables:
                 announce_lookup(*each)
         pooled = self._public_op(features)

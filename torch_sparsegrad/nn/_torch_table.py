@@ -25,7 +25,8 @@ class LikeTorchs(Table):
         """A table that shares the memory of ``embeddings``. ``options`` are the constructor's."""
         require_matrix("embeddings", embeddings)
         embeddings = embeddings.to(device=options.get("device"), dtype=options.get("dtype"))
-        table = cls(*embeddings.shape, **options | {"device": "meta", "dtype": embeddings.dtype})
+        options |= {"device": "meta", "dtype": embeddings.dtype}
+        table = cls(*embeddings.shape, **options)
         table.weight = torch.nn.Parameter(embeddings.detach(), requires_grad=not freeze)
         return table
 

@@ -16,7 +16,7 @@ class Inventory:
         self.model = model = unwrapped(model)
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self.tables: dict[str, Table] = {}  # by the name of the weight
-        shard_labels = set()
+        shard_labels: set[str] = set()
         for path, table in tables(model).items():
             if table.weight in self.names:  # and so not one that a parametrization computes
                 self.tables[self.names[table.weight]] = table

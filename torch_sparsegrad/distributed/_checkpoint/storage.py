@@ -81,7 +81,7 @@ def write(path: Path, tensors: dict[str, Tensor], contents: Any, peers: Peers) -
         # With one file a rank, the writer keeps a copy of every tensor until it ends.
         writer = dcp.FileSystemWriter(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
         dcp.save(tensors, storage_writer=writer, process_group=peers.group, no_dist=peers.size == 1)
-    names = peers.gather(sorted(os.listdir(folder)) if peers.rank == 0 else None)[0]
+    names = peers.gather(sorted(os.listdir(folder)) if peers.rank == 0 else [])[0]
     share = peers.together(
         "checking a new checkpoint",
         lambda: {name: _file_checksum(folder / name) for name in names[peers.rank :: peers.size]},

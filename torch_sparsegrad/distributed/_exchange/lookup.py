@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._base.bags import Feature, listed
 from ..._base.library import ops
 from ..._gradient.forms import form_of
-from ..._gradient.lookup import look_up
+from ..._gradient.lookup import look_up_many
 from .._peers import attempt
 from .backward import BackwardPass, Record
 from .rows import Exchange
@@ -64,7 +64,7 @@ def _pool(stack: Stack, route: Route, rows: Tensor, has_padding: bool) -> Sequen
             stand_ins[-1].requires_grad_().register_post_accumulate_grad_hook(hook)
     padding = len(rows) - 1 if has_padding else None
     features = [Feature(t, bags._replace(padding_idx=padding)) for t, bags in route.features]
-    return look_up(stand_ins, [form_of(each, True, True) for each in stand_ins], features)
+    return look_up_many(stand_ins, [form_of(each, True, True) for each in stand_ins], features)
 
 
 def sharded_lookup(

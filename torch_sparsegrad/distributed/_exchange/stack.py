@@ -65,5 +65,5 @@ class Stack:
             return ops.gather(weight, rows)
         out = weight.new_empty(len(rows), weight.shape[1])
         for table, own_rows, positions in self.split(rows):
-            out.index_copy_(0, positions, ops.gather(table.weight.detach(), own_rows))
+            out[positions] = ops.gather(table.weight.detach(), own_rows)
         return out
