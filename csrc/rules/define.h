@@ -4,6 +4,10 @@
 #include "kernels/rules.h"
 #include "update.h"
 
+#ifdef __CUDACC__
+#pragma nv_diag_suppress 177  // "never referenced": only a rule's float form gives its description
+#endif
+
 namespace tsg {
 
 template <template <class> class Formula>
