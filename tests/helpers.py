@@ -1,4 +1,5 @@
 import contextlib
+import cProfile
 
 import numpy as np
 import pytest
@@ -7,7 +8,6 @@ from processes import ROOT
 
 import torch_sparsegrad as tsg
 
-ERRORS = (ValueError, IndexError, TypeError, RuntimeError)
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
@@ -75,6 +75,13 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def count_calls(action):
+    """How many functions it calls, which shows a quadratic cost without a clock."""
+    profile = cProfile.Profile()
+    profile.runcall(action)
+    return sum(entry.callcount for entry in profile.getstats())
 
 
 def all_ops():

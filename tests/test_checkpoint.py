@@ -1,10 +1,9 @@
 import json
 import os
-import signal
 
 import pytest
 import torch
-from helpers import ERRORS, HAS_TORCHSCRIPT, same_bits, snapshot
+from helpers import HAS_TORCHSCRIPT, same_bits, snapshot
 from ranks import on_ranks
 from test_sharded import Model, full_state, ids_of, make_optimizer
 from torch.testing import assert_close
@@ -12,7 +11,6 @@ from torch.testing import assert_close
 import torch_sparsegrad as tsg
 from torch_sparsegrad import _table
 from torch_sparsegrad.distributed import data_parallel, load, load_for_serving, save
-from torch_sparsegrad.distributed._checkpoint import storage
 
 
 def trained(rank, sharded=True, steps=2):
@@ -105,40 +103,10 @@ def test_one_of_torchs_optimizers_resumes(tmp_path):
     assert same_bits(runs[0][:3], runs[1][:3]) and torch.equal(runs[0][3], runs[1][3])
 
 
-def killed_while_saving(rank, world, path, module, name):
-    parallel, optimizer = trained(rank, steps=3)
-    if rank == 0:
-        target = {"torch": torch, "storage": storage}[module]
-        original = getattr(target, name)
-        calls = iter(range(3 if module == "torch" else 0))
-
-        def kill():
-            return os.kill(os.getpid(), signal.SIGKILL)
-
-        setattr(
-            target, name, lambda *a, **k: kill() if next(calls, None) is None else original(*a, **k)
-        )
-    with pytest.raises(RuntimeError):
-        save(path, parallel, optimizer)
-
-
-@pytest.mark.cpu_only
-@pytest.mark.parametrize(
-    "moment", [("torch", "save"), ("storage", "_file_checksum"), ("storage", "_sync_folder")]
-)
-def test_a_killed_save_leaves_the_previous_checkpoint(tmp_path, moment):
-    want = train_and_save(0, 1, tmp_path)
-    on_ranks(2, killed_while_saving, tmp_path, *moment, timeout=10, may_die=[0])
-    assert len(list(tmp_path.glob("data-*"))) == 2
-    assert_close(load_everything(0, 1, tmp_path), want, rtol=0, atol=0)
-    train_and_save(0, 1, tmp_path)
-    assert len(list(tmp_path.glob("data-*"))) == 1
-
-
-def refuses(rank, world, path, message):
+def refuses(rank, world, path, error, message):
     parallel, optimizer = trained(rank, steps=0)
     before = snapshot(optimizer)
-    with pytest.raises((*ERRORS, FileNotFoundError), match=message):
+    with pytest.raises(error, match=message):
         load(path, parallel, optimizer)
     assert same_bits(before, snapshot(optimizer))
 
@@ -155,9 +123,10 @@ def test_a_damaged_checkpoint_is_refused_by_name(tmp_path, pattern, damage):
     train_and_save(0, 1, tmp_path)
     (file,) = tmp_path.glob(pattern)
     damage(file)
-    refuses(0, 1, tmp_path, file.name)
+    is_absent = damage is os.remove and pattern == "manifest.json"
+    refuses(0, 1, tmp_path, FileNotFoundError if is_absent else RuntimeError, file.name)
     if damage is flip_a_bit:
-        on_ranks(2, refuses, tmp_path, file.name)
+        on_ranks(2, refuses, tmp_path, RuntimeError, file.name)
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused_by_name(tmp_path):
@@ -173,10 +142,10 @@ def test_a_checkpoint_that_does_not_fit_is_refused_by_name(tmp_path):
         model = Model(False, True)
         change(model)
         save(tmp_path, model, make_optimizer(model, "adagrad"))
-        refuses(0, 1, tmp_path, message)
+        refuses(0, 1, tmp_path, ValueError, message)
     manifest = tmp_path / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    refuses(0, 1, tmp_path, "format 2.*upgrade")
+    refuses(0, 1, tmp_path, RuntimeError, "format 2.*upgrade")
 
 
 def test_extra_that_could_not_be_loaded_is_refused(tmp_path):

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from helpers import ERRORS, both_modes, five_rows, same_bits, snapshot
+from helpers import both_modes, five_rows, same_bits, snapshot
 from torch.testing import assert_close
 
 import torch_sparsegrad as tsg
@@ -64,13 +64,13 @@ def test_an_unused_table_keeps_its_bits(fused, looked_up):
 
 def test_bad_names():
     tables, ids = {"a": five_rows()}, torch.tensor([[1]])
-    with pytest.raises(ERRORS, match=r"features\['f'\] is 'b'"):
+    with pytest.raises(ValueError, match=r"features\['f'\] is 'b'"):
         tsg.nn.EmbeddingBagCollection(tables, {"f": "b"})
-    with pytest.raises(ERRORS, match=r"'a\.b' cannot name a table"):
-        tsg.nn.EmbeddingBagCollection({"a.b": five_rows()})
-    with pytest.raises(ERRORS, match=r"tables\['a'\] is a torch\.nn"):
+    with pytest.raises(TypeError, match="tables has the name 3"):
+        tsg.nn.EmbeddingBagCollection({3: five_rows()})
+    with pytest.raises(TypeError, match=r"tables\['a'\] is a torch\.nn"):
         tsg.nn.EmbeddingBagCollection({"a": torch.nn.EmbeddingBag(2, 2)})
-    with pytest.raises(ERRORS, match="inputs has 'b'"):
+    with pytest.raises(ValueError, match="inputs has 'b'"):
         tsg.nn.EmbeddingBagCollection(tables)({"b": ids})
-    with pytest.raises(ERRORS, match="per_sample_weights has 'b'"):
+    with pytest.raises(ValueError, match="per_sample_weights has 'b'"):
         tsg.nn.EmbeddingBagCollection(tables)({"a": ids}, None, {"b": ids})

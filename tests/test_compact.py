@@ -2,7 +2,7 @@ import io
 
 import pytest
 import torch
-from helpers import ERRORS, needs_torchscript, threads
+from helpers import needs_torchscript, threads
 
 import torch_sparsegrad as tsg
 
@@ -48,14 +48,14 @@ def test_a_linear_model_refuses_only_the_ids_that_reach_damage(damaged, batch):
     assert small(ids).eq(2).all()
     for last, message in [(1500, "damaged"), (2000, "2000 is outside"), (-1, "-1 is outside")]:
         ids[-1] = last
-        with pytest.raises(ERRORS, match=message):
+        with pytest.raises(ValueError if message == "damaged" else IndexError, match=message):
             small(ids)
 
 
 def test_a_nan_row_is_kept_and_a_bad_id_is_named():
     small = tsg.nn.compact(tsg.nn.EmbeddingBag.from_pretrained(torch.tensor([[0], [torch.nan]])))
     assert small(torch.tensor([[1]])).isnan()
-    with pytest.raises(ERRORS, match=r"ids\[0\] = 2 is outside \[0, 2\)"):
+    with pytest.raises(IndexError, match=r"ids\[0\] = 2 is outside \[0, 2\)"):
         small(torch.tensor([[2]]))
 
 

@@ -22,7 +22,7 @@ sys.path.append(str(ROOT / "tools"))
 from api_reference import members, public_objects, signature
 
 import torch_sparsegrad as tsg
-from torch_sparsegrad.distributed._checkpoint.storage import FORMAT_VERSION
+from torch_sparsegrad.distributed._checkpoint.folder import FORMAT_VERSION
 
 RELEASED = ROOT / "tests" / "released"
 each_format = pytest.mark.parametrize(

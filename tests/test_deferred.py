@@ -1,9 +1,12 @@
 """The gradient of a fused table, among the rest of torch."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
 from helpers import both_modes, five_rows, flat, same_bits, snapshot
+from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_sparsegrad as tsg
@@ -73,27 +76,169 @@ def test_added_to_another_gradient(order, other):
     assert flat(weight) == [0.5, 1.5, 3, 3.5, 5]
 
 
+def in_a_collection(table, ids, offsets, weights):
+    collection = tsg.nn.EmbeddingBagCollection({"t": table})
+    return collection({"t": ids}, {"t": offsets}, {"t": weights})["t"]
+
+
+def sharded(table, *inputs):
+    twin = tsg.distributed.ShardedEmbeddingBag(5, 1, mode="sum", fused=table.fused)
+    twin.weight = table.weight
+    return twin(*inputs)
+
+
+READERS = {
+    "module": lambda table, *inputs: table(*inputs),
+    "collection": in_a_collection,
+    "sharded": sharded,
+    "compiled": lambda table, *inputs: torch.compile(table, backend="aot_eager")(*inputs),
+    "op": lambda table, *inputs: torch.ops.torch_sparsegrad.embedding_bag(table.weight, *inputs),
+    "gather": lambda table, ids, *_: tsg.gather(table.weight, ids),
+    "segments": lambda table, *inputs: tsg.sparse_segment_mean(table.weight, *inputs[:2]),
+}
+
+
 @both_modes
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("when", ["before backward", "after it"])
 @pytest.mark.cpu_only
-def test_a_reused_input_buffer(fused):
-    table, buffers = (
-        five_rows(mode="sum", fused=fused),
-        [np.array(x) for x in ([1, 3], [0, 1], [1.0, 1.0])],
-    )
-    table(*map(torch.from_numpy, buffers)).sum().backward()
+def test_a_refilled_input_buffer(fused, reader, when):
+    torch.compiler.reset()
+    table = five_rows(mode="sum", fused=fused)
+    buffers = [np.array([1, 3]), np.array([0, 1]), np.ones(2, np.float32)]
+    loss = READERS[reader](table, *map(torch.from_numpy, buffers)).sum()
+    if when == "after it":
+        loss.backward()
     for buffer in buffers:
         buffer[:] = 0
-    tsg.optim.Adagrad(table.parameters(), lr=0.5).step()
-    assert flat(table.weight) == [1, 1.5, 3, 3.5, 5]
+    if when == "before backward":
+        loss.backward()
+    assert flat(table.weight.grad) == [0, 1, 0, 1, 0]
 
 
-def test_a_reused_output_gradient_is_an_error():
-    table, grad = five_rows(fused=True), torch.ones(1, 1)
+@pytest.mark.parametrize("write", ["in place", ".data", "NumPy, made before", "NumPy, made after"])
+@pytest.mark.cpu_only
+def test_a_reused_output_gradient(write):
+    table, grad = five_rows(mode="sum", fused=True), torch.ones(1, 1)
+    array = grad.numpy() if write == "NumPy, made before" else None
     table(torch.tensor(IDS)).backward(grad)
-    grad.zero_()
-    with pytest.raises(RuntimeError, match="changed in place"):
-        tsg.optim.Adagrad(table.parameters()).step()
-    assert flat(table.weight) == [1, 2, 3, 4, 5]
+    target = (
+        grad.numpy() if write == "NumPy, made after" else grad.data if write == ".data" else grad
+    )
+    (target if array is None else array)[:] = 9
+    assert grad.item() == 9 and flat(table.weight.grad) == [0, 2, 0, 1, 0]
+
+
+def test_an_output_gradient_that_is_another_parameters_too(device):
+    gradients = []
+    for fused in (False, True):
+        table, bias = tsg.nn.EmbeddingBag(5, 3, fused=fused), torch.zeros(6, requires_grad=True)
+        optimizer, scaler = tsg.optim.SGD([table.weight, bias]), torch.amp.GradScaler(device, 1024)
+        out = table(torch.tensor([[1], [3]])) + bias.view(2, 3)
+        scaler.scale((out * 2).sum()).backward()
+        scaler.unscale_(optimizer)
+        gradients.append([flat(table.weight.grad), flat(bias.grad)])
+    assert gradients[0] == gradients[1]
+
+
+def assign_data(gradient, values):
+    gradient.data = values
+    return gradient
+
+
+# Each is done to a deferred gradient and to a dense one, and must give and leave the same.
+USES = {
+    "assigning .data": lambda g: assign_data(g, g.data / 4),
+    "scaling .data": lambda g: g.data.mul_(3),
+    "isnan": lambda g: torch.isnan(g.mul_(1).add_(g * 0)).nonzero(),
+    "isfinite": torch.isfinite,
+    "a logger": lambda g: (g.values() if g.is_sparse else g).flatten().nan_to_num().max(),
+    "a histogram": lambda g: g.detach().clone().reshape(-1).nan_to_num().cpu().histc(4),
+    "a row": lambda g: g[7].tolist()[0],
+    "NumPy": lambda g: torch.tensor(g.cpu().numpy(), device=g.device),
+    "a mask": lambda g: g * torch.arange(10)[:, None],
+    "a scalar first": lambda g: torch.tensor(2.0) * g,
+    "adding a number": lambda g: g + 1,
+    "subtracting": lambda g: g.sub_(g / 4),
+    "from a dense one": lambda g: torch.ones(10, 2).sub_(g, alpha=2) - g,
+    "broadcasting": lambda g: torch.ones(3, 10, 2).add_(g),
+    "a column's norm": lambda g: g.nan_to_num_().norm(dim=0),
+    "the least element": lambda g: torch.linalg.vector_norm(g.nan_to_num_(), -torch.inf),
+    "clamping": lambda g: g.clamp_(min=-1).clamp_max_(0.5),
+    "integers": lambda g: g.nan_to_num_().long(),
+    "two sparse dimensions": lambda g: g.to_sparse(2).indices(),
+    "a running total": lambda g: sum([g] * 100, g),
+    "pickling a view": lambda g: pickle.loads(pickle.dumps(g.t())),
+}
+
+
+def with_a_nan(**kind):
+    table = tsg.nn.EmbeddingBag(10, 2, mode="sum", **kind)
+    table(torch.tensor([[4, 7, 7]])).backward(torch.tensor([[-1.5, torch.nan]]))
+    return table
+
+
+@pytest.mark.parametrize("use", USES)
+def test_it_acts_as_a_dense_gradient(use):
+    results = []
+    for table in (with_a_nan(fused=True), with_a_nan(sparse=False)):
+        result = USES[use](table.weight.grad)
+        results.append([torch.as_tensor(result).to_dense(), table.weight.grad.to_dense()])
+    assert_close(*results, equal_nan=True)
+
+
+def stale_view(gradient):
+    view = gradient.view(-1)
+    gradient.mul_(1)
+    return view.sum()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda g: g.__setitem__(4, 0),
+        lambda g: g.__setitem__(torch.tensor([4]), 0),
+        lambda g: g.view(-1)[2:].mul_(2),
+        lambda g: g.t().data.zero_(),
+        lambda g: g.clamp_(min=0.5),
+        lambda g: g.add_(1),
+        lambda g: g.mul_(torch.ones(10, 1)),
+        lambda g: torch.mul(g, 2, out=g),
+        lambda g: assign_data(g, torch.ones(10, 2)),
+        lambda g: assign_data(torch.ones(10, 2), g),
+        lambda g: g.apply_(abs),
+        torch.from_dlpack,
+        stale_view,
+    ],
+)
+def test_a_write_that_it_cannot_follow_is_refused(use):
+    table = with_a_nan(fused=True)
+    before = table.weight.grad.to_dense()
+    with pytest.raises(RuntimeError, match=r"to_dense\(\), or build it with fused=False"):
+        use(table.weight.grad)
+    assert_close(table.weight.grad.to_dense(), before, equal_nan=True)
+
+
+def test_reading_it_does_not_make_absent_rows_train():
+    table = with_gradient()
+    assert table.weight.grad.flatten().max() == 2
+    tsg.optim.FTRL(table.parameters(), warm_start=False).step()
+    assert flat(table.weight)[::2] == [1, 3, 5]
+
+
+@pytest.mark.cpu_only
+def test_sharing_memory_with_a_pending_gradient():
+    table = with_gradient().share_memory()
+    assert table.weight.is_shared() and flat(table.weight.grad) == [0, 2, 0, 1, 0]
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_torchs_sgd_takes_it(foreach):
+    table = with_gradient()
+    optimizer = torch.optim.SGD(table.parameters(), lr=1, momentum=0.5, foreach=foreach)
+    for _ in range(2):
+        optimizer.step()
+    assert flat(table.weight) == [1, -3, 3, 1.5, 5]
 
 
 @pytest.mark.parametrize("foreach", [False, True])
@@ -144,9 +289,11 @@ def test_a_table_with_unusual_strides():
     assert table.weight.tolist() == [[1, 1], [0.5, 1.5], [1, 1]]
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.RMSprop])
+@pytest.mark.parametrize(
+    "optimizer", [torch.optim.AdamW, torch.optim.SparseAdam, torch.optim.RMSprop]
+)
 def test_torchs_optimizers_are_told_what_to_do(optimizer):
     table = with_gradient()
-    with pytest.raises(RuntimeError, match="fused=False"):
+    with pytest.raises(RuntimeError, match="tsg.optim.SparseAdam.* or fused=False"):
         optimizer(table.parameters()).step()
     assert flat(table.weight) == [1, 2, 3, 4, 5]

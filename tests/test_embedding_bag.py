@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import ERRORS, both_modes, five_rows, flat, same_bits, snapshot
+from helpers import both_modes, five_rows, flat, same_bits, snapshot
 from torch.autograd import gradcheck
 from torch.testing import assert_close
 
@@ -39,7 +39,7 @@ def test_a_zero_divisor_gives_zeros(mode):
 
 @both_modes
 def test_offsets_that_disagree_with_the_ids(fused):
-    with pytest.raises(ERRORS, match=r"offsets\[2\] = 2 .* ids, 3"):
+    with pytest.raises(ValueError, match=r"offsets\[2\] = 2 .* ids, 3"):
         five_rows(include_last_offset=True, fused=fused)(tensor([1, 1, 3]), tensor([0, 1, 2]))
 
 
@@ -48,7 +48,7 @@ def test_an_id_out_of_range(fused):
     table = five_rows(fused=fused)
     optimizer = tsg.optim.FTRL(table.parameters())
     before = snapshot(optimizer)
-    with pytest.raises(ERRORS, match=r"\bembedding_bag: ids\[1\] = 5 is outside \[0, 5\)"):
+    with pytest.raises(IndexError, match=r"\bembedding_bag: ids\[1\] = 5 is outside \[0, 5\)"):
         table(tensor([1, 5]), tensor([0])).backward()
     optimizer.step()
     assert same_bits(before, snapshot(optimizer))
@@ -137,7 +137,7 @@ def test_ragged_ids_and_weights(convert):
     weights = tsg.RaggedTensor.from_list([[1.0, 3.0], [], [2.0]])
     assert flat(five_rows()(convert(ids))) == [3, 0, 1]
     assert flat(five_rows()(convert(ids), None, convert(weights))) == [3.5, 0, 1]
-    with pytest.raises(ERRORS, match=r"row_splits\[1\] is 2 in one ragged tensor and 1"):
+    with pytest.raises(ValueError, match=r"row_splits\[1\] is 2 in one ragged tensor and 1"):
         five_rows()(convert(ids), None, tsg.RaggedTensor.from_list([[1.0], [3.0], [2.0]]))
 
 
@@ -154,7 +154,9 @@ def test_ragged_ids_and_weights(convert):
 )
 @pytest.mark.parametrize("table", [tsg.nn.EmbeddingBag, tsg.distributed.ShardedEmbeddingBag])
 def test_bad_options(table, options, message):
-    with pytest.raises(ERRORS, match=message):
+    with pytest.raises(
+        TypeError if message.startswith(("embedding_dim", "dtype")) else ValueError, match=message
+    ):
         table(**{"num_embeddings": 5, "embedding_dim": 2} | options)
 
 

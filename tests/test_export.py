@@ -7,7 +7,6 @@ import random
 import pytest
 import torch
 from helpers import (
-    ERRORS,
     HAS_TORCHSCRIPT,
     both_modes,
     five_rows,
@@ -220,6 +219,15 @@ def test_a_whole_step_compiles_with_graph_breaks(compiler, fused):
     assert flat(table.weight) == [1, 1.5, 3, 3.5, 5]
 
 
+@both_modes
+def test_a_compiled_graph_gives_its_unused_output_a_zero_gradient(compiler, fused):
+    """docs/export.md warns of this. A table that no output depends on is left alone."""
+    tables, ids = [five_rows(fused=fused) for _ in range(3)], torch.tensor([[1]])
+    graph = torch.compile(lambda: [table(ids) for table in tables][:2], backend="aot_eager")
+    graph()[0].backward()
+    assert flat(tables[1].weight.grad) == [0] * 5 and tables[2].weight.grad is None
+
+
 def test_both_classes_pass_through_compile_and_export(compiler):
     class Model(torch.nn.Module):
         def __init__(self):
@@ -239,7 +247,7 @@ def test_both_classes_pass_through_compile_and_export(compiler):
         taken, _, merged = outputs = program(*inputs)
         assert isinstance(taken, RaggedTensor) and merged.dense_shape == (4, 2)
         assert_close(leaves(outputs), leaves(model(*inputs)))
-    with pytest.raises(ERRORS, match="in one ragged tensor"):
+    with pytest.raises(ValueError, match="in one ragged tensor"):
         add = torch.compile(lambda a, b: a + b, fullgraph=True)
         add(weights, RaggedTensor.from_list([[1.0], [3.0], [2.0]]))
 

@@ -8,7 +8,6 @@ import pytest
 import reference
 import torch
 from helpers import (
-    ERRORS,
     assert_golden,
     both_modes,
     each_golden,
@@ -132,7 +131,7 @@ def test_a_warm_up_schedule(kind):
         schedule.step()
     row = Row(kind, w=1.0, warm_start=True)
     torch.optim.lr_scheduler.LambdaLR(row.optimizer, lambda step: step / 100)
-    with pytest.raises(ERRORS, match=r"lr is 0.*multiply_linear_by_lr"):
+    with pytest.raises(ValueError, match=r"lr is 0.*multiply_linear_by_lr"):
         row.step(0)
     assert flat(row.table.weight) == [1, 1, 1]
 
@@ -229,7 +228,7 @@ BAD_SETTINGS = {
     ("name", "value"), [(n, v) for n, values in BAD_SETTINGS.items() for v in values]
 )
 def test_a_bad_setting_is_named_and_changes_nothing(name, value):
-    with pytest.raises(ERRORS, match=f"{name} is {value}"):
+    with pytest.raises(ValueError, match=f"{name} is {value}"):
         Row({}, **{name: value})
     if name == "initial_accumulator_value":
         return
@@ -239,6 +238,6 @@ def test_a_bad_setting_is_named_and_changes_nothing(name, value):
     )
     before, optimizer.param_groups[1][name] = snapshot(optimizer), value
     (first(torch.tensor([[1]])) + second(torch.tensor([[1]]))).backward()
-    with pytest.raises(ERRORS, match=f"{name} is {value}"):
+    with pytest.raises(ValueError, match=f"{name} is {value}"):
         optimizer.step()
     assert same_bits(before, snapshot(optimizer))

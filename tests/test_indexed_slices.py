@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import ERRORS, assert_golden, each_golden, five_rows, flat
+from helpers import assert_golden, each_golden, five_rows, flat
 from torch.autograd import gradcheck
 
 import torch_sparsegrad as tsg
@@ -15,7 +15,9 @@ def test_tensorflow_vectors(name, case):
 
     kind = str(case["kind"])
     if kind == "densify" and (not case["ok"] or name == "negative_dropped"):  # we drop no id
-        with pytest.raises(ERRORS, match=r"indices\[\d+\] = -?\d+ is outside|dense_shape is None"):
+        refusal = IndexError, r"indices\[\d+\] = -?\d+ is outside"
+        error, message = (ValueError, "dense_shape is None") if "no_" in name else refusal
+        with pytest.raises(error, match=message):
             slices().to_dense()
     elif kind == "densify":
         assert_golden(slices().to_dense(), case["dense"])
@@ -69,19 +71,28 @@ def test_gradcheck():
 
 def test_bad_slices():
     ids, values = torch.tensor([0, 4]), torch.ones(2, 3)
-    for action, message in [
-        (lambda: IndexedSlices(ids, values, (4, 3)), r"indices\[1\] = 4 is outside \[0, 4\)"),
-        (lambda: IndexedSlices(ids, values, (5, 2)), r"dense_shape is \[5, 2\]"),
-        (lambda: IndexedSlices(ids, values[:1]), r"values has shape \[1, 3\]"),
-        (lambda: IndexedSlices(ids, values) + IndexedSlices(ids * 0, values, (2, 3)), r"\[1\] = 4"),
+    for action, error, message in [
+        (
+            lambda: IndexedSlices(ids, values, (4, 3)),
+            IndexError,
+            r"indices\[1\] = 4 is outside \[0, 4\)",
+        ),
+        (lambda: IndexedSlices(ids, values, (5, 2)), ValueError, r"dense_shape is \[5, 2\]"),
+        (lambda: IndexedSlices(ids, values[:1]), ValueError, r"values has shape \[1, 3\]"),
+        (
+            lambda: IndexedSlices(ids, values) + IndexedSlices(ids * 0, values, (2, 3)),
+            IndexError,
+            r"\[1\] = 4",
+        ),
         (
             lambda: IndexedSlices(ids, values, (5, 3)) + IndexedSlices(ids, values, (6, 3)),
+            ValueError,
             "cannot add",
         ),
-        (lambda: IndexedSlices(ids, values) * values, "scalar"),
-        (lambda: IndexedSlices.from_sparse(values.to_sparse()), "sparse_dim 2"),
+        (lambda: IndexedSlices(ids, values) * values, TypeError, "scalar"),
+        (lambda: IndexedSlices.from_sparse(values.to_sparse()), ValueError, "sparse_dim 2"),
     ]:
-        with pytest.raises(ERRORS, match=message):
+        with pytest.raises(error, match=message):
             action()
 
 

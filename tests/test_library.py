@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from helpers import ERRORS
 from processes import python
 
 import torch_sparsegrad as tsg
@@ -41,7 +40,7 @@ def test_a_cuda_tensor_without_cuda_kernels():
 def test_a_freed_storage_is_refused():
     table = torch.ones(4, 2)
     table.untyped_storage().resize_(0)
-    with pytest.raises(ERRORS, match="storage holds only 0 bytes"):
+    with pytest.raises(ValueError, match="storage holds only 0 bytes"):
         tsg.gather(table, torch.tensor([1]))
 
 

@@ -74,11 +74,37 @@ for segment in (2**29, 2**31 - 2, 2**40, 0):
         print(error)
 """
     lines = python("-c", script).stdout.splitlines()
-    assert (
-        "out of memory: a float32 tensor of shape [536870913, 1]" in lines[0]
-        and "out of memory" in lines[1]
-    )
+    assert "float32 tensor of shape [536870913, 1]" in lines[0]
+    assert all("DefaultCPUAllocator: can't allocate memory" in line for line in lines[:2])
     assert f"segment_ids[0] = {2**40} is outside" in lines[2] and lines[3] == "tensor([[1.]])"
+
+
+def test_a_full_gpu_raises_torchs_own_type(monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("embedding_bag: CUDA out of memory. A float32 tensor needs 8 bytes")
+
+    table, ids = tsg.nn.EmbeddingBag(2, 2), torch.tensor([[1]])
+    table(ids).sum().backward()
+    optimizer = tsg.optim.SGD(table.parameters())
+    monkeypatch.setattr(tsg._gradient.lookup, "_look_up", fail)
+    monkeypatch.setattr(tsg.optim._base, "_update", fail)
+    for action in (lambda: table(ids), torch.no_grad()(lambda: table(ids)), optimizer.step):
+        with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+            action()
+
+
+@pytest.mark.parametrize("kind", [tsg.nn.EmbeddingBag, tsg.distributed.ShardedEmbeddingBag])
+@both_modes
+def test_accumulation_takes_memory_by_the_distinct_rows(kind, fused, tmp_path):
+    table = kind(4096, 16, fused=fused)
+
+    def accumulate(passes):
+        table.zero_grad()
+        for _ in range(passes):
+            table(torch.randint(4096, (256, 20))).sum().backward()
+
+    few, many = (peak_bytes(lambda n=n: accumulate(n), tmp_path) for n in (10, 100))
+    assert many < 1.2 * few < 20 * table.weight.nbytes
 
 
 def resident_bytes():

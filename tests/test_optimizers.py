@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import ERRORS, both_modes, five_rows, flat, same_bits, snapshot
+from helpers import both_modes, five_rows, flat, same_bits, snapshot
 from ranks import processes
 from torch.testing import assert_close
 
@@ -266,7 +266,7 @@ def test_a_bad_row_in_one_gradient_stops_the_whole_step(make):
             [[0, row]], torch.ones(2, 2), (5, 2), check_invariants=False
         )
     before = copy.deepcopy(optimizer.state_dict()["state"])
-    with pytest.raises(ERRORS, match=r"\[1\] = 5 is outside \[0, 5\)"):
+    with pytest.raises(IndexError, match=r"\[1\] = 5 is outside \[0, 5\)"):
         optimizer.step()
     assert_close(before, optimizer.state_dict()["state"], rtol=0, atol=0)
     assert all(p.eq(1).all() for p in parameters)
@@ -278,7 +278,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(make):
     for tensor in itertools.chain(*(state.values() for state in other.state.values())):
         tensor += 1
     before = snapshot(optimizer)
-    with pytest.raises(ERRORS, match=r"parameter 1 is torch.Size\(\[4\]\)"):
+    with pytest.raises(ValueError, match=r"parameter 1 is torch.Size\(\[4\]\)"):
         optimizer.load_state_dict(other.state_dict())
     assert same_bits(before, snapshot(optimizer))
 

@@ -4,7 +4,7 @@ from itertools import zip_longest
 
 import pytest
 import torch
-from helpers import ERRORS, both_modes, five_rows, flat
+from helpers import both_modes, five_rows, flat
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.autograd import gradcheck
@@ -202,7 +202,7 @@ def test_an_unpooled_lookup(fused):
 def test_equal_rows_built_apart():
     first, second = RaggedTensor.from_list([[1, 2], [3]]), RaggedTensor.from_list([[1], [2, 3]])
     assert (first + RaggedTensor.from_list([[10, 20], [30]])).to_list() == [[11, 22], [33]]
-    with pytest.raises(ERRORS, match=r"row_splits\[1\] is 2 in one ragged tensor and 1"):
+    with pytest.raises(ValueError, match=r"row_splits\[1\] is 2 in one ragged tensor and 1"):
         first + second
 
 
@@ -250,27 +250,31 @@ def test_repr_is_short():
 )
 def test_bad_row_splits(splits, message):
     for values in (torch.ones(3), RaggedTensor.from_list([[1], [], []])):
-        with pytest.raises(ERRORS, match=message):
+        with pytest.raises(ValueError, match=message):
             RaggedTensor.from_row_splits(values, splits)
 
 
 @pytest.mark.parametrize(
-    ("action", "message"),
+    ("action", "error", "message"),
     [
-        (lambda rt: rt[2], "row 2 is outside"),
-        (lambda rt: rt[tensor([0, -3])], r"index\[1\] = -3"),
-        (lambda rt: rt[:, 0], "only a slice"),
-        (lambda rt: rt.sum(2), "dim is 2"),
-        (lambda rt: rt + torch.ones(2), "sizes 1 and 2"),
-        (lambda rt: rt.with_flat_values(torch.ones(4)), r"shape \[4\]"),
-        (lambda rt: rt.to_padded(length=1), r"row_lengths\[0\] = 2"),
-        (lambda rt: rt.from_row_lengths(rt.values, [4, -1]), r"row_lengths\[1\] = -1"),
-        (lambda rt: rt.from_list([[1], 2]), "item 1 at depth 1 is 2"),
-        (lambda rt: rt.from_nested_row_splits(rt.values[:0], [[0]] * 65), "ragged rank is 65"),
+        (lambda rt: rt[2], IndexError, "row 2 is outside"),
+        (lambda rt: rt[tensor([0, -3])], IndexError, r"index\[1\] = -3"),
+        (lambda rt: rt[:, 0], TypeError, "only a slice"),
+        (lambda rt: rt.sum(2), IndexError, "dim is 2"),
+        (lambda rt: rt + torch.ones(2), ValueError, "sizes 1 and 2"),
+        (lambda rt: rt.with_flat_values(torch.ones(4)), ValueError, r"shape \[4\]"),
+        (lambda rt: rt.to_padded(length=1), ValueError, r"row_lengths\[0\] = 2"),
+        (lambda rt: rt.from_row_lengths(rt.values, [4, -1]), ValueError, r"row_lengths\[1\] = -1"),
+        (lambda rt: rt.from_list([[1], 2]), ValueError, "item 1 at depth 1 is 2"),
+        (
+            lambda rt: rt.from_nested_row_splits(rt.values[:0], [[0]] * 65),
+            ValueError,
+            "ragged rank is 65",
+        ),
     ],
 )
-def test_other_bad_input(action, message):
-    with pytest.raises(ERRORS, match=message):
+def test_other_bad_input(action, error, message):
+    with pytest.raises(error, match=message):
         action(RaggedTensor.from_list([[1.0, 2.0], [3.0]]))
 
 

@@ -1,11 +1,13 @@
 import pytest
 import torch
-from helpers import ERRORS, assert_golden, each_golden, flat, golden
+from helpers import assert_golden, each_golden, flat, golden
 from torch.autograd import gradcheck, gradgradcheck
 
 import torch_sparsegrad as tsg
 
 each_mode = pytest.mark.parametrize("mode", ["sum", "mean", "sqrt_n"])
+
+OUTSIDE = r"(indices|segment_ids)\[\d+\] = -?\d+ is outside"
 
 
 def op(mode, suffix=""):
@@ -21,17 +23,18 @@ def test_tensorflow_vectors(name, case):
     data = torch.tensor(case["data"]).to(dtype)
     ids = torch.tensor(case["indices"]), torch.tensor(case["segment_ids"])
     segments = None if case["num_segments"] < 0 else int(case["num_segments"])
+    refusal = (ValueError, "must not decrease") if "unsorted" in name else (IndexError, OUTSIDE)
     if case["forward_ok"]:
         assert_golden(op(mode)(data, *ids, segments), case["output"])
     else:
-        with pytest.raises(ERRORS):
+        with pytest.raises(refusal[0], match=refusal[1]):
             op(mode)(data, *ids, segments)
     if "grad" not in case:
         return
     arguments = (torch.tensor(case["grad"]).to(dtype), *ids, len(data))
     if not case["grad_ok"]:
         for suffix in ("_grad", "_grad_v2"):
-            with pytest.raises(ERRORS):
+            with pytest.raises(IndexError, match=OUTSIDE):
                 op(mode, suffix)(*arguments)
         return
     values, rows = op(mode, "_grad_v2")(*arguments)
@@ -80,6 +83,6 @@ def test_a_table_that_is_no_leaf_gets_a_dense_gradient():
 @pytest.mark.parametrize(("index", "segment", "name"), [(-2, 0, "indices"), (0, -2, "segment_ids")])
 def test_a_negative_id_in_a_gradient_op(suffix, index, segment, name):
     grad, zero = torch.ones(1, 1), torch.tensor([0])
-    with pytest.raises(ERRORS, match=rf"{name}\[0\] = -2"):
+    with pytest.raises(IndexError, match=rf"{name}\[0\] = -2"):
         op("mean", suffix)(grad, torch.tensor([index]), torch.tensor([segment]), 5)
     assert flat(op("mean", "_grad")(grad, zero, zero, 2)) == [1, 0]

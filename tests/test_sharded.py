@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import ERRORS, both_modes, same_bits, snapshot
+from helpers import both_modes, same_bits, snapshot
 from ranks import on_ranks
 from torch.testing import assert_close
 
@@ -202,13 +202,13 @@ def errors_reach_every_rank(rank, world):
     first, second = (ShardedEmbeddingBag(5, 2, fused=True) for _ in range(2))
     optimizer = tsg.optim.Adagrad([first.weight, second.weight])
     before, good = snapshot(optimizer), torch.tensor([[1]])
-    for bad, message in [
-        ((torch.tensor([[5]]),), r"ids\[0\] = 5 is outside \[0, 5\)"),
-        ((good[0], torch.tensor([1])), r"offsets\[0\] = 1"),
-        ((good, None, torch.ones(3)), "weights has shape"),
-        (([1],), "input is a list"),
+    for bad, error, message in [
+        ((torch.tensor([[5]]),), IndexError, r"ids\[0\] = 5 is outside \[0, 5\)"),
+        ((good[0], torch.tensor([1])), ValueError, r"offsets\[0\] = 1"),
+        ((good, None, torch.ones(3)), ValueError, "weights has shape"),
+        (([1],), TypeError, "input is a list"),
     ]:
-        with pytest.raises(ERRORS, match=message):
+        with pytest.raises(error if rank == 1 else RuntimeError, match=message):
             first(*(bad if rank == 1 else (good,)))
     with pytest.raises(RuntimeError, match="out of step"):
         (first, second)[rank](good)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import ERRORS, assert_golden, each_golden, flat, same_bits
+from helpers import assert_golden, each_golden, flat, same_bits
 from ranks import on_ranks
 from torch.autograd import gradcheck
 
@@ -118,7 +118,7 @@ def pack(ids, offsets, cores, **options):
 
 def test_a_wrong_topology():
     csr = pack([5, 2, 5, 1, 5, 6, 2], [0, 3, 5, 5, 7], cores=2)
-    with pytest.raises(ERRORS, match="another topology"):
+    with pytest.raises(ValueError, match="another topology"):
         tsg.sparse_dense_matmul_with_csr_input(
             *csr[:4], torch.ones(16, 1), 1, 4, num_sparsecores_per_device=1
         )
@@ -162,12 +162,14 @@ def test_the_in_place_op_makes_an_older_graph_stale():
 
 def one_rank_errs(rank, world):
     state, csr = [torch.ones(8, 1) for _ in SLOTS], pack([0, 1], [0, 2], 1, num_replicas=world)
-    with pytest.raises(ERRORS, match="table 'clicks': learning_rate is -1"):
+    with pytest.raises(
+        ValueError if rank else RuntimeError, match="table 'clicks': learning_rate is -1"
+    ):
         update(tsg.distributed, csr, state, lr=-1.0 if rank == 1 else 0.1)
     csr.sorted_token_ids[0] = 8 * rank
-    with pytest.raises(ERRORS, match=r"sorted_token_ids\[0\] = 8"):
+    with pytest.raises(IndexError if rank else RuntimeError, match=r"sorted_token_ids\[0\] = 8"):
         update(tsg.distributed, csr, state)
-    with pytest.raises(ERRORS, match=r"sorted_token_ids\[0\] = 8"):
+    with pytest.raises(IndexError if rank else RuntimeError, match=r"sorted_token_ids\[0\] = 8"):
         tsg.distributed.sparse_dense_matmul_with_csr_input(
             *csr[:4], state[0], 1, 1, num_sparsecores_per_device=1
         )

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import ERRORS, assert_golden, each_golden
+from helpers import assert_golden, each_golden
 
 import torch_sparsegrad as tsg
 from torch_sparsegrad import RaggedTensor
@@ -28,7 +28,7 @@ def test_tensorflow_vectors(name, case):
         return tsg.ragged_tensor_to_variant(rt, batched)
 
     if not case["ok"]:
-        with pytest.raises(ERRORS):
+        with pytest.raises(ValueError, match="row_splits|batched"):
             encode()
         return
     values.requires_grad_("cotangent" in case)
@@ -73,7 +73,7 @@ def test_parts_that_disagree():
         (plain.double(), r"\[1\] is float64"),
         (RaggedTensor.from_padded(plain), r"parts\[1\] has ragged rank 1"),
     ]:
-        with pytest.raises(ERRORS, match=message):
+        with pytest.raises(ValueError, match=message):
             tsg.ragged_tensor_from_variant([plain, other])
-    with pytest.raises(ERRORS, match="ragged_rank is 2"):
+    with pytest.raises(ValueError, match="ragged_rank is 2"):
         tsg.ragged_tensor_from_variant([plain], ragged_rank=2)

@@ -11,9 +11,9 @@ from torch import Tensor
 from ._base.bags import Bags, require_mode
 from ._base.limits import MAX_ROWS
 from ._base.memory import Device, empty_table
-from ._base.torch_internals import tracing_state
+from ._base.torch_internals import is_transformed, tracing_state
 from ._gradient.forms import announce_lookup, form_of
-from ._gradient.lookup import look_up, read_rows
+from ._gradient.lookup import look_up, look_up_transformed, read_rows
 from ._ragged.as_bags import map_ids, plain_bags
 from ._ragged.tensor import MaybeRagged
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .distributed._peers import Peers
 
 _BLOCK_ELEMENTS = 1 << 20
+_LACKING = {"max_norm": None, "scale_grad_by_freq": False}  # with the value that turns each off
 _FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 # For the optimizers, which see no modules. A mark on the parameter would be lost whenever torch
@@ -31,8 +32,8 @@ _alive: "weakref.WeakSet[Table]" = weakref.WeakSet()
 
 
 def is_eager() -> bool:
-    """Whether no compiler or tracer needs to see a public op."""
-    return not torch.compiler.is_compiling() and tracing_state() is None
+    """Whether no compiler, tracer or other mode of autograd needs to see a public op."""
+    return not torch.compiler.is_compiling() and tracing_state() is None and not is_transformed()
 
 
 def block_rows(width: int) -> int:
@@ -107,6 +108,11 @@ class Table(torch.nn.Module):
         if not hasattr(self, "_row_index"):  # as in a pickle of format 1
             self._row_index = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _LACKING and value != _LACKING[name]:
+            raise ValueError(f"{name} is {value!r}, but {type(self).__name__} has no such option")
+        super().__setattr__(name, value)
+
     def _allocate(self, device: Device = None, dtype: torch.dtype | None = None) -> None:
         """Makes `weight`, uninitialised."""
         require_float("dtype", dtype)
@@ -141,12 +147,14 @@ class Table(torch.nn.Module):
     def _pool(self, bags: Bags) -> Tensor:
         weight = self.weight
         if not torch.jit.is_scripting():
-            if not is_eager():
-                announce_lookup(weight, self.sparse, self.fused)
-            elif torch.is_grad_enabled():
-                return look_up(weight, form_of(weight, self.sparse, self.fused), bags)
-            else:
+            if is_eager():
+                if torch.is_grad_enabled():
+                    return look_up(weight, form_of(weight, self.sparse, self.fused), bags)
                 return read_rows(weight, bags)
+            announce_lookup(weight, self.sparse, self.fused)
+            transformed = look_up_transformed(weight, bags)
+            if transformed is not None:
+                return transformed
         return self._public_op(weight, bags)
 
     def _public_op(self, weight: Tensor, bags: Bags) -> Tensor:
@@ -157,8 +165,21 @@ class Table(torch.nn.Module):
         """Which rows of the whole table `weight` holds."""
         return range(self.num_embeddings)
 
+    def _trust_weight(self) -> None:
+        """We have just written the whole of `weight`."""
+
+    def _require_declared_shape(self) -> None:
+        """For whatever goes by `num_embeddings`, and would drop the rows of a replaced weight."""
+        declared = [len(self._own_rows()), self.embedding_dim]
+        if list(self.weight.shape) != declared:
+            raise ValueError(
+                f"a table's weight has shape {list(self.weight.shape)}, but its num_embeddings and "
+                f"embedding_dim make that {declared}; set them when you replace the weight"
+            )
+
     def _blocks(self, values: Tensor, size: int) -> Iterator[tuple[range, Tensor]]:
         """Views that cover `weight`, or state with its rows, each with its rows' numbers."""
+        self._require_declared_shape()
         own = self._own_rows()
         for first in range(0, len(own), size):
             yield own[first : first + size], values.detach()[first : first + size]
@@ -189,7 +210,7 @@ class TorchTable(Table):
     """How one of torch's own tables appears in `tables`. It shares that module's weight."""
 
     def __init__(self, module: torch.nn.Embedding | torch.nn.EmbeddingBag) -> None:
-        super().__init__(module.num_embeddings, module.embedding_dim, sparse=module.sparse)
+        super().__init__(*module.weight.shape, sparse=module.sparse)
         self.weight = module.weight
 
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <new>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -40,6 +41,11 @@ template <class... Parts>
                                "), the range of ", limit_name));
 }
 
+// These are torch's own words, which batch-size finders look for.
+inline constexpr const char* kHostIsFull =
+    "DefaultCPUAllocator: can't allocate memory: out of memory.";
+inline constexpr const char* kDeviceIsFull = "CUDA out of memory.";
+
 // Throws the current exception again, as the same kind of error.
 [[noreturn]] inline void rethrow_with_prefix(const std::string& prefix) {
   try {
@@ -48,6 +54,8 @@ template <class... Parts>
     throw std::out_of_range(prefix + error.what());
   } catch (const std::invalid_argument& error) {
     throw std::invalid_argument(prefix + error.what());
+  } catch (const std::bad_alloc&) {
+    throw std::runtime_error(prefix + kHostIsFull);
   } catch (const std::exception& error) {
     throw std::runtime_error(prefix + error.what());
   }

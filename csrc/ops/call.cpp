@@ -107,8 +107,9 @@ Tensor Call::empty(const Shape& shape, ScalarType type) const {
   if (hopeless ||
       aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), type_code,
                                device_type_, device_index_, &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error(join("out of memory: a ", TypeName{type}, " tensor of shape ",
-                                  describe(shape), " needs ", bytes, " bytes"));
+    throw std::runtime_error(join(is_cpu_ ? kHostIsFull : kDeviceIsFull, " A ", TypeName{type},
+                                  " tensor of shape ", describe(shape), " needs ", bytes,
+                                  " bytes"));
   }
   Tensor tensor(handle);
   if (is_cpu_ && !is_empty) {

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from helpers import ERRORS
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_sparsegrad  # noqa: F401
@@ -105,6 +104,12 @@ def _changed(tensor, position, value):
     return copy
 
 
+def kind_of_error(words):
+    if " is outside [" in words:
+        return IndexError
+    return RuntimeError if re.search("out of memory|on one device", words) else ValueError
+
+
 @dataclass
 class Sample:
     name: str
@@ -169,7 +174,8 @@ class Sample:
         before = tree_map_only(torch.Tensor, torch.clone, self.arguments)
         try:
             self.op(**self.pack(arguments))
-        except ERRORS as error:
+        except Exception as error:
+            assert type(error) is kind_of_error(str(error)), f"{self.name}, {name}: {error!r}"
             assert re.search(pattern, str(error)), f"{self.name}, {name}: no {pattern!r} in {error}"
         else:
             raise AssertionError(f"{self.name} took a bad {name} ({pattern})")

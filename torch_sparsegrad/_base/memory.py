@@ -1,11 +1,13 @@
 """Memory for tables and their state."""
 
 from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from .library import services
+from .torch_internals import copy_on_write
 
 Device = torch.device | str | int | None
 
@@ -16,6 +18,37 @@ def empty_table(shape: Sequence[int], dtype: torch.dtype | None, device: Device)
     if type(table) is Tensor and table.is_cpu:
         services.advise_huge_pages(table)
     return table
+
+
+def _only_torch_writes(tensor: Tensor) -> bool:
+    """torch forbids resizing memory that NumPy, a file or another process can also write."""
+    return tensor.untyped_storage().resizable()
+
+
+def private_copy(tensor: Tensor) -> Tensor:
+    """A copy, which on a CPU takes no time or memory until either is written.
+
+    On a GPU it is made at once, as a CUDA graph writes where torch does not see it.
+    """
+    if type(tensor) is Tensor and tensor.is_cpu:
+        try:
+            if _only_torch_writes(tensor):
+                return copy_on_write(tensor)
+        except RuntimeError:  # it has no storage, or one from an unusual allocator
+            pass
+    return tensor.clone()
+
+
+def safe_to_save(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if it could be refilled before backward without autograd noticing."""
+    return tensor if type(tensor) is not Tensor or _only_torch_writes(tensor) else tensor.clone()
+
+
+def raise_in_torchs_kind(error: RuntimeError) -> NoReturn:
+    """The stable ABI cannot raise the type that batch-size finders catch for a full GPU."""
+    if type(error) is RuntimeError and "CUDA out of memory." in str(error):
+        raise torch.OutOfMemoryError(*error.args) from None
+    raise error
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -1,17 +1,19 @@
 """Every use of torch's private interfaces. `make test-torch-versions` guards them."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.autograd import Info, make_autograd_impl
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import profiler
+from torch.autograd import forward_ad, profiler
+from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_dynamo_compiling
 from torch.jit._builtins import _register_builtin
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
     Optimizer,
     _global_optimizer_post_hooks,
@@ -22,12 +24,41 @@ from torch.utils import _pytree
 pytree: Any = _pytree
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
-make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 outside_compiler: Any = torch._disable_dynamo
 tracing_state: Any = torch._C._get_tracing_state  # None, unless torch.jit.trace is running
 increment_versions: Any = torch._C._increment_version
+in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_tracked_by_torch_func: Callable[[Tensor], bool] = torch._C._functorch.is_gradtrackingtensor
+copy_on_write: Callable[[Tensor], Tensor] = torch._lazy_clone
+_aten = torch.library.Library("aten", "IMPL")
 amp_unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_
+
+
+def without_memory(
+    kind: type,
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Any:
+    """An instance of a Tensor subclass. Asking for its address raises, where it would give null."""
+    tensor: Tensor = Tensor._make_wrapper_subclass(
+        kind, shape, strides, dtype=dtype, device=device, storage_size=0
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
+    """Runs `check(target, source)` before `target.data = source`, if either is a subclass."""
+    compatible = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: Tensor, source: Tensor) -> bool:
+        check(target, source)
+        return compatible.decompose(target, source)
+
+    _aten.impl(compatible, kernel, "PythonTLSSnapshot")
 
 
 def below_versioning() -> Any:
@@ -53,13 +84,16 @@ def is_leaf(tensor: Tensor) -> bool:
     return tensor.is_leaf or (is_being_traced(tensor) and type(tensor.grad_fn).__name__ == "Error")
 
 
-def count_writes(terms: Iterable[tuple[Tensor, object]]) -> int:
-    """The sum of the version counters of the terms' gradients, which any write to one raises."""
-    writes = 0
-    for grad, _ in terms:
-        if not grad.is_inference():
-            writes += grad._version
-    return writes
+def is_transformed() -> bool:
+    """Whether forward-mode autograd or a torch.func transform is running."""
+    return forward_ad._current_level >= 0 or in_torch_func()
+
+
+def autograd_kernel(
+    op: Any, backward: Callable[..., Any], setup_context: Callable[..., None] | None
+) -> Callable[..., Any]:
+    """What torch.library.register_autograd would register. It takes the key set first."""
+    return make_autograd_impl(op, Info(backward, setup_context))
 
 
 def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,9 +137,50 @@ def current_backward() -> int:
     return torch._C._current_graph_task_id()
 
 
-def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
-    already = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, [*already, *names])
+def fills_grad(parameter: Tensor) -> bool:
+    """Whether the running backward pass writes `.grad`, as torch.autograd.grad's does not."""
+    try:
+        return torch._C._will_engine_execute_node(get_gradient_edge(parameter).node)
+    except RuntimeError:  # how it answers under torch.autograd.grad
+        return False
+
+
+def gradient_hooks(parameter: Tensor) -> dict[int, Any]:
+    return parameter._backward_hooks or {}
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def forward_hooks(module: torch.nn.Module) -> dict[str, Any]:
+    """The attributes that hold them, with their options."""
+    return {name: value for name, value in vars(module).items() if name.startswith("_forward_")}
+
+
+def is_saved_buffer(module: torch.nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+def hidden_from_ddp(model: torch.nn.Module) -> list[str]:
+    return list(getattr(model, "_ddp_params_and_buffers_to_ignore", []))
+
+
+@contextlib.contextmanager
+def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> Iterator[None]:
+    """Only from a wrapper that is built meanwhile: a later one would not average these."""
+    before = hidden_from_ddp(model)
+    spellings = [*before, *names, *(f".{name}" for name in names)]  # DDP gives the root's a dot
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = spellings
+    try:
+        yield
+    finally:
+        vars(model)["_ddp_params_and_buffers_to_ignore"] = before
 
 
 def inside_compiled(model: torch.nn.Module) -> torch.nn.Module | None:
@@ -115,6 +190,14 @@ def inside_compiled(model: torch.nn.Module) -> torch.nn.Module | None:
 
 def arguments_of(op: Any) -> list[torch.Argument]:
     return op._schema.arguments
+
+
+def results_of(op: Any) -> list[torch.Argument]:
+    return op._schema.returns
+
+
+def writes_arguments(op: Any) -> bool:
+    return op._schema.is_mutable
 
 
 def script_text(name: str, source: str) -> Callable[..., object]:
@@ -146,7 +229,7 @@ def lean_step(step: Callable[..., Any]) -> Callable[..., Any]:
             or profiler._is_profiler_enabled
             or self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
+            or len(_global_optimizer_pre_hooks) > 1  # the first is in optim/_stock.py
             or _global_optimizer_post_hooks
         ):
             return watched(self, *args, **kwargs)

@@ -1,27 +1,30 @@
 """The gradient of a fused table: a tensor with no storage, which holds its terms unsummed."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .._base.memory import sum_dtype
-from .._base.torch_internals import count_writes, make_wrapper_subclass, no_torch_function
+from .._base.torch_internals import without_memory
+from .dense_reads import Storageless, read_densely, refuse
+from .modes import last_derivative
 from .terms import Term, any_dense, merge_rows, sum_terms, sum_to_coo, sum_to_dense, term_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-HANDLERS: dict[object, Callable[..., object]] = {}  # by op; deferred_ops.py fills it
-_DETACH = torch.ops.aten.detach.default
+# By op; deferred_ops.py fills it. A handler returns NotImplemented to leave an op to a dense copy.
+HANDLERS: dict[object, Callable[..., object]] = {}
+_DETACH, _ALIAS = torch.ops.aten.detach.default, torch.ops.aten.alias.default
 _MOST_PASSES_APART = 64
 
 
 class Ledger:
-    """The terms that a deferred gradient and its detached aliases share."""
+    """The terms that a deferred gradient and its detached aliases share. Nobody writes to them."""
 
-    __slots__ = ("overflowed", "summed", "terms", "writes")
+    __slots__ = ("edits", "overflowed", "summed", "terms")
 
     def __init__(
         self, terms: Sequence[Term], summed: bool = False, overflowed: bool = False
@@ -29,24 +32,23 @@ class Ledger:
         self.terms = terms
         self.summed = summed  # whether each term is the result of `sum_terms`
         self.overflowed = overflowed  # on another rank, which a loss scaler here must hear of
-        # Copying the terms' gradients would double the step's largest tensor, so they are watched.
-        self.writes = count_writes(terms)
+        self.edits = 0
 
-    def replace(self, terms: Sequence[Term], summed: bool) -> None:
-        self.terms, self.summed, self.writes = terms, summed, count_writes(terms)
+    def edit(self, terms: Sequence[Term], summed: bool) -> None:
+        """Gives the gradient another value."""
+        self.terms, self.summed, self.edits = terms, summed, self.edits + 1
 
 
-class DeferredGradient(Tensor):
+class DeferredGradient(Storageless):
     """What `.grad` holds for a table with `fused=True`. `to_sparse` and `to_dense` read it."""
 
     ledger: Ledger
-    __torch_function__ = no_torch_function
 
     @classmethod
     def of(
         cls, ledger: Ledger, shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> "Self":
-        gradient = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        gradient = without_memory(cls, shape, None, dtype, device)
         gradient.ledger = ledger
         return gradient
 
@@ -55,18 +57,12 @@ class DeferredGradient(Tensor):
 
     def terms(self) -> Sequence[Term]:
         ledger, dtype, device = self.ledger, self.dtype, self.device
-        if count_writes(ledger.terms) != ledger.writes:
-            raise RuntimeError(
-                "the gradient of a fused table's output was changed in place between "
-                "backward() and its use; pass backward() a copy, or use fused=False"
-            )
         for grad, _ in ledger.terms:
             # Module.to changes this tensor's type and device behind its back.
             if grad.device != device or (
                 grad.dtype is not dtype and grad.dtype is not sum_dtype(dtype)
             ):
-                moved = [term.to(device, sum_dtype(dtype)) for term in ledger.terms]
-                ledger.replace(moved, ledger.summed)
+                ledger.terms = [term.to(device, sum_dtype(dtype)) for term in ledger.terms]
                 break
         return ledger.terms
 
@@ -88,30 +84,53 @@ class DeferredGradient(Tensor):
             return terms[0]
         as_rows = summed and not any_dense(terms)
         term = merge_rows(terms, self.shape[0]) if as_rows else sum_terms(terms, self)
-        self.ledger.replace([term], summed=True)
+        self.ledger.terms, self.ledger.summed = [term], True
         return term
 
     def add_pass(self, terms: Sequence[Term]) -> None:
         """Accumulates another backward pass. Memory then follows the distinct rows, not the ids."""
         if not self.terms():
-            return self.ledger.replace(terms, summed=False)
+            return self.ledger.edit(terms, summed=False)
         first, *later = self.terms() if self.ledger.summed else [self.merge()]
         later.append(sum_terms(terms, self))
-        self.ledger.replace([first, *later], summed=True)
+        self.ledger.edit([first, *later], summed=True)
         # A merge reads every row, so it waits until the new rows are as many as the old.
         if sum(len(t.grad) for t in later) >= len(first.grad) or len(later) > _MOST_PASSES_APART:
             self.merge()
         return None
 
+    def dense_copy(self) -> Tensor:
+        return sum_to_dense([self.merge()], self.shape).to(self.dtype)
+
+    def edits(self) -> tuple[int, int]:
+        return id(self.ledger), self.ledger.edits
+
     def to_dense(
         self, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None
     ) -> Tensor:
-        return sum_to_dense([self.merge()], self.shape).to(dtype or self.dtype)
+        return self._read(lambda: sum_to_dense([self.merge()], self.shape).to(dtype or self.dtype))
 
-    def to_sparse(self, *args: object, **kwargs: object) -> Tensor:
+    def to_sparse(self, *args: Any, **kwargs: Any) -> Tensor:
+        if (*args, *kwargs.values()) not in ((), (1,)):
+            return self.to_dense().to_sparse(*args, **kwargs)
         if self.is_dense():
             return self.to_dense().to_sparse(1)
-        return sum_to_coo([self.merge()], self.shape, self.dtype)
+        return self._read(lambda: sum_to_coo([self.merge()], self.shape, self.dtype))
+
+    def _read(self, compute: Callable[[], Tensor]) -> Tensor:
+        """Autograd does not see the terms, so after create_graph=True it must be told of them."""
+        return last_derivative(lambda _: compute(), self) if self.requires_grad else compute()
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        if not isinstance(other, DeferredGradient):
+            refuse("assigning a plain tensor to .data")
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self.ledger = other.ledger
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"DeferredGradient(shape={tuple(self.shape)}, dtype={self.dtype})"
@@ -127,20 +146,11 @@ class DeferredGradient(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if op is _DETACH:
+        if op is _DETACH or op is _ALIAS:
             return args[0].holding(args[0].ledger)
-        handler = HANDLERS.get(op.overloadpacket)
-        if handler is None:
-            refuse(op)
-        return handler(op, *args, **(kwargs or {}))
-
-
-def refuse(op: object) -> NoReturn:
-    raise RuntimeError(
-        f"{op} cannot take the deferred gradient of a table with fused=True. Train it with "
-        "one of tsg.optim's optimizers, wrap it with tsg.distributed.data_parallel, read it "
-        "with tsg.IndexedSlices.from_grad, or build it with fused=False"
-    )
+        kwargs, handler = kwargs or {}, HANDLERS.get(op.overloadpacket)
+        result = handler(op, *args, **kwargs) if handler and "out" not in kwargs else NotImplemented
+        return read_densely(op, args, kwargs) if result is NotImplemented else result
 
 
 def terms_of(gradient: Tensor) -> Sequence[Term]:

@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._base.bags import Bags
-from .._base.torch_internals import is_being_traced, is_exporting, is_leaf
+from .._base.memory import private_copy
+from .._base.torch_internals import is_being_traced, is_exporting, is_leaf, is_transformed
 from .deferred import DeferredGradient, Ledger
+from .modes import last_derivative
 from .terms import Term, sum_to_coo, sum_to_dense
 
 _BAG_TENSORS = Bags._fields[:3]
@@ -43,7 +45,16 @@ def table_gradient(form: Form, terms: Sequence[Term]) -> Tensor:
         return TracedGradient.of(Ledger(terms), shape, dtype, terms[0].grad.device, not fused)
     if not fused:
         return sum_to_coo(terms, shape, dtype)
-    return DeferredGradient.of(Ledger(terms), shape, dtype, terms[0].grad.device)
+    if torch.is_grad_enabled() or is_transformed():  # someone may differentiate the gradient
+        sources = [tensor for grad, bags in terms for tensor in (grad, bags and bags.weights)]
+        return last_derivative(lambda *_: _defer(terms, shape, dtype), *sources)
+    return _defer(terms, shape, dtype)
+
+
+def _defer(terms: Sequence[Term], shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """A result's gradient may also be another parameter's, or the caller's own buffer."""
+    own = [Term(private_copy(grad), bags) for grad, bags in terms]
+    return DeferredGradient.of(Ledger(own), shape, dtype, own[0].grad.device)
 
 
 class _Facts(NamedTuple):
@@ -82,7 +93,7 @@ class TracedGradient(DeferredGradient):
 
     def _stable_hash_for_caching(self) -> str:
         """The compiler's cache asks this of the anchor. Change it when the traced code changes."""
-        return "torch_sparsegrad anchor 2"
+        return "torch_sparsegrad anchor 3"
 
     def __tensor_flatten__(self) -> tuple[list[str], _Facts]:
         terms = self.ledger.terms

@@ -4,6 +4,7 @@ The ops copy the ids and offsets for the backward pass, since their owner may re
 through NumPy too, which no check would see.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +13,16 @@ from torch import Tensor
 
 from .._base.bags import UNPOOLED, Bags, Feature, listed
 from .._base.library import ops
-from .._base.torch_internals import any_requires_grad, direct_apply, direct_call
+from .._base.memory import raise_in_torchs_kind
+from .._base.torch_internals import (
+    any_requires_grad,
+    direct_apply,
+    direct_call,
+    is_tracked_by_torch_func,
+)
 from .forms import Form, table_gradient
-from .terms import Term
+from .modes import ReverseOnly, last_derivative
+from .terms import Term, sum_to_dense
 
 _look_up = direct_call(ops._look_up.default)
 _look_up_many = direct_call(ops._look_up_many.default)
@@ -91,7 +99,7 @@ class _ManyLookups(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         copies, *saved = ctx.saved_tensors
         sizes = [
-            size for _, shape, count, _ in ctx.features for size in (shape.numel(), count or 0)
+            size for _, shape, count, _ in ctx.features for size in (math.prod(shape), count or 0)
         ]
         parts = copies.split_with_sizes(sizes)
         terms: list[list[Term]] = [[] for _ in ctx.forms]
@@ -111,18 +119,65 @@ class _ManyLookups(torch.autograd.Function):
         return None, None, *of_tables, *of_weights
 
 
+class _TransformedLookup(ReverseOnly):
+    """One feature, under torch.func, which takes dense gradients alone."""
+
+    @staticmethod
+    def forward(table: Tensor, *fields: Any) -> Tensor:
+        bags = Bags(*fields)
+        if bags.mode == UNPOOLED:
+            return ops.embedding(table, bags.ids, bags.padding_idx)
+        return ops.embedding_bag(table, *bags)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:4])
+        ctx.options = inputs[4:]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        def of_table(grad: Tensor, table: Tensor, ids: Tensor, *arrays: Any) -> Tensor:
+            bags = Bags(ids.contiguous(), *arrays, *ctx.options)
+            return sum_to_dense([_term(grad, bags)], table.shape)
+
+        def of_weights(grad: Tensor, table: Tensor, *arrays: Any) -> Tensor:
+            return ops._embedding_bag_weights_grad(grad, table, *arrays, *ctx.options)
+
+        formulas = (of_table, None, None, of_weights, None, None, None)
+        return tuple(
+            last_derivative(formula, grad, *ctx.saved_tensors) if formula and needed else None
+            for formula, needed in zip(formulas, ctx.needs_input_grad, strict=True)
+        )
+
+
+def look_up_transformed(table: Tensor, bags: Bags) -> Tensor | None:
+    """The result, if torch.func is differentiating this lookup."""
+    if torch.compiler.is_compiling():
+        return None
+    inputs = [each for each in (table, bags.weights) if each is not None and each.requires_grad]
+    if any(map(is_tracked_by_torch_func, inputs)):
+        return _TransformedLookup.apply(table, *bags)
+    return None
+
+
 _record, _record_many = direct_apply(_Lookup), direct_apply(_ManyLookups)
 
 
 def read_rows(table: Tensor, bags: Bags) -> Tensor:
     """The result, outside autograd."""
-    return _look_up(table, *bags, None)[0]
+    try:
+        return _look_up(table, *bags, None)[0]
+    except RuntimeError as error:
+        raise_in_torchs_kind(error)
 
 
 def look_up(table: Tensor, form: Form, bags: Bags) -> Tensor:
     """The result, whose backward pass gives the table a gradient of this form."""
     bags = _own_weights(bags)
-    return _record(table, bags.weights, form, bags)
+    try:
+        return _record(table, bags.weights, form, bags)
+    except RuntimeError as error:
+        raise_in_torchs_kind(error)
 
 
 def look_up_many(
@@ -130,9 +185,12 @@ def look_up_many(
 ) -> Sequence[Tensor]:
     """Each feature's result, from one call of the kernel."""
     weights = [bags.weights for _, bags in features]
-    if not (torch.is_grad_enabled() and any_requires_grad(*tables, *weights)):
-        return _look_up_many(tables, *listed(features), None)[0]
-    if any(each is not None for each in weights):
-        features = [Feature(table, _own_weights(bags)) for table, bags in features]
-        weights = [bags.weights for _, bags in features]
-    return _record_many(forms, features, *tables, *weights)
+    try:
+        if not (torch.is_grad_enabled() and any_requires_grad(*tables, *weights)):
+            return _look_up_many(tables, *listed(features), None)[0]
+        if any(each is not None for each in weights):
+            features = [Feature(table, _own_weights(bags)) for table, bags in features]
+            weights = [bags.weights for _, bags in features]
+        return _record_many(forms, features, *tables, *weights)
+    except RuntimeError as error:
+        raise_in_torchs_kind(error)

@@ -72,6 +72,13 @@ def _(ids: Any, offsets: Any, weights: list[Tensor | None], *rest: Any) -> Any:
     return ops.convert_to_csr(ids, offsets, constants, *rest)
 
 
+def require_constant_gains(need_gradient: bool) -> None:
+    if need_gradient:
+        raise RuntimeError(
+            "sorted_gains requires a gradient, but only the table has one; detach it"
+        )
+
+
 def _save_matmul(ctx: Any, output: Tensor, *args: Any, num_sparsecores_per_device: int) -> None:
     table, minibatches, input_size = args[4:]
     ctx.shape = table.shape
@@ -81,10 +88,7 @@ def _save_matmul(ctx: Any, output: Tensor, *args: Any, num_sparsecores_per_devic
 
 @gradient("sparse_dense_matmul_with_csr_input", _save_matmul)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    if ctx.needs_input_grad[3]:
-        raise RuntimeError(
-            "sorted_gains requires a gradient, but only the table has one; detach it"
-        )
+    require_constant_gains(ctx.needs_input_grad[3])
     ids, offsets, gains = ops._csr_to_bags(*ctx.saved_tensors, *ctx.sizes)
     term = Term(grad, Bags(ids, offsets, gains, "sum", include_last_offset=True))
     return None, None, None, None, sum_to_dense([term], ctx.shape)

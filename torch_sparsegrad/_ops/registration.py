@@ -7,7 +7,18 @@ import torch
 from torch import Tensor
 
 from .._base.library import explain_missing_cuda, ops, registrations
-from .._base.torch_internals import any_requires_grad, below_autograd, below_versioning, pytree
+from .._base.memory import raise_in_torchs_kind, safe_to_save
+from .._base.torch_internals import (
+    any_requires_grad,
+    arguments_of,
+    autograd_kernel,
+    below_autograd,
+    below_versioning,
+    is_transformed,
+    pytree,
+    results_of,
+)
+from .._gradient.modes import refuse_derivative, require_no_tangent, require_plain_autograd
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,9 +45,37 @@ def fake(*names: str, any_device: tuple[int, ...] = ()) -> Callable[[Function], 
 
             torch.library.register_fake(f"torch_sparsegrad::{name}", kernel, lib=registrations)
             explain_missing_cuda(name)
+            _explain_missing_vmap(name)
         return shapes
 
     return register
+
+
+def _explain_missing_vmap(name: str) -> None:
+    """torch maps an op by a loop, but only one that takes no list of tensors and returns some."""
+    op = getattr(ops, name).default
+    results = {str(each.type) for each in results_of(op)}
+    kinds = [str(each.type) for each in arguments_of(op)]
+
+    def refuse(*args: object, **kwargs: object) -> None:
+        raise RuntimeError(f"torch_sparsegrad::{name} cannot run under vmap; call it in a loop")
+
+    if results != {"Tensor"} or any("List" in kind and "Tensor" in kind for kind in kinds):
+        registrations.impl(name, refuse, "FuncTorchBatched")
+
+
+def _register_autograd(name: str, kernel: Callable[..., Any]) -> None:
+    """`kernel` takes the key set first. It serves reverse mode, and the other modes are refused."""
+
+    def guarded(keys: object, *args: object, **kwargs: object) -> Any:
+        if is_transformed():
+            require_plain_autograd(f"torch_sparsegrad::{name}", args)
+        try:
+            return kernel(keys, *args, **kwargs)
+        except RuntimeError as error:
+            raise_in_torchs_kind(error)
+
+    registrations.impl(name, guarded, "Autograd", with_keyset=True)
 
 
 def unknown_size(on_meta: int, at_least: int = 0) -> Any:
@@ -58,17 +97,16 @@ def gradient(name: str, save: Callable[..., None]) -> Callable[[Function], Funct
             ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any = None
         ) -> None:
             save(ctx, output, *inputs, **(keyword_only_inputs or {}))
+            ctx.save_for_backward(
+                *(each if each is None else safe_to_save(each) for each in ctx.to_save or ())
+            )
 
         def padded_backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
             leading = backward(ctx, *grads)
             return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
 
-        torch.library.register_autograd(
-            f"torch_sparsegrad::{name}",
-            padded_backward,
-            setup_context=setup_context,
-            lib=registrations,
-        )
+        op = getattr(ops, name).default
+        _register_autograd(name, autograd_kernel(op, padded_backward, setup_context))
         return backward
 
     return register
@@ -79,9 +117,9 @@ def no_gradient(*names: str) -> None:
     for name in names:
 
         def refuse(ctx: Any, *grads: Any, _name: str = name) -> None:
-            raise RuntimeError(f"torch_sparsegrad::{_name} is not differentiable")
+            refuse_derivative(f"the result of torch_sparsegrad::{_name}")
 
-        torch.library.register_autograd(f"torch_sparsegrad::{name}", refuse, lib=registrations)
+        _register_autograd(name, autograd_kernel(getattr(ops, name).default, refuse, None))
 
 
 def outside_autograd(*names: str) -> None:
@@ -95,13 +133,13 @@ def differentiable_form(name: str) -> Callable[[Function], Function]:
     op = getattr(ops, name).default
 
     def register(record: Function) -> Function:
-        def kernel(*args: Any) -> Any:
+        def kernel(keys: object, *args: Any) -> Any:
             if torch.is_grad_enabled() and any_requires_grad(*args):
                 return record(*args)
             with below_autograd():
                 return op(*args)
 
-        registrations.impl(name, kernel, "Autograd")
+        _register_autograd(name, kernel)
         return record
 
     return register
@@ -112,6 +150,8 @@ def bumps_versions(name: str, written: slice) -> None:
     op = getattr(ops, name).default
 
     def kernel(*args: Any, **kwargs: Any) -> None:
+        if is_transformed():
+            require_no_tangent(f"torch_sparsegrad::{name}", args)
         with below_versioning():
             op(*args, **kwargs)
         torch.autograd.graph.increment_version(args[written])

@@ -12,6 +12,8 @@ from .._base.library import ops
 from .._base.torch_internals import increment_versions
 from .._functional import csr_updates
 from .._functional.csr_updates import Function, UpdateOp, publish
+from .._gradient.modes import last_derivative, require_no_transform
+from .._ops.csr import require_constant_gains
 from .._table import require_float, require_matrix
 from ._exchange.rows import Exchange
 from ._peers import Group, Peers, attempt
@@ -54,7 +56,9 @@ def _sum_at_owners(
 
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, table: Tensor, packed: _Packed, samples: int, peers: Peers) -> Tensor:
+    def forward(
+        ctx: Any, table: Tensor, gains: Tensor, packed: _Packed, samples: int, peers: Peers
+    ) -> Tensor:
         def route() -> tuple[Bags, Tensor, list[Tensor]]:
             require_matrix("embedding_table", table)
             require_float("embedding_table", table.dtype)
@@ -76,10 +80,18 @@ class _Matmul(torch.autograd.Function):
         return ops.embedding_bag(rows, *bags._replace(ids=positions[0]))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         peers, doing, table_rows, bags = ctx.facts
-        rows, values = _sum_at_owners(peers, doing, grad, table_rows, lambda: bags)
-        return ops.densify(rows, values, table_rows), None, None, None
+
+        def read_bags() -> Bags:
+            require_constant_gains(ctx.needs_input_grad[1])
+            return bags
+
+        def of_table(grad: Tensor) -> Tensor:
+            rows, values = _sum_at_owners(peers, doing, grad, table_rows, read_bags)
+            return ops.densify(rows, values, table_rows)
+
+        return last_derivative(of_table, grad), None, None, None, None
 
 
 def sparse_dense_matmul_with_csr_input(
@@ -100,7 +112,8 @@ def sparse_dense_matmul_with_csr_input(
     """
     arrays = (row_pointers, sorted_sample_ids, sorted_token_ids, sorted_gains)
     packed = _Packed(arrays, num_minibatches_per_physical_sparse_core, num_sparsecores_per_device)
-    return _Matmul.apply(embedding_table, packed, input_size, Peers(group))
+    require_no_transform("the collective CSR lookup", (embedding_table, sorted_gains))
+    return _Matmul.apply(embedding_table, sorted_gains, packed, input_size, Peers(group))
 
 
 @torch.no_grad()
@@ -113,6 +126,7 @@ def _update(op: UpdateOp, arguments: list[Any]) -> None:
     rest = (learning_rate, table, states, arguments[op.settings], table_name, clip_min, clip_max)
 
     def read_bags() -> Bags:
+        require_no_transform("a collective CSR update", arguments)
         ops._csr_update_rows_(op.rule, grad, None, *rest)  # without rows, it only checks
         return packed.bags(len(grad), table, peers)
 
@@ -138,9 +152,12 @@ def _pair(op: UpdateOp, rule: str) -> tuple[Function, Function]:
 
     def on_copies(*args: object, **kwargs: object) -> Tensor | tuple[Tensor, ...]:
         arguments = in_order(*args, **kwargs)
+        require_no_transform("a collective CSR update", arguments)
+        sources = [each for each in arguments if isinstance(each, Tensor)]
         copies = arguments[op.written] = [each.detach().clone() for each in arguments[op.written]]
         _update(op, arguments)
-        return tuple(copies) if len(copies) > 1 else copies[0]
+        results = tuple(last_derivative(lambda *_, own=own: own, *sources) for own in copies)
+        return results if len(results) > 1 else results[0]
 
     copying_doc = f"""One {rule} step, with each row's gradient summed over all replicas.
 

@@ -1,9 +1,12 @@
 """DistributedDataParallel for models with tables."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,20 +16,30 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._base.bags import Bags
 from .._base.memory import sum_dtype
-from .._base.torch_internals import hide_from_ddp, inside_compiled, outside_compiler, pytree
+from .._base.torch_internals import (
+    hidden_from_ddp,
+    hide_from_ddp,
+    inside_compiled,
+    outside_compiler,
+    pytree,
+)
 from .._gradient.deferred import terms_of
 from .._gradient.terms import Term, sum_terms, sum_to_dense
 from .._table import tables
-from ._exchange.backward import BackwardPass, set_gradient
+from ._exchange.backward import BackwardPass, gradient_of
 from ._modules import ShardedEmbeddingBag
-from ._peers import Peers
+from ._peers import Peers, fingerprint
 
 _NO_GRADIENT, _DENSE = -1, -2  # in place of a count of rows
 _wrappers_built = itertools.count()
 
 
-class _Tables:
-    """The parameters that DDP is kept away from, and what is done for them in its place."""
+class _Replicas:
+    """Does for the tables what DDP does for the dense layers, and for those too if it is bypassed.
+
+    A backward pass joins in as soon as it reaches the wrapper's output or any parameter. So neither
+    how the model was called nor what it returned decides whether the ranks meet.
+    """
 
     def __init__(self, model: torch.nn.Module, peers: Peers, sparse: Iterable[Tensor]) -> None:
         self.peers, self.number = peers, next(_wrappers_built)
@@ -35,30 +48,88 @@ class _Tables:
         for table in tables(model).values():
             if isinstance(table, ShardedEmbeddingBag):
                 self.sharded.append(table)
-            elif table.sparse:
+            elif table.sparse and isinstance(table.weight, torch.nn.Parameter):
                 self.replicated[table.weight] = table.fused
         for parameter in sparse:
             self.replicated.setdefault(parameter, False)
+        self.apart = {*self.replicated, *(table.weight for table in self.sharded)}
+        hidden = {name.removeprefix(".") for name in hidden_from_ddp(model)}
+        self.dense = [
+            p for n, p in model.named_parameters() if p not in self.apart and n not in hidden
+        ]
+        self._unknown_to_ddp = [p for p in self.dense if not p.requires_grad]
+        self._unwatched = [*self.replicated, *self.dense]
+        self._wrapper: Callable[[], Any] = lambda: None
+        self._syncs: bool | None = None  # as the calls since the last backward pass asked, if any
 
-    def watch(self, output: object, average: bool) -> None:
-        """Any backward pass through `output` joins the exchanges, whichever tables it reaches."""
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Replicas":
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin.number, twin._unwatched = next(_wrappers_built), [*twin.replicated, *twin.dense]
+        return twin
 
-        def join(grad: Tensor) -> None:
-            backward = BackwardPass.current()
-            for table in self.sharded:
-                backward.records_for(table._peers)
-            if average and self.replicated and self.peers.size > 1:
-                backward.afterwards[self.number] = self._average_replicated
+    def watch_parameters(self, wrapper: torch.nn.Module) -> None:
+        """A frozen one takes no hook, so it waits for a later call."""
+        self._wrapper, replicas = weakref.ref(wrapper), weakref.ref(self)
 
+        def join(parameter: Tensor) -> None:
+            if (alive := replicas()) is not None:  # the hooks outlive the wrapper
+                alive._join()
+
+        for parameter in self._unwatched:
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(join)
+        self._unwatched = [each for each in self._unwatched if not each.requires_grad]
+
+    @outside_compiler
+    def before_call(self, wrapper: Any, inputs: object) -> None:
+        if (
+            self.apart
+            and isinstance(wrapper, DistributedDataParallel)
+            and wrapper.will_sync_module_buffers()
+        ):
+            self.peers.meet(f"the broadcast of the buffers of model #{self.number}")
+
+    @outside_compiler
+    def after_call(self, wrapper: Any, inputs: object, output: object) -> None:
+        if not torch.is_grad_enabled():
+            return
+        self.watch_parameters(wrapper)
+        self._syncs = bool(self._syncs) or wrapper.require_backward_grad_sync
         for tensor in _tensors_in(output):
             if tensor.grad_fn is not None:
-                tensor.register_hook(join)
+                tensor.register_hook(lambda grad: self._join())
 
-    def _average_replicated(self) -> None:
+    def _join(self) -> None:
+        backward, wrapper = BackwardPass.current(), self._wrapper()
+        if self.number in backward.afterwards:
+            return
+        is_bypassed = self._syncs is None
+        syncs = self._syncs or (
+            is_bypassed and getattr(wrapper, "require_backward_grad_sync", True)
+        )
+        syncs = syncs and self.peers.size > 1 and dist.is_initialized()
+        dense = [
+            p for p in (self.dense if is_bypassed else self._unknown_to_ddp) if p.requires_grad
+        ]
+        averaged = [*self.replicated, *dense] if syncs else []
+        backward.afterwards[self.number] = partial(self._finish, averaged)
+        for table in self.sharded if syncs or not is_bypassed else ():
+            backward.records_for(table._peers)
+        if syncs and self.apart and isinstance(wrapper, DistributedDataParallel):
+            # DDP's own collectives have no header, and would wait for a rank that is elsewhere.
+            self.peers.meet(f"the start of a backward pass, {_describe_call(is_bypassed)}")
+
+    def _finish(self, averaged: list[Tensor]) -> None:
+        self._syncs = None
+        if averaged:
+            self._average(averaged)
+
+    def _average(self, weights: list[Tensor]) -> None:
         """Every rank adds the same rows in the same order, so the replicas keep the same bits."""
-        peers, weights = self.peers, list(self.replicated)
+        peers = self.peers
         terms = peers.together(
-            "averaging the replicated tables", lambda: list(map(_summed, weights))
+            f"averaging {_describe(weights)}", lambda: list(map(_summed, weights))
         )
         sizes = [
             _NO_GRADIENT if table.grad is None else _DENSE if term.bags is None else len(term.grad)
@@ -69,13 +140,23 @@ class _Tables:
         for table, term, counts in zip(weights, terms, by_table, strict=True):
             if _DENSE in counts:
                 dense = sum_to_dense([term], table.shape).to(sum_dtype(table.dtype)) / peers.size
-                dist.all_reduce(dense, group=peers.group)
-                set_gradient(table, [Term(dense)], False, False)
+                dist.all_reduce(dense := dense.contiguous(), group=peers.group)
+                table.grad = dense.to(table.dtype)
             elif set(counts) != {_NO_GRADIENT}:
                 counts = [max(count, 0) for count in counts]
                 values = torch.cat(peers.gather_rows(term.grad / peers.size, counts))
                 ids = torch.cat(peers.gather_rows(term.rows(), counts))
-                set_gradient(table, [Term(values, Bags(ids))], True, self.replicated[table])
+                fused = self.replicated.get(table, False)
+                table.grad = gradient_of(table, [Term(values, Bags(ids))], True, fused)
+
+
+def _describe(tensors: Sequence[Tensor]) -> str:
+    shapes = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+    return f"{len(shapes)} tensors, whose shapes and types hash to {fingerprint(str(shapes)):x}"
+
+
+def _describe_call(is_bypassed: bool) -> str:
+    return "of the model itself" if is_bypassed else "of the model's wrapper"
 
 
 def _summed(table: Tensor) -> Term:
@@ -128,28 +209,25 @@ def data_parallel(
     The result has ``module`` and ``no_sync``, also for a model of tables alone, or with no process
     group. Replicated tables start from rank 0's and average their gradients; a rank's loss may skip
     any table. ``sparse_parameters`` names other parameters with row-sparse gradients, such as those
-    that `gather` reads.
+    that `gather` reads. While the result lives, every backward pass outside ``no_sync`` that
+    reaches the model is a collective, even if the model was called directly.
     """
     peers = Peers(ddp_arguments.get("process_group"))
-    apart = _Tables(model, peers, sparse_parameters)
-    ours = {*apart.replicated, *(table.weight for table in apart.sharded)}
-    named = list(model.named_parameters(remove_duplicate=False))
-    wrapper: Any
-    if peers.name and any(p.requires_grad and p not in ours for _, p in named):
-        names = [name for name, parameter in named if parameter in ours]
-        hide_from_ddp(model, names + [f".{name}" for name in names])  # as DDP spells the root's
-        wrapper = DistributedDataParallel(model, **ddp_arguments)
-        to_broadcast = list(apart.replicated)
+    replicas = _Replicas(model, peers, sparse_parameters)
+    has_ddp = bool(peers.name) and any(p.requires_grad for p in replicas.dense)
+    to_broadcast = [*replicas.replicated, *(() if has_ddp else (*replicas.dense, *model.buffers()))]
+    peers.meet(f"data_parallel over {_describe([*to_broadcast, *replicas.dense])}")
+    wrapper: torch.nn.Module
+    if has_ddp:
+        named = model.named_parameters(remove_duplicate=False)
+        names = [name for name, parameter in named if parameter in replicas.apart]
+        with hide_from_ddp(model, names):
+            wrapper = DistributedDataParallel(model, **ddp_arguments)
     else:
-        sharded = {table.weight for table in apart.sharded}
         wrapper = _NoDenseLayers(model)
-        to_broadcast = [t for t in (*model.parameters(), *model.buffers()) if t not in sharded]
     for tensor in to_broadcast if peers.size > 1 else ():
-        dist.broadcast(tensor.detach(), group=peers.group, group_src=0)
-
-    @outside_compiler
-    def watch(wrapper: Any, inputs: object, output: object) -> None:
-        apart.watch(output, wrapper.require_backward_grad_sync)
-
-    wrapper.register_forward_hook(watch)
+        peers.broadcast(tensor)
+    wrapper.register_forward_pre_hook(replicas.before_call)
+    wrapper.register_forward_hook(replicas.after_call)
+    replicas.watch_parameters(wrapper)
     return wrapper

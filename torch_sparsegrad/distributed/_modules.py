@@ -15,7 +15,9 @@ from .._table import Table, require_matrix
 from ..nn._collection import Collection
 from ._exchange.lookup import sharded_lookup
 from ._exchange.stack import number_table
+from ._foreign import check_shard_leaving
 from ._peers import Group, Peers
+from ._tampering import Witness
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -68,6 +70,10 @@ class ShardedEmbeddingBag(Table):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._number = number_table(self, self._peers)  # a copy is another table
+        self._witness = Witness(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_witness"}
 
     @classmethod
     def from_pretrained(cls, full_table: Tensor, *, freeze: bool = True, **options: Any) -> "Self":
@@ -79,23 +85,33 @@ class ShardedEmbeddingBag(Table):
         rows = full_table.detach()[table._peers.rank :: table._peers.size]
         shard = empty_table(rows.shape, dtype, device).copy_(rows)
         table.weight = torch.nn.Parameter(shard, requires_grad=not freeze)
+        table._trust_weight()
         return table
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draws the table anew."""
-        if self.weight.is_meta:
-            return
+        """Draws the table anew. Scale the weight afterwards for another deviation."""
         rank, world = self._peers.rank, self._peers.size
-        ops._normal_rows_(self.weight, int(torch.randint(1 << 62, (), device="cpu")), rank, world)
-        if self.padding_idx is not None and self.padding_idx % world == rank:
-            self.weight[self.padding_idx // world] = 0
+        if not self.weight.is_meta:
+            seed = int(torch.randint(1 << 62, (), device="cpu"))
+            ops._normal_rows_(self.weight, seed, rank, world)
+            if self.padding_idx is not None and self.padding_idx % world == rank:
+                self.weight[self.padding_idx // world] = 0
+        self._trust_weight()
+
+    def _trust_weight(self) -> None:
+        self._witness = Witness(self)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._trust_weight()
 
     @torch.no_grad()
     def full_weight(self) -> Tensor:
         """The whole table, on every rank. It is a collective, for tables that fit."""
         peers = self._peers
-        peers.meet(f"full_weight() of table #{self._number}")
+        self._check_world()
+        peers.together(f"full_weight() of table #{self._number}", self._require_declared_shape)
         full = self.weight.new_empty(self.num_embeddings, self.embedding_dim)
         counts = [len(range(rank, self.num_embeddings, peers.size)) for rank in range(peers.size)]
         for rank, rows in enumerate(peers.gather_rows(self.weight, counts)):
@@ -115,6 +131,11 @@ class ShardedEmbeddingBag(Table):
 
     def get_extra_state(self) -> Tensor:
         """Which shard this is: the rank, the world size and the table's rows."""
+        if self._peers.size > 1:
+            check_shard_leaving()
+        return self._label()
+
+    def _label(self) -> Tensor:
         return torch.tensor([self._peers.rank, self._peers.size, self.num_embeddings], device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
@@ -132,7 +153,8 @@ class ShardedEmbeddingBag(Table):
         if (built.rank, built.size) != (now.rank, now.size):
             raise RuntimeError(
                 f"this table is shard {built.rank} of {built.size}, but runs on rank {now.rank} of "
-                f"{now.size}; build it after init_process_group"
+                f"{now.size}; build it after init_process_group, and use it before "
+                "destroy_process_group"
             )
 
 
@@ -147,7 +169,7 @@ def _refuse_other_shards(
             "not a shard" if shard is None else "shard {} of {} of {} rows".format(*shard.tolist())
         )
 
-    saved, own = describe(state.get(prefix + "_extra_state")), describe(table.get_extra_state())
+    saved, own = describe(state.get(prefix + "_extra_state")), describe(table._label())
     if saved != own:
         raise RuntimeError(
             f"the saved {prefix}weight is {saved}, but this is {own}; use tsg.distributed.save and "
@@ -177,6 +199,8 @@ class ShardedEmbeddingBagCollection(Collection):
         per_sample_weights: dict[str, MaybeRagged] | None = None,
     ) -> dict[str, Tensor]:
         """As `nn.EmbeddingBagCollection`, on this rank's bags."""
+        if self._must_call_tables():
+            return self._call_tables(inputs, offsets, per_sample_weights)
         tables, given = list(self.tables.values()), (inputs, offsets, per_sample_weights)
         pooled = sharded_lookup(tables, lambda: self._features(*given))
         return dict(zip(inputs, pooled, strict=True))

@@ -110,6 +110,13 @@ class Peers:
         dist.all_gather(parts, padded, self.group)
         return [part[:count] for part, count in zip(parts, counts, strict=True)]
 
+    def broadcast(self, tensor: Tensor) -> None:
+        """Gives the tensor rank 0's values. torch's own call ignores strides."""
+        values = tensor.detach().contiguous()
+        dist.broadcast(values, group=self.group, group_src=0)
+        if not tensor.is_contiguous() and not torch.equal(tensor, values):
+            tensor.detach().copy_(values)
+
     def swap(
         self, rows: Tensor, sent: list[int], received: list[int], spare_rows: int = 0
     ) -> Tensor:
@@ -121,5 +128,5 @@ class Peers:
         if self.size == 1:
             out[:total] = rows
         else:
-            dist.all_to_all_single(out[:total], rows, received, sent, self.group)
+            dist.all_to_all_single(out[:total], rows.contiguous(), received, sent, self.group)
         return out

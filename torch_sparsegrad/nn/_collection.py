@@ -7,39 +7,65 @@ import torch
 from torch import Tensor
 
 from .._base.bags import Bags, Feature
+from .._base.torch_internals import in_torch_func
 from .._gradient.forms import announce_lookup, form_of
 from .._gradient.lookup import look_up_many
 from .._ragged.tensor import MaybeRagged
 from .._table import Table, UnpooledTable, is_eager
 from ._embedding_bag import EmbeddingBag
+from ._named_tables import named_tables
+from ._rewriting import must_be_called
 
 
 class Collection(torch.nn.Module):
     """Named tables, and the table that each feature reads."""
 
+    __constants__ = ("_calls_tables",)
+    _calls_tables = False  # what a scripted collection goes by
+
     def __init__(self, tables: Mapping[str, Table], features: Mapping[str, str] | None) -> None:
         super().__init__()
         if not tables:
             raise ValueError("tables is empty")
-        self.tables: Any = torch.nn.ModuleDict()
         for name, table in tables.items():
+            if not isinstance(name, str):
+                raise TypeError(f"tables has the name {name!r}, but each must be a str")
             if not self._takes(table):
                 raise TypeError(
                     f"tables[{name!r}] is a {type(table).__module__}.{type(table).__name__}, but "
                     f"must be torch_sparsegrad's {self._table_type().__name__}"
                 )
-            try:
-                self.tables[name] = table
-            except KeyError as error:
-                raise ValueError(f"{name!r} cannot name a table: {error.args[0]}") from None
+        self.tables: Any = named_tables(dict(tables.items()))
         self.features = {name: name for name in tables} if features is None else dict(features)
-        positions = {name: i for i, name in enumerate(tables)}
+        self._bind()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._bound: Any = None  # a pickle of format 1 lacks it
+
+    def __prepare_scriptable__(self) -> "Collection":
+        self._bind()
+        self._calls_tables = self._must_call_tables()
+        return self
+
+    def _bind(self) -> None:
+        """Finds each feature's table, again whenever the user has edited either mapping."""
+        names = list(self.tables.keys())
+        if getattr(self, "_bound", None) == (names, self.features):
+            return
+        positions = {name: i for i, name in enumerate(names)}
         for feature, name in self.features.items():
             if name not in positions:
-                raise ValueError(
-                    f"features[{feature!r}] is {name!r}, but the tables are {list(tables)}"
-                )
+                raise ValueError(f"features[{feature!r}] is {name!r}, but the tables are {names}")
         self._table_of = {feature: positions[name] for feature, name in self.features.items()}
+        self._bound = names, dict(self.features)
+
+    def _must_call_tables(self) -> bool:
+        """Whether a table does more than the one kernel call for all would: the user's, or ours."""
+        return any(
+            must_be_called(table) or type(table)._pool is not Table._pool
+            for table in self.tables.values()
+        )
 
     def _table_type(self) -> type[Table]:
         raise NotImplementedError
@@ -54,6 +80,8 @@ class Collection(torch.nn.Module):
         weights: dict[str, MaybeRagged] | None,
     ) -> list[list[str]]:
         """Checks the names, and sorts them by table: TorchScript can only walk over modules."""
+        if not torch.jit.is_scripting():
+            self._bind()
         by_table = [torch.jit.annotate(list[str], []) for _ in range(len(self.tables))]
         for feature in inputs:
             if feature not in self.features:
@@ -75,11 +103,37 @@ class Collection(torch.nn.Module):
         bags: dict[str, Bags] = {}
         for position, table in enumerate(self.tables.values()):
             for name in by_table[position]:
-                bags[name] = table._bags(inputs[name], entry(offsets, name), entry(weights, name))
+                bags[name] = table._bags(inputs[name], _entry(offsets, name), _entry(weights, name))
         return [Feature(self._table_of[name], bags[name]) for name in inputs.keys()]  # noqa: SIM118
 
+    def _call_tables(
+        self,
+        inputs: dict[str, MaybeRagged],
+        offsets: dict[str, Tensor] | None,
+        weights: dict[str, MaybeRagged] | None,
+    ) -> dict[str, Tensor]:
+        by_table = self._by_table(inputs, offsets, weights)
+        pooled: dict[str, Tensor] = {}
+        for position, table in enumerate(self.tables.values()):
+            for name in by_table[position]:
+                given = inputs[name], _entry(offsets, name), _entry(weights, name)
+                if torch.jit.is_scripting():
+                    pooled[name] = table(*given)
+                else:
+                    pooled[name] = table(*_without_final_nones(given))
+        return {name: pooled[name] for name in inputs.keys()}  # noqa: SIM118
 
-def entry(given: dict[str, Tensor] | None, feature: str) -> Tensor | None:
+
+def _without_final_nones(arguments: tuple[object, ...]) -> tuple[object, ...]:
+    """A subclass's forward may take fewer arguments than ours."""
+    return (
+        _without_final_nones(arguments[:-1])
+        if arguments[1:] and arguments[-1] is None
+        else arguments
+    )
+
+
+def _entry(given: dict[str, Tensor] | None, feature: str) -> Tensor | None:
     return None if given is None else given.get(feature)
 
 
@@ -95,6 +149,7 @@ class EmbeddingBagCollection(Collection):
 
     ``tables`` maps names to `EmbeddingBag`, each of which keeps its own options and Parameter.
     ``features`` maps each feature to a table's name; by default each table has one, of its name.
+    If a table has hooks, or a ``forward`` of its own, the tables are called one by one.
 
     >>> table = tsg.nn.EmbeddingBag(100, 4)
     >>> both = tsg.nn.EmbeddingBagCollection({"movie": table}, {"seen": "movie", "liked": "movie"})
@@ -111,10 +166,10 @@ class EmbeddingBagCollection(Collection):
         return EmbeddingBag
 
     def _takes(self, table: object) -> bool:
-        """Any kind of table that pools the rows of its own `weight`."""
-        if not isinstance(table, Table) or isinstance(table, UnpooledTable):
-            return False
-        return hasattr(table, "weight") and table._peers is None
+        """Any kind of table that pools, and is not sharded."""
+        return (
+            isinstance(table, Table) and not isinstance(table, UnpooledTable) and not table._peers
+        )
 
     def forward(
         self,
@@ -126,15 +181,30 @@ class EmbeddingBagCollection(Collection):
 
         In an error, ``ids[2]`` is the third entry of ``inputs``.
         """
-        features = self._features(inputs, offsets, per_sample_weights)
+        if not torch.jit.is_scripting():
+            if self._must_call_tables() or (not torch.compiler.is_compiling() and in_torch_func()):
+                return self._call_tables(inputs, offsets, per_sample_weights)
+            return self._look_up_together(inputs, offsets, per_sample_weights)
+        if self._calls_tables:
+            return self._call_tables(inputs, offsets, per_sample_weights)
+        else:  # TorchScript compiles only the branch that a constant selects
+            return self._look_up_together(inputs, offsets, per_sample_weights)
+
+    def _look_up_together(
+        self,
+        inputs: dict[str, MaybeRagged],
+        offsets: dict[str, Tensor] | None,
+        weights: dict[str, MaybeRagged] | None,
+    ) -> dict[str, Tensor]:
+        features = self._features(inputs, offsets, weights)
         outputs: dict[str, Tensor] = {}
         if len(features) == 0:
             return outputs
         if not torch.jit.is_scripting():
             tables = [(table.weight, table.sparse, table.fused) for table in self.tables.values()]
             if is_eager():
-                weights, forms = [each[0] for each in tables], [form_of(*each) for each in tables]
-                return dict(zip(inputs, look_up_many(weights, forms, features), strict=True))
+                rows, forms = [each[0] for each in tables], [form_of(*each) for each in tables]
+                return dict(zip(inputs, look_up_many(rows, forms, features), strict=True))
             for each in tables:
                 announce_lookup(*each)
         pooled = self._public_op(features)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .._base.bags import Bags
 from .._ragged.layout import splits_from_lengths
-from .._ragged.tensor import MaybeRagged
 from .._table import Table, TorchTable, UnpooledTable, block_rows, tables
-from ._collection import Collection, entry
+from ._collection import EmbeddingBagCollection
+from ._rewriting import copy_with, require_replaceable
 
 _MARKS_A_WORD = 32  # csrc/kernels/compact_index.h describes the index
 
@@ -54,6 +54,15 @@ class CompactEmbeddingBag(Table):
         self.register_buffer("fine", torch.cat([fine.new_zeros(1), fine]))
         self.register_load_state_dict_pre_hook(_take_saved_sizes)
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            raise AttributeError(
+                f"a compacted table has no {name!r}: it keeps neither a whole weight nor a "
+                "subclass's methods. Call the table; tsg.nn.Embedding gives a row for each id"
+            ) from None
+
     def _pool(self, bags: Bags) -> Tensor:
         return self._pool_stored(bags)
 
@@ -88,54 +97,29 @@ def _take_saved_sizes(module: Table, state: dict[str, Tensor], prefix: str, *res
             setattr(module, name, buffer.new_zeros(saved.shape))
 
 
-class CompactCollection(Collection):
-    """What `compact` puts in place of an `EmbeddingBagCollection`."""
-
-    def _table_type(self) -> type[Table]:
-        return CompactEmbeddingBag
-
-    def forward(
-        self,
-        inputs: dict[str, MaybeRagged],
-        offsets: dict[str, Tensor] | None = None,
-        per_sample_weights: dict[str, MaybeRagged] | None = None,
-    ) -> dict[str, Tensor]:
-        weights = per_sample_weights
-        by_table = self._by_table(inputs, offsets, weights)
-        pooled: dict[str, Tensor] = {}
-        for position, table in enumerate(self.tables.values()):
-            for name in by_table[position]:
-                pooled[name] = table(inputs[name], entry(offsets, name), entry(weights, name))
-        return {name: pooled[name] for name in inputs.keys()}  # noqa: SIM118
-
-
-def copy_with(model: torch.nn.Module, replacements: dict[int, object], collection: type) -> Any:
-    """A deep copy that has `replacements[id(part)]` for those parts, which are never copied."""
-    memo = dict(replacements)
-    for module in model.modules():
-        if isinstance(module, Collection) and all(id(t) in memo for t in module.tables.values()):
-            replaced = {name: memo[id(table)] for name, table in module.tables.items()}
-            memo[id(module)] = collection(replaced, module.features)
-    return copy.deepcopy(model, memo)
+class CompactCollection(EmbeddingBagCollection):
+    """Pickles of format 1 name this class."""
 
 
 def compact(model: torch.nn.Module) -> Any:
     """A copy of ``model`` for serving, in evaluation mode, whose tables hold only non-zero rows.
 
     It gives the same predictions: a dropped row still counts in a mean. It scripts and exports,
-    and its tables do not train.
+    and its tables do not train. They keep their forward hooks and added attributes; one with a
+    ``forward`` of its own is refused.
 
     >>> table = tsg.nn.EmbeddingBag.from_pretrained(torch.tensor([[0.0], [3.0], [0.0]]))
     >>> tsg.nn.compact(table)(torch.tensor([[0, 1]])).tolist()
     [[1.5]]
     """
-    replacements: dict[int, object] = {}
+    replacements: dict[Table, Table] = {}
     for path, table in tables(model).items():
         if table._peers is not None:
             raise TypeError(
                 f"{path or 'model'} is sharded; save it, and use tsg.distributed.load_for_serving"
             )
-        if not isinstance(table, TorchTable) and id(table) not in replacements:
+        if not isinstance(table, TorchTable) and table not in replacements:
+            require_replaceable(path, table)
             blocks = table._blocks(table.weight, block_rows(table.embedding_dim))
-            replacements[id(table)] = compacted(table, blocks, table.weight.device)
-    return copy_with(model, replacements, CompactCollection).eval().requires_grad_(False)
+            replacements[table] = compacted(table, blocks, table.weight.device)
+    return copy_with(model, replacements).eval().requires_grad_(False)

@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._base.bags import Bags, listed
 from .._base.library import ops
+from .._base.memory import raise_in_torchs_kind
 from .._base.torch_internals import direct_call, increment_versions, is_profiling, lean_step
 from .._gradient.deferred import DeferredGradient
 from .._gradient.terms import Term, term_of
@@ -124,13 +125,16 @@ class RowOptimizer(torch.optim.Optimizer):
                     slots.append(state[slot.name])
                 settings += group_settings
                 counters += (int(state["step"]) + 1, state["seed"]) if "step" in state else (0, 0)
-        if len(batches) > 1:  # check them all before any changes
+        try:
+            if len(batches) > 1:  # check them all before any changes
+                for batch in batches.values():
+                    _update(rule.name, *batch[:-1], *listed(batch.bags), True)
             for batch in batches.values():
-                _update(rule.name, *batch[:-1], *listed(batch.bags), True)
-        for batch in batches.values():
-            _update(rule.name, *batch[:-1], *listed(batch.bags), False)
-            increment_versions(batch.params)
-            self._after_update(batch.params)
+                _update(rule.name, *batch[:-1], *listed(batch.bags), False)
+                increment_versions(batch.params)
+                self._after_update(batch.params)
+        except RuntimeError as error:
+            raise_in_torchs_kind(error)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -165,9 +169,7 @@ class RowOptimizer(torch.optim.Optimizer):
         def put_state(_: object) -> None:
             self.state = own_state
             for parameter, values in saved.items():
-                for slot in self._rule.slots:
-                    own_state[parameter][slot.name].copy_(values.pop(slot.name))
-                own_state[parameter].update(values)
+                self._put_state(parameter, values)
 
         with (
             self.register_load_state_dict_pre_hook(take_state),
@@ -175,6 +177,11 @@ class RowOptimizer(torch.optim.Optimizer):
             torch.no_grad(),
         ):
             super().load_state_dict(state_dict)
+
+    def _put_state(self, parameter: Tensor, matched: State) -> None:
+        own = self.state[parameter]
+        for name, value in matched.items():
+            own[name] = value if name in _COUNTERS else own[name].copy_(value)
 
     def _match_saved(self, state_dict: dict[str, Any]) -> tuple[list[Group], dict[Tensor, State]]:
         """Checks a state dict whole. Returns its groups, and its state by parameter."""
@@ -189,12 +196,12 @@ class RowOptimizer(torch.optim.Optimizer):
             groups.append(group | saved_group)
             self._check_group(groups[-1] | {"params": group["params"]})
             for parameter, key in zip(group["params"], saved_group["params"], strict=True):
-                saved = state_dict["state"].get(key) or self._unsaved_state(parameter)
+                saved = state_dict["state"].get(key, {})
                 states[parameter] = self._match_state(parameter, saved, f"parameter {key}")
         return groups, states
 
     def _match_state(self, parameter: Tensor, saved: State, owner: str) -> State:
-        state = {}
+        state, saved = {}, saved or self._unsaved_state(parameter)
         for slot in self._rule.slots:
             found, shape = (
                 getattr(saved.get(slot.name), "shape", "missing"),

@@ -1,16 +1,15 @@
 """Clipping, for every kind of gradient."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .._base.memory import sum_dtype
 from .._gradient.deferred import DeferredGradient
 from .._gradient.terms import sum_to_coo, term_of
-from .._table import tables_by_weight
+from .._table import Table, tables_by_weight
 
 
 def _norm(values: Tensor, norm_type: float) -> Tensor:
@@ -37,6 +36,17 @@ def _writable(parameters: list[Tensor]) -> list[Tensor]:
     return [term_of(gradient).grad if gradient.is_sparse else gradient for gradient in gradients]
 
 
+def _of_each_rank(tables: list[Table], norm_of: Callable[[list[Tensor]], Tensor]) -> list[Tensor]:
+    """The norm of each rank's shards of these tables, which share a process group."""
+    peers, weights = tables[0]._peers, [table.weight for table in tables]
+    assert peers is not None
+    doing = f"clip_grad_norm_ over sharded tables of {[t.num_embeddings for t in tables]} rows"
+    own = peers.together(doing, lambda: norm_of(weights))
+    each = peers.gather_rows(own.double()[None], [1] * peers.size)
+    dtype = max((sum_dtype(weight.dtype) for weight in weights), key=lambda each: each.itemsize)
+    return list(torch.cat(each).to(dtype))
+
+
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
@@ -49,28 +59,29 @@ def clip_grad_norm_(
     It takes dense, sparse and deferred gradients. With sharded tables among the parameters it is
     a collective, and every rank gets the norm of the whole model.
     """
-    if not max_norm >= 0:
-        raise ValueError(f"max_norm is {max_norm}, but must be at least 0")
-    if not norm_type > 0:
-        raise ValueError(f"norm_type is {norm_type}, but must be positive")
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    if not parameters:
-        return torch.zeros(())
-    device = parameters[0].device
-    shared_out = ((weight, table._peers) for weight, table in tables_by_weight().items())
-    groups = {weight: peers.group for weight, peers in shared_out if peers and peers.size > 1}
-    parts = [torch.zeros((), device=device)]
-    norms: dict[dist.ProcessGroup | None, list[Tensor]] = {}
+    device = parameters[0].device if parameters else None
+
+    def norm_of(some: list[Tensor]) -> Tensor:
+        if not max_norm >= 0:
+            raise ValueError(f"max_norm is {max_norm}, but must be at least 0")
+        if not norm_type > 0:
+            raise ValueError(f"norm_type is {norm_type}, but must be positive")
+        parts = [
+            _norm(_distinct_values(p), norm_type).to(device) for p in some if p.grad is not None
+        ]
+        return _norm(torch.stack([torch.zeros((), device=device), *parts]), norm_type)
+
+    known, whole = tables_by_weight(), []
+    shards: dict[str, list[Table]] = {}  # with a gradient or not, so all ranks make the same calls
     for parameter in parameters:
-        # A shard counts even with no gradient, so that all ranks make the same calls.
-        values = parameter.new_empty(0) if parameter.grad is None else _distinct_values(parameter)
-        joins = norms.setdefault(groups[parameter], []) if parameter in groups else parts
-        joins.append(_norm(values, norm_type).to(device))
-    for group, local in norms.items():
-        of_ranks = [_norm(torch.stack(local), norm_type) for _ in range(dist.get_world_size(group))]
-        dist.all_gather(of_ranks, of_ranks[0].clone(), group)
-        parts += of_ranks
-    total = _norm(torch.stack(parts), norm_type)
+        peers = known[parameter]._peers if parameter in known else None
+        if peers is not None and peers.size > 1:
+            shards.setdefault(peers.name, []).append(known[parameter])
+        else:
+            whole.append(parameter)
+    norms = [norm for tables in shards.values() for norm in _of_each_rank(tables, norm_of)]
+    total = _norm(torch.stack([norm_of(whole), *norms]), norm_type)
     if error_if_nonfinite and not math.isfinite(total):
         raise RuntimeError(f"the gradients' norm is {float(total)}, so they cannot be clipped")
     scale = (max_norm / (total + 1e-6)).clamp(max=1.0)

@@ -114,7 +114,10 @@ class FTRL(RowOptimizer):
         last_lr = self._last_lr.get(key)
         if last_lr is None:
             self._has_new_lr = True
-            self._is_table[key] = not is_dense or parameter in tables_by_weight()
+            if key not in self._is_table:  # all at once, as each search covers every table
+                known = tables_by_weight()
+                self._is_table = {id(p): p in known for p in self.state} | self._is_table
+            self._is_table[key] |= not is_dense
             unsure = group["warm_start"] is None and "wipe" not in self._warned
             linear = self.state[parameter]["linear"]
             if unsure and _has_non_zero(parameter) and not _has_non_zero(linear):

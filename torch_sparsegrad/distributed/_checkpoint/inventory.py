@@ -19,7 +19,12 @@ class Inventory:
         shard_labels: set[str] = set()
         for path, table in tables(model).items():
             if table.weight in self.names:  # and so not one that a parametrization computes
+                table._require_declared_shape()
                 self.tables[self.names[table.weight]] = table
+            elif table._peers is not None and table._peers.size > 1:
+                raise TypeError(
+                    f"the weight of the sharded table {path} is computed; make it a Parameter"
+                )
             if table._peers is not None:
                 shard_labels.add(f"{path}._extra_state".removeprefix("."))
         self.rest = {
@@ -28,6 +33,11 @@ class Inventory:
             if name not in shard_labels
             and not (isinstance(value, Tensor) and self.names.get(value) in self.tables)
         }
+
+    def require_memory(self) -> None:
+        for name, tensor in self.model.named_parameters():
+            if tensor.is_meta:
+                raise ValueError(f"{name} is on the meta device; call model.to_empty first")
 
     def names_in(self, group: dict[str, Any]) -> list[str]:
         for parameter in group["params"]:

@@ -33,6 +33,15 @@ class Stored(NamedTuple):
     def _key_of(self, ids: range) -> str:
         return f"{self.key}/shard{ids.start % self.shards}/row{ids.start // self.shards}"
 
+    def _blocks_of(self, shard: int) -> Iterator[range]:
+        ids = range(shard, self.rows if self.width else 0, self.shards)
+        return (ids[i : i + self.block_rows] for i in range(0, len(ids), self.block_rows))
+
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """Every block that it takes to hold every row."""
+        blocks = (ids for shard in range(self.shards) for ids in self._blocks_of(shard))
+        return {self._key_of(ids): (len(ids), self.width) for ids in blocks}
+
     def split(self, table: Table, values: Tensor) -> dict[str, Tensor]:
         blocks = table._blocks(_as_matrix(values), self.block_rows) if self.width else ()
         return {self._key_of(ids): block for ids, block in blocks}
@@ -42,9 +51,7 @@ class Stored(NamedTuple):
         common = math.gcd(self.shards, size)
         step = size // common
         for shard in range(rank % common, self.shards, common):
-            all_ids = range(shard, self.rows if self.width else 0, self.shards)
-            for begin in range(0, len(all_ids), self.block_rows):
-                ids = all_ids[begin : begin + self.block_rows]
+            for ids in self._blocks_of(shard):
                 for first, row_id in enumerate(ids[:step]):
                     if row_id % size == rank:
                         yield ids[first::step], reader.read(self._key_of(ids))[first::step]

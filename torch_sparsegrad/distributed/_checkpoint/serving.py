@@ -9,7 +9,10 @@ import torch
 from ..._base.memory import empty_table
 from ..._table import Table
 from ...nn import EmbeddingBag, EmbeddingBagCollection
-from ...nn._compact import CompactCollection, compacted, copy_with
+from ...nn._compact import compacted
+from ...nn._rewriting import copy_with, require_replaceable
+from .._modules import ShardedEmbeddingBagCollection
+from .folder import reading
 from .inventory import Inventory
 from .storage import Reader
 from .training import Checkpoint
@@ -36,6 +39,26 @@ def _servable_table(checkpoint: Checkpoint, name: str, table: Table, compact: bo
     )
 
 
+def _replacements(checkpoint: Checkpoint, inventory: Inventory, compact: bool) -> dict[Any, Any]:
+    new: dict[Any, Any] = {}
+    for path, module in inventory.model.named_modules():
+        for role, parameter in module.named_parameters(recurse=False):
+            name = inventory.names[parameter]
+            if name not in inventory.tables:
+                continue
+            if isinstance(module, Table) and role == "weight" and (compact or module._peers):
+                require_replaceable(path, module)
+                new[module] = _servable_table(checkpoint, name, module, compact)
+            elif parameter not in new:  # of any other table, or a layer tied to one
+                new[parameter] = torch.nn.Parameter(_whole_table(checkpoint, name, parameter.dtype))
+    for path, module in inventory.model.named_modules():
+        if isinstance(module, ShardedEmbeddingBagCollection):
+            require_replaceable(path, module)
+            tables = {name: new[table] for name, table in module.tables.items()}
+            new[module] = EmbeddingBagCollection(tables, module.features)
+    return new
+
+
 @torch.no_grad()
 def load_for_serving(
     path: str | os.PathLike[str], model: torch.nn.Module, *, compact: bool = True
@@ -46,20 +69,11 @@ def load_for_serving(
     meta device. With ``compact`` the tables are as `nn.compact` makes them, and are read a block
     at a time, so the whole ones need not fit in memory. The result scripts and exports.
     """
-    checkpoint, inventory = Checkpoint(Path(path), Reader(Path(path))), Inventory(model)
-    checkpoint.check_model(inventory)
-    replacements: dict[int, object] = {}
-    for module in inventory.model.modules():
-        for parameter in module.parameters(recurse=False):
-            name = inventory.names[parameter]
-            if name not in inventory.tables:
-                continue
-            if isinstance(module, Table) and (compact or module._peers is not None):
-                replacements[id(module)] = _servable_table(checkpoint, name, module, compact)
-            elif id(parameter) not in replacements:  # of any other table, or a layer tied to one
-                whole = _whole_table(checkpoint, name, parameter.dtype)
-                replacements[id(parameter)] = torch.nn.Parameter(whole)
-    collection = CompactCollection if compact else EmbeddingBagCollection
-    served = copy_with(inventory.model, replacements, collection)
+    inventory = Inventory(model)
+    with reading(Path(path)):
+        checkpoint = Checkpoint(Reader(Path(path)))
+        checkpoint.check_model(inventory)
+        replacements = _replacements(checkpoint, inventory, compact)
+    served = copy_with(inventory.model, replacements)
     served.load_state_dict(checkpoint.rest["model"], strict=False, assign=True)
     return served.cpu().eval().requires_grad_(False)

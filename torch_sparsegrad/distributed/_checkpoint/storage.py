@@ -1,19 +1,12 @@
-"""A checkpoint's folder: named tensors, replaced atomically and checked before they are read.
-
-`manifest.json` names one `data-*` folder, which torch.distributed.checkpoint wrote, and has the
-CRC-32 of each file in it. A save fills a new folder, and only then replaces the manifest.
-"""
+"""Named tensors in a checkpoint's data folder, as torch.distributed.checkpoint stores them."""
 
 import contextlib
+import dataclasses
 import functools
-import json
 import os
-import re
-import shutil
-import uuid
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +14,9 @@ import torch
 from torch import Tensor
 
 from .._peers import Peers
+from .folder import damaged, drafting, read_manifest
 
-FORMAT_VERSION = 1
-_MANIFEST = "manifest.json"
-_DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
+Shapes = Mapping[str, Sequence[int]]
 
 
 @contextlib.contextmanager
@@ -36,7 +28,31 @@ def _dcp() -> Iterator[Any]:
         try:
             yield dcp
         except dcp.CheckpointException as error:  # not an Exception, so callers would miss it
-            raise RuntimeError(f"torch.distributed.checkpoint failed: {error}") from error
+            raise min(error.failures.items())[1][0] from None
+
+
+def _system_error(error: BaseException) -> OSError | None:
+    """torch.save reports a full disk as an unexpected position, while it handles the real error."""
+    if isinstance(error, OSError):
+        return error
+    return None if error.__context__ is None else _system_error(error.__context__)
+
+
+def _write_tensors(folder: Path, tensors: dict[str, Tensor], peers: Peers) -> None:
+    with _dcp() as dcp:
+
+        class Writer(dcp.FileSystemWriter):  # type: ignore[name-defined]
+            def write_data(self, *args: object) -> object:
+                try:
+                    return super().write_data(*args)
+                except (OSError, RuntimeError) as error:
+                    if (cause := _system_error(error)) and cause.errno:
+                        raise OSError(cause.errno, cause.strerror, str(folder)) from None
+                    raise
+
+        # With one file a rank, the writer keeps a copy of every tensor until it ends.
+        writer = Writer(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
+        dcp.save(tensors, storage_writer=writer, process_group=peers.group, no_dist=peers.size == 1)
 
 
 def _file_checksum(path: Path) -> int:
@@ -47,99 +63,79 @@ def _file_checksum(path: Path) -> int:
     return checksum
 
 
-def _json_checksum(body: Any) -> int:
-    return zlib.crc32(json.dumps(body, sort_keys=True).encode())
+def _first_lack(folder: Path, index: Any, needed: Shapes) -> str | None:
+    """What is missing, of the tensors that are needed and of their files."""
+    for key, shape in needed.items():
+        if list(getattr(index.state_dict_metadata.get(key), "size", [])) != list(shape):
+            return f"{key}, of shape {list(shape)}"
+    files = {entry.relative_path for entry in index.storage_data.values()}
+    return min(files - set(os.listdir(folder)), default=None)
 
 
-def _sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _commit(path: Path, body: dict[str, Any]) -> None:
-    draft = path / body["data"] / _MANIFEST
-    with draft.open("w") as file:
-        json.dump({"format": FORMAT_VERSION, "checksum": _json_checksum(body), "body": body}, file)
-        file.flush()
-        os.fsync(file.fileno())
-    _sync_folder(draft.parent)
-    draft.replace(path / _MANIFEST)
-    _sync_folder(path)
-    for old in path.iterdir():
-        if _DATA_FOLDER.fullmatch(old.name) and old.name != body["data"]:
-            shutil.rmtree(old, ignore_errors=True)
-
-
-def write(path: Path, tensors: dict[str, Tensor], contents: Any, peers: Peers) -> None:
-    """Each rank gives its own tensors. `contents` is rank 0's description of all, for JSON."""
-    folder = path / peers.gather(f"data-{uuid.uuid4().hex}")[0]
-    peers.together("creating a checkpoint", lambda: folder.mkdir(parents=True, exist_ok=True))
+def _read_index(folder: Path) -> Any:
     with _dcp() as dcp:
-        # With one file a rank, the writer keeps a copy of every tensor until it ends.
-        writer = dcp.FileSystemWriter(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
-        dcp.save(tensors, storage_writer=writer, process_group=peers.group, no_dist=peers.size == 1)
-    names = peers.gather(sorted(os.listdir(folder)) if peers.rank == 0 else [])[0]
-    share = peers.together(
-        "checking a new checkpoint",
-        lambda: {name: _file_checksum(folder / name) for name in names[peers.rank :: peers.size]},
-    )
-    files = {name: checksum for each in peers.gather(share) for name, checksum in each.items()}
-    body = {"data": folder.name, "files": files, "contents": contents}
-    peers.together(
-        "committing a checkpoint", lambda: _commit(path, body) if peers.rank == 0 else None
-    )
+        return dcp.FileSystemReader(folder).read_metadata()
+
+
+def write(
+    path: Path, tensors: dict[str, Tensor], contents: object, needed: Shapes, peers: Peers
+) -> None:
+    """Each rank gives its own tensors. The rest is rank 0's account of all, `contents` for JSON."""
+    with contextlib.ExitStack() as stack:
+        draft = peers.together(
+            "creating a checkpoint",
+            lambda: stack.enter_context(drafting(path)) if peers.rank == 0 else None,
+        )
+        folder = path / peers.gather(draft.folder.name if draft else "")[0]
+        _write_tensors(folder, tensors, peers)
+
+        def list_files() -> list[str]:
+            if draft and (lack := _first_lack(folder, _read_index(folder), needed)):
+                raise RuntimeError(
+                    f"the new checkpoint lacks {lack}, so {path} stays as it was. Every rank that "
+                    "holds a shard must save, to one folder on a file system that they share"
+                )
+            return sorted(os.listdir(folder)) if draft else []
+
+        names = peers.gather(peers.together("listing a new checkpoint", list_files))[0]
+        share = peers.together(
+            "checking a new checkpoint",
+            lambda: {n: _file_checksum(folder / n) for n in names[peers.rank :: peers.size]},
+        )
+        files = {name: checksum for each in peers.gather(share) for name, checksum in each.items()}
+        peers.together(
+            "committing a checkpoint", lambda: draft.commit(files, contents) if draft else None
+        )
 
 
 class Reader:
     """The ranks share out the checking of the files: use it only after all have built theirs."""
 
     def __init__(self, path: Path, rank: int = 0, size: int = 1) -> None:
-        self._path = path
-        body = self._read_manifest()
-        self.contents, self._folder = body["contents"], path / body["data"]
-        for name, checksum in sorted(body["files"].items())[rank::size]:
-            file = self._folder / name
+        self.path, manifest = path, read_manifest(path)
+        self.contents, self.folder = manifest.contents, path / manifest.data
+        for name, checksum in sorted(manifest.files.items())[rank::size]:
+            file = self.folder / name
             if not file.is_file():
-                raise self._damaged(f"{file} is missing")
+                raise damaged(path, f"{file} is missing")
             if _file_checksum(file) != checksum:
-                raise self._damaged(f"{file} fails its checksum")
-
-    def _damaged(self, reason: str) -> RuntimeError:
-        return RuntimeError(f"the checkpoint {self._path} is damaged: {reason}")
-
-    def _read_manifest(self) -> Any:
-        file = self._path / _MANIFEST
-        if not file.is_file():
-            raise FileNotFoundError(f"{self._path} holds no checkpoint: {file} is missing")
-        try:
-            manifest = json.loads(file.read_bytes())
-            version = manifest["format"]
-            if version != FORMAT_VERSION:
-                raise RuntimeError(
-                    f"the checkpoint {self._path} has format {version!r}, but this release reads "
-                    f"format {FORMAT_VERSION}; upgrade torch_sparsegrad"
-                )
-            intact = _json_checksum(manifest["body"]) == manifest["checksum"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise self._damaged(f"{file} cannot be parsed ({error!r})") from None
-        if not intact:
-            raise self._damaged(f"{file} fails its checksum")
-        return manifest["body"]
+                raise damaged(path, f"{file} fails its checksum")
 
     @functools.cached_property
-    def _files(self) -> Any:
-        with _dcp() as dcp:
-            reader = dcp.FileSystemReader(self._folder)
-            metadata = reader.read_metadata()
-        reader.read_metadata = lambda *args, **kwargs: metadata  # or each block would parse it
-        return reader
+    def _index(self) -> Any:
+        return _read_index(self.folder)
+
+    def require(self, needed: Shapes) -> None:
+        if lack := _first_lack(self.folder, self._index, needed):
+            raise damaged(self.path, f"it lacks {lack}")
 
     def read(self, key: str) -> Tensor:
-        entry = self._files.read_metadata().state_dict_metadata[key]
+        entry = self._index.state_dict_metadata[key]
         tensors = {key: torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")}
+        # torch would parse the whole index again for each block, and then go through all its keys.
+        own = dataclasses.replace(self._index, state_dict_metadata={key: entry}, planner_data=None)
         with _dcp() as dcp:
-            dcp.load(tensors, storage_reader=self._files, no_dist=True)
+            reader = dcp.FileSystemReader(self.folder)
+            reader.read_metadata = lambda *args, **kwargs: own
+            dcp.load(tensors, storage_reader=reader, no_dist=True)
         return tensors[key]

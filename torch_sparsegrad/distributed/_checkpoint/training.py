@@ -4,10 +4,13 @@ Tables, and the optimizer state that has their rows, are stored in blocks of row
 is rank 0's, in one `torch.save` archive.
 """
 
+import contextlib
+import copy
 import io
 import json
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +19,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._table import Table
-from ...optim._base import RowOptimizer
 from .._peers import Group, Peers
+from .._tampering import audit_before_saving
 from . import storage
+from .folder import reading
 from .inventory import Inventory
+from .optimizer_state import Fill, Restoration, describe
 from .row_blocks import Stored
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -47,46 +52,42 @@ def _pack(rest: object) -> Tensor:
     return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
 
 
-def _has_rows(value: object, parameter: Tensor, optimizer: Optimizer) -> bool:
-    """Whether this piece of state belongs to the parameter's rows, and so moves with them."""
-    if not isinstance(value, Tensor):
-        return False
-    return value.shape == parameter.shape or (
-        isinstance(optimizer, RowOptimizer) and value.shape == parameter.shape[:1]
-    )
-
-
 def _collect(
-    inventory: Inventory, optimizers: list[Optimizer], extra: object, rank: int
-) -> tuple[dict[str, Tensor], dict[str, object]]:
+    inventory: Inventory, optimizers: list[Optimizer], extra: object, peers: Peers
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors that this rank writes, and the description of all ranks'."""
     tensors: dict[str, Tensor] = {}
 
-    def store(key: str, values: Tensor, table: Table) -> Stored:
-        stored = Stored.describing(key, table, values)
-        if stored.shards > 1 or rank == 0:
+    def store(prefix: str, name: str, values: Tensor, table: Table) -> Stored:
+        stored = Stored.describing(f"{prefix}/{name}", table, values)
+        if stored.shards > peers.size:
+            raise RuntimeError(
+                f"{name} has {stored.shards} shards, but only {peers.size} rank(s) are saving. "
+                "Every rank must call save, before destroy_process_group"
+            )
+        if stored.shards > 1 or peers.rank == 0:
             tensors.update(stored.split(table, values))
         return stored
 
-    tables = {n: store(f"model/{n}", t.weight, t) for n, t in inventory.tables.items()}
-    all_slots, described = [], []
-    for index, optimizer in enumerate(optimizers):
-        groups = [group | {"params": inventory.names_in(group)} for group in optimizer.param_groups]
-        slots: dict[str, dict[str, Stored]] = {}
-        small: dict[str, dict[str, object]] = {}
-        for parameter, state in optimizer.state.items():
-            name = inventory.names[parameter]
-            for key, value in state.items():
-                if name in tables and _has_rows(value, parameter, optimizer):
-                    stored = store(f"optimizer{index}/{name}/{key}", value, inventory.tables[name])
-                    slots.setdefault(name, {})[key] = stored
-                else:
-                    small.setdefault(name, {})[key] = value
-        all_slots.append(slots)
-        described.append({"type": type(optimizer).__name__, "groups": groups, "state": small})
-    if rank == 0:
-        tensors[_REST] = _pack({"model": inventory.rest, "optimizers": described, "extra": extra})
-    return tensors, {"tables": tables, "slots": all_slots}
+    inventory.require_memory()
+    tables = {n: store("model", n, t.weight, t) for n, t in inventory.tables.items()}
+    described = [
+        describe(inventory, optimizer, partial(store, f"optimizer{index}"))
+        for index, optimizer in enumerate(optimizers)
+    ]
+    if peers.rank == 0:
+        small = [each for each, _ in described]
+        tensors[_REST] = _pack({"model": inventory.rest, "optimizers": small, "extra": extra})
+    return tensors, {"tables": tables, "slots": [slots for _, slots in described]}
+
+
+def _blocks_in(contents: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    """The shape of every block that a checkpoint with these contents must hold."""
+    slots = [
+        each for by_table in contents["slots"] for s in by_table.values() for each in s.values()
+    ]
+    stored = [Stored(*each) for each in (*contents["tables"].values(), *slots)]
+    return {key: shape for each in stored for key, shape in each.shapes().items()}
 
 
 def save(
@@ -99,23 +100,26 @@ def save(
 ) -> None:
     """Saves the weights, and the state of one optimizer or of several, in the folder ``path``.
 
-    Every rank calls it, and sees the same file system. If it is killed, the checkpoint that was
-    there still loads. ``extra`` holds tensors and plain values, such as a step or a scheduler's
-    state dict; rank 0's is saved.
+    Every rank calls it, and sees the same file system. If it fails or is killed, the checkpoint
+    that was there still loads. Saves to one folder take turns. ``extra`` holds tensors and plain
+    values, such as a step or a scheduler's state dict; rank 0's is saved.
     """
     peers = Peers(group)
+    inventory = peers.together("save", lambda: Inventory(model))
     tensors, contents = peers.together(
-        "save", lambda: _collect(Inventory(model), _as_list(optimizer), extra, peers.rank)
+        "collecting a checkpoint", lambda: _collect(inventory, _as_list(optimizer), extra, peers)
     )
     peers.meet(f"saving the tables and slots {json.dumps(contents, sort_keys=True)}")
-    storage.write(Path(path), tensors, contents, peers)
+    audit_before_saving(inventory.tables.values(), peers)
+    storage.write(Path(path), tensors, contents, _blocks_in(contents), peers)
 
 
 class Checkpoint:
-    """A checkpoint whose files have passed their checks."""
+    """A checkpoint whose files have passed their checks, and which has all its rows."""
 
-    def __init__(self, path: Path, reader: storage.Reader) -> None:
-        self.path, self.reader = path, reader
+    def __init__(self, reader: storage.Reader) -> None:
+        reader.require(_blocks_in(reader.contents))
+        self.path, self.reader = reader.path, reader
         self.tables = {name: Stored(*each) for name, each in reader.contents["tables"].items()}
         self.rest = _unpack(reader.read(_REST))
 
@@ -126,12 +130,12 @@ class Checkpoint:
             )
 
     def check_model(self, inventory: Inventory) -> None:
-        def describe(value: object) -> str:
+        def outline(value: object) -> str:
             return f"{list(value.shape)} {value.dtype}" if isinstance(value, Tensor) else "present"
 
-        saved = {name: describe(value) for name, value in self.rest["model"].items()}
+        saved = {name: outline(value) for name, value in self.rest["model"].items()}
         saved |= {n: f"a table of {[t.rows, t.width]} {t.dtype}" for n, t in self.tables.items()}
-        own = {name: describe(value) for name, value in inventory.rest.items()}
+        own = {name: outline(value) for name, value in inventory.rest.items()}
         for name, t in inventory.tables.items():
             own[name] = f"a table of {[t.num_embeddings, t.embedding_dim]} {t.weight.dtype}"
         for name in sorted(saved.keys() | own.keys()):
@@ -147,34 +151,61 @@ class Checkpoint:
                 f"what {each['type']} trains", [g["params"] for g in each["groups"]], own
             )
 
-    def load_model(self, inventory: Inventory) -> None:
-        inventory.model.load_state_dict(self.rest["model"], strict=False)
-        for name, table in inventory.tables.items():
-            self.tables[name].read_into(table, table.weight, self.reader)
 
-    def load_optimizer(self, inventory: Inventory, index: int, optimizer: Optimizer) -> None:
-        """In place, as `load_state_dict` would need a second copy of the tables' state."""
-        saved, slots = self.rest["optimizers"][index], self.reader.contents["slots"][index]
-        for group, saved_group in zip(optimizer.param_groups, saved["groups"], strict=True):
-            group.update(saved_group | {"params": group["params"]})
-            for parameter, name in zip(group["params"], saved_group["params"], strict=True):
-                old, state = optimizer.state.pop(parameter, {}), {}
-                for key, value in saved["state"].get(name, {}).items():
-                    if isinstance(value, Tensor) and isinstance(old.get(key), Tensor):
-                        value = old[key].copy_(value)
-                    elif isinstance(value, Tensor) and key != "step":  # torch keeps that on the CPU
-                        value = value.to(parameter.device)
-                    state[key] = value
-                for key, fields in slots.get(name, {}).items():
-                    stored = Stored(*fields)
-                    dtype = getattr(torch, stored.dtype.removeprefix("torch."))
-                    state[key] = (
-                        old[key] if key in old else torch.empty_like(parameter, dtype=dtype)
-                    )
-                    stored.read_into(inventory.tables[name], state[key], self.reader)
-                if state:
-                    optimizer.state[parameter] = state
-        optimizer.__setstate__({})  # as load_state_dict ends
+class _Load:
+    """A load that has been checked, and has its memory."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, model: torch.nn.Module, optimizers: list[Optimizer]
+    ) -> None:
+        self.checkpoint, self._inventory = checkpoint, (inventory := Inventory(model))
+        checkpoint.check_model(inventory)
+        if optimizers:
+            checkpoint.check_optimizers(inventory, optimizers)
+        inventory.require_memory()
+        saved = checkpoint.rest["optimizers"], checkpoint.reader.contents["slots"]
+        self._optimizers = [
+            Restoration(inventory, *each) for each in zip(optimizers, *saved, strict=False)
+        ]
+        self._fills = [Fill(checkpoint.tables[n], t, t.weight) for n, t in inventory.tables.items()]
+        self._fills += [fill for each in self._optimizers for fill in each.fills]
+        for stored, _, values in self._fills:
+            if any(
+                size > 1 and step == 0
+                for size, step in zip(values.shape, values.stride(), strict=True)
+            ):
+                raise ValueError(f"{stored.key} cannot be loaded into an expanded tensor; clone it")
+        self._old_rest = copy.deepcopy(inventory.rest)
+
+    def load_rest(self, undo: bool = False) -> None:
+        """It runs the user's hooks, which may raise, but is small enough to undo."""
+        rest = self._old_rest if undo else self.checkpoint.rest["model"]
+        self._inventory.model.load_state_dict(rest, strict=False)
+
+    def _fill(self) -> None:
+        while self._fills:
+            stored, table, values = self._fills[-1]
+            stored.read_into(table, values, self.checkpoint.reader)
+            self._fills.pop()
+        for table in self._inventory.tables.values():
+            table._trust_weight()
+        for each in self._optimizers:
+            each.apply()
+
+    def finish(self) -> None:
+        """There is no room for the old rows, so after an interrupt or a read error it goes on."""
+        try:
+            self._fill()
+        except BaseException as first:
+            try:
+                self._fill()
+            except Exception as error:
+                raise RuntimeError(
+                    f"the checkpoint {self.checkpoint.path} passed its checks, but then could not "
+                    f"be read ({error}). The model is partly loaded: load it again"
+                ) from error
+            if not isinstance(first, Exception):
+                raise
 
 
 @torch.no_grad()
@@ -190,24 +221,21 @@ def load(
     Every rank calls it. A checkpoint that is damaged or does not fit raises on all of them, with
     the model and the optimizers untouched.
     """
-    peers, folder, optimizers = Peers(group), Path(path), _as_list(optimizer)
-    reader = peers.together("load", lambda: storage.Reader(folder, peers.rank, peers.size))
+    peers, optimizers = Peers(group), _as_list(optimizer)
+    with contextlib.ExitStack() as stack:
 
-    def check() -> tuple[Checkpoint, Inventory]:
-        checkpoint, inventory = Checkpoint(folder, reader), Inventory(model)
-        checkpoint.check_model(inventory)
-        if optimizers:
-            checkpoint.check_optimizers(inventory, optimizers)
-        if on_meta := [name for parameter, name in inventory.names.items() if parameter.is_meta]:
-            raise ValueError(f"{on_meta[0]} is on the meta device; call model.to_empty first")
-        return checkpoint, inventory
+        def check_files() -> storage.Reader:
+            stack.enter_context(reading(Path(path)))
+            return storage.Reader(Path(path), peers.rank, peers.size)
 
-    checkpoint, inventory = peers.together("matching a checkpoint", check)
-
-    def fill() -> None:
-        checkpoint.load_model(inventory)
-        for index, each in enumerate(optimizers):
-            checkpoint.load_optimizer(inventory, index, each)
-
-    peers.together("reading a checkpoint", fill)
-    return checkpoint.rest["extra"]
+        reader = peers.together("load", check_files)
+        planned = peers.together(
+            f"loading {reader.folder.name}", lambda: _Load(Checkpoint(reader), model, optimizers)
+        )
+        try:
+            peers.together("loading the dense layers", planned.load_rest)
+        except BaseException:
+            planned.load_rest(undo=True)
+            raise
+        peers.together("loading the tables", planned.finish)
+    return planned.checkpoint.rest["extra"]

@@ -5,9 +5,9 @@ An exchange inside backward would hang, or mix tables up, whenever the ranks' gr
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,12 +17,15 @@ from ..._base.bags import Bags
 from ..._base.library import ops
 from ..._base.memory import sum_dtype
 from ..._base.torch_internals import after_backward, current_backward
-from ..._gradient.deferred import DeferredGradient, Ledger, is_overflowed, terms_of
+from ..._gradient.deferred import DeferredGradient, Ledger, terms_of
 from ..._gradient.forms import Form, table_gradient
 from ..._gradient.terms import Term, any_dense, merge_rows, no_rows, sum_to_rows
 from .._peers import Peers, attempt
 from .rows import Exchange, count_by_owner
 from .stack import Stack
+
+if TYPE_CHECKING:
+    from .._modules import ShardedEmbeddingBag
 
 _NO_STACK = -1
 
@@ -34,6 +37,7 @@ class Record(NamedTuple):
     table: int
     keys: Tensor
     gradient: Tensor
+    refusal: str | None  # raised at the end, when the other ranks can be told
 
 
 class BackwardPass:
@@ -64,13 +68,19 @@ class BackwardPass:
     def _finish(self) -> None:
         for name in sorted(self._groups):
             _deliver_all(*self._groups[name])
+        after_backward(self._run_afterwards)  # and so after DistributedDataParallel's own ending
+
+    @torch.no_grad()
+    def _run_afterwards(self) -> None:
         for key in sorted(self.afterwards):
             self.afterwards[key]()
 
 
 def _sum_by_key(records: Sequence[Record]) -> Term:
     parts = []
-    for stack, table, keys, gradient in records:
+    for stack, table, keys, gradient, refusal in records:
+        if refusal:
+            raise RuntimeError(f"a sharded table's gradient arrives in weight.grad, so {refusal}")
         terms = terms_of(gradient)
         if stack.tables[table].average_gradients and stack.peers.size > 1:
             terms = [
@@ -100,16 +110,19 @@ class Offer(NamedTuple):
 
 def _deliver_all(peers: Peers, records: list[Record]) -> None:
     """One round for each stack that any rank has a gradient for. Each offers its lowest."""
-    overflowed, touched, more = False, [], True
+    pending: dict[int, list[Record]] = {}
+    for record in sorted(records, key=lambda record: record.stack.id):
+        pending.setdefault(record.stack.id, []).append(record)
+    overflowed, more = False, True
+    arrived: dict[ShardedEmbeddingBag, list[Term]] = {}
     while more:
-        offered = min((record.stack.id for record in records), default=_NO_STACK)
-        mine = [record for record in records if record.stack.id == offered]
+        offered, mine = next(iter(pending.items()), (_NO_STACK, []))
         summed, error = attempt(partial(_sum_by_key, mine)) if mine else (None, None)
         sent, overflows = [0] * peers.size, False
         if summed is not None:
             sent = count_by_owner(summed.rows(), peers, mine[0].stack.shard_rows)
             overflows = _may_overflow(summed.grad, peers)
-        notes = (offered, len(records) > len(mine), overflows)
+        notes = (offered, len(pending) > 1, overflows)
         offers = [
             Offer(*each) for each in peers.meet("the end of a backward pass", error, sent, notes)
         ]
@@ -122,42 +135,48 @@ def _deliver_all(peers: Peers, records: list[Record]) -> None:
         if summed is None or offered != stack.id:
             weight = stack.tables[0].weight
             mine, sent, summed = [], [0] * peers.size, no_rows(weight, sum_dtype(weight.dtype))
-        records = [record for record in records if record.stack.id != stack.id]
+        pending.pop(stack.id, None)
         received = [offer.rows if offer.stack_id == stack.id else 0 for offer in offers]
         exchange = Exchange(peers, summed.rows(), stack.shard_rows, sent, received)
-        touched += _accumulate(stack, exchange.rows, exchange.deliver(summed.grad), mine)
-    if overflowed:
-        for weight in touched:
-            _flag_overflow(weight)
+        for table, term in _by_table(stack, exchange.rows, exchange.deliver(summed.grad), mine):
+            arrived.setdefault(table, []).append(term)
+    _accumulate(arrived, overflowed)
 
 
-def _accumulate(stack: Stack, rows: Tensor, values: Tensor, mine: list[Record]) -> list[Tensor]:
+def _by_table(
+    stack: Stack, rows: Tensor, values: Tensor, mine: list[Record]
+) -> Iterator[tuple["ShardedEmbeddingBag", Term]]:
     """A table that any rank's loss used gets a gradient on all, if only an empty one."""
-    used = [any(record.table == i for record in mine) for i in range(len(stack.tables))]
+    named = {record.table for record in mine}
+    used = [i in named for i in range(len(stack.tables))]
     if len(used) == 1:
         used = [True]
     elif stack.peers.size > 1:
         votes = torch.tensor(used, dtype=torch.int32, device=rows.device)
         dist.all_reduce(votes, group=stack.peers.group)
         used = votes.tolist()
-    touched = []
     for is_used, (table, own_rows, positions) in zip(used, stack.split(rows), strict=True):
-        if is_used:
-            weight, old = table.weight, table.weight.grad
+        if is_used and table.weight.requires_grad:
             own_values = values if positions is None else ops.gather(values, positions)
-            term = Term(own_values, Bags(own_rows))
-            terms = [term] if old is None else [*terms_of(old), term]
-            set_gradient(weight, terms, table.sparse, table.fused)
-            if old is not None and is_overflowed(old):
-                _flag_overflow(weight)
-            touched.append(weight)
-    return touched
+            yield table, Term(own_values, Bags(own_rows))
 
 
-def set_gradient(weight: Tensor, terms: list[Term], sparse: bool, fused: bool) -> None:
+def _accumulate(arrived: dict["ShardedEmbeddingBag", list[Term]], overflowed: bool) -> None:
+    """Through autograd, which adds to what `.grad` holds, and runs the weights' hooks."""
+    if not arrived:
+        return
+    gradients = [gradient_of(t.weight, terms, t.sparse, t.fused) for t, terms in arrived.items()]
+    torch.autograd.backward([table.weight for table in arrived], gradients)
+    for table in arrived:
+        if overflowed and table.weight.grad is not None:
+            _flag_overflow(table.weight)
+        if table._peers.size > 1:
+            table._witness.saw_gradient(table.weight.grad)
+
+
+def gradient_of(weight: Tensor, terms: list[Term], sparse: bool, fused: bool) -> Tensor:
     sparse = sparse and not any_dense(terms)
-    gradient = table_gradient(Form(weight.shape, weight.dtype, sparse, fused), terms)
-    weight.grad = gradient.to(weight.dtype)
+    return table_gradient(Form(weight.shape, weight.dtype, sparse, fused), terms).to(weight.dtype)
 
 
 def _flag_overflow(weight: Tensor) -> None:

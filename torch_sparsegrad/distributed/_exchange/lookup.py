@@ -1,16 +1,19 @@
 """The sharded lookup: fetch each distinct row once, and pool locally."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._base.bags import Feature, listed
 from ..._base.library import ops
-from ..._gradient.forms import form_of
+from ..._base.torch_internals import direct_apply, fills_grad, gradient_hooks
+from ..._gradient.forms import Form
 from ..._gradient.lookup import look_up_many
+from ..._gradient.modes import require_no_transform
 from .._peers import attempt
+from .._tampering import audit_if_asked, header_notes
 from .backward import BackwardPass, Record
 from .rows import Exchange
 from .stack import Stack
@@ -44,27 +47,55 @@ def _route(stack: Stack, members: list[int], features: Sequence[Feature]) -> Rou
     return Route(order, located, keys)
 
 
-def _recorder(stack: Stack, table: int, keys: Tensor) -> Callable[[Tensor], None]:
-    def record(rows: Tensor) -> None:
-        gradient, rows.grad = rows.grad, None
-        if gradient is not None:
-            records = BackwardPass.current().records_for(stack.peers)
-            records.append(Record(stack, table, keys, gradient))
+class _UnlessNone(NamedTuple):
+    """A user's hook on a sharded weight, spared the None that `_Fetched` gives autograd."""
 
-    return record
+    hook: Callable[[Tensor], Tensor | None]
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else self.hook(gradient)
+
+
+class _Fetched(torch.autograd.Function):
+    """The fetched rows, standing in for one table. Their gradient is recorded, to be sent later."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rows: list[Tensor], *source: object) -> Tensor:
+        ctx.weight, ctx.source = weight, source
+        ctx.set_materialize_grads(False)
+        return rows[0].detach()  # in a list, or autograd would take this for a view of an input
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
+        stack, table, keys = ctx.source
+        hooks = gradient_hooks(ctx.weight)
+        hooks.update({k: _UnlessNone(h) for k, h in hooks.items() if type(h) is not _UnlessNone})
+        if gradient is not None:
+            record = Record(stack, table, keys, gradient, _refusal(ctx.weight, stack.tables[table]))
+            BackwardPass.current().records_for(stack.peers).append(record)
+        return None, None, None, None, None
+
+
+_fetched = direct_apply(_Fetched)
+
+
+def _refusal(weight: Tensor, table: "ShardedEmbeddingBag") -> str | None:
+    """Why the running backward pass cannot give this weight its gradient."""
+    if weight is not table.weight or not weight.is_leaf:
+        return "a parametrization, or a weight that was swapped for the call, cannot have it"
+    if not fills_grad(weight):
+        return "torch.autograd.grad cannot return it; call backward()"
+    return "create_graph=True cannot differentiate it" if torch.is_grad_enabled() else None
 
 
 def _pool(stack: Stack, route: Route, rows: Tensor, has_padding: bool) -> Sequence[Tensor]:
-    """The fetched rows stand in for each table, as a fused leaf whose gradient is recorded."""
-    stand_ins = []
-    for i, table in enumerate(stack.tables):
-        stand_ins.append(rows.detach())
-        if table.weight.requires_grad and torch.is_grad_enabled():
-            hook = _recorder(stack, i, route.keys)
-            stand_ins[-1].requires_grad_().register_post_accumulate_grad_hook(hook)
+    stand_ins = [
+        _fetched(table.weight, [rows], stack, i, route.keys) for i, table in enumerate(stack.tables)
+    ]
     padding = len(rows) - 1 if has_padding else None
     features = [Feature(t, bags._replace(padding_idx=padding)) for t, bags in route.features]
-    return look_up_many(stand_ins, [form_of(each, True, True) for each in stand_ins], features)
+    forms = [Form(rows.shape, rows.dtype, sparse=True, fused=True)] * len(stand_ins)
+    return look_up_many(stand_ins, forms, features)
 
 
 def sharded_lookup(
@@ -80,6 +111,9 @@ def sharded_lookup(
 
     def route_all() -> list[Route]:
         features = read_features()
+        require_no_transform("a sharded table", ([table.weight for table in tables], features))
+        for table in tables:
+            table._require_declared_shape()
         return [
             _route(s, members, features)
             for s, members in zip(stacks, by_kind.values(), strict=True)
@@ -89,9 +123,12 @@ def sharded_lookup(
     outputs: dict[int, Tensor] = {}
     for i, stack in enumerate(stacks):
         keys = None if routes is None else routes[i].keys
-        exchange = Exchange.open(
-            stack.peers, f"a lookup in {stack.name}", keys, stack.shard_rows, error
-        )
+        is_shared = stack.peers.size > 1
+        notes = header_notes(stack.tables) if is_shared and not error else ()
+        doing = f"a lookup in {stack.name}"
+        exchange = Exchange.open(stack.peers, doing, keys, stack.shard_rows, error, notes)
+        if is_shared:
+            audit_if_asked(stack.tables, stack.peers, exchange.notes)
         rows = exchange.fetch(stack.read)
         assert routes is not None
         if routes[i].features:

@@ -4,7 +4,7 @@ A key numbers a row among all ranks' shards, end to end. A rank sends each disti
 either gets its row back or sends its gradient along. Traffic so follows the distinct ids.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -22,6 +22,8 @@ def count_by_owner(keys: Tensor, peers: Peers, shard_rows: int) -> list[int]:
 class Exchange:
     """Make one after the ranks have met, and have told each other their counts."""
 
+    notes: list[list[int]]  # what each rank gave `open`
+
     def __init__(
         self, peers: Peers, keys: Tensor, shard_rows: int, sent: list[int], received: list[int]
     ) -> None:
@@ -32,13 +34,21 @@ class Exchange:
 
     @classmethod
     def open(
-        cls, peers: Peers, doing: str, keys: Tensor | None, shard_rows: int, error: Exception | None
+        cls,
+        peers: Peers,
+        doing: str,
+        keys: Tensor | None,
+        shard_rows: int,
+        error: Exception | None,
+        notes: Sequence[int] = (),
     ) -> "Exchange":
         """Meets the other ranks first. `keys` is None after an error."""
         sent = [0] * peers.size if keys is None else count_by_owner(keys, peers, shard_rows)
-        received = [header[0] for header in peers.meet(doing, error, sent)]
+        headers = peers.meet(doing, error, sent, notes)
         assert keys is not None
-        return cls(peers, keys, shard_rows, sent, received)
+        exchange = cls(peers, keys, shard_rows, sent, [header[0] for header in headers])
+        exchange.notes = [header[1:] for header in headers]
+        return exchange
 
     def fetch(self, read: Callable[[Tensor], Tensor]) -> Tensor:
         """One row for each key. That of a padding key is uninitialised."""

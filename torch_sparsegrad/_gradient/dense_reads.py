@@ -1,0 +1,126 @@
+"""How a deferred gradient answers the ops that it has no cheaper way for.
+
+An op that only reads gets a dense copy. One that writes is refused, through a view too: writing to
+the copy would be lost, and a gradient that became dense would make the optimizer update every row.
+"""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._base.torch_internals import (
+    check_data_assignments,
+    no_torch_function,
+    pytree,
+    without_memory,
+    writes_arguments,
+)
+
+_HONEST_SCHEMAS = ("aten", "prims", "torch_sparsegrad")  # a collective's hides that it writes
+
+
+def refuse(action: object) -> NoReturn:
+    raise RuntimeError(
+        f"{action} does not work with the deferred gradient of a table with fused=True. Train it "
+        "with one of tsg.optim's optimizers, wrap it with tsg.distributed.data_parallel, change it "
+        "by p.grad = p.grad.to_sparse() or p.grad.to_dense(), or build it with fused=False"
+    )
+
+
+class Storageless(Tensor):
+    """A tensor with no memory. These methods reach for memory without asking the dispatcher."""
+
+    __torch_function__ = no_torch_function
+
+    def dense_copy(self) -> Tensor:
+        """Its values. Nobody may write to them."""
+        raise NotImplementedError
+
+    def edits(self) -> object:
+        """Something that changes whenever the values do."""
+        raise NotImplementedError
+
+    def tolist(self) -> Any:
+        return self.dense_copy().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.dense_copy().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def share_memory_(self) -> Any:
+        """A gradient does not travel with its parameter to another process, so nothing need be."""
+        return self
+
+    def __dlpack__(self, *args: object, **kwargs: object) -> NoReturn:
+        refuse("DLPack")
+
+    def apply_(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse("apply_, map_ or map2_")
+
+    map_ = map2_ = apply_
+
+
+@check_data_assignments
+def _(target: Tensor, source: Tensor) -> None:
+    """torch would allow it, and crash at the target's next use."""
+    if isinstance(source, Storageless) and not isinstance(target, Storageless):
+        refuse("assigning to a plain tensor's .data")
+
+
+class DenseView(Storageless):
+    """A view of a deferred gradient. It can be read until that changes."""
+
+    _copy: Tensor
+    _source: Storageless
+    _edits: object
+
+    @classmethod
+    def of(cls, copy: Tensor, source: Storageless) -> "DenseView":
+        view = without_memory(cls, copy.shape, copy.stride(), copy.dtype, copy.device)
+        view._copy, view._source, view._edits = copy, source, source.edits()
+        return view
+
+    def dense_copy(self) -> Tensor:
+        if self.edits() != self._edits:
+            refuse("reading a view that was taken before a change")
+        return self._copy
+
+    def edits(self) -> object:
+        return self._source.edits()
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        refuse("assigning to a view's .data")
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return repr(self.dense_copy())
+
+    def __format__(self, specification: str) -> str:
+        return format(self.dense_copy(), specification)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return read_densely(op, args, kwargs or {})
+
+
+def read_densely(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    fills_plain_tensor = op is torch.ops.aten.copy_.default and not isinstance(args[0], Storageless)
+    if op.namespace not in _HONEST_SCHEMAS or (writes_arguments(op) and not fills_plain_tensor):
+        refuse(op)
+    copies, keywords = pytree.tree_map_only(Storageless, lambda t: t.dense_copy(), (args, kwargs))
+    result = op(*copies, **keywords)
+    if op.is_view and isinstance(args[0], Storageless):
+        return pytree.tree_map_only(Tensor, lambda view: DenseView.of(view, args[0]), result)
+    return result

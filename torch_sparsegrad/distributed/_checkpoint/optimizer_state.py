@@ -1,0 +1,152 @@
+"""An optimizer's state in a checkpoint: what moves with a table's rows, and the small rest."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..._base.torch_internals import pytree
+from ..._table import Table
+from ...optim._base import Group, RowOptimizer, State
+from .inventory import Inventory
+from .row_blocks import Stored
+
+Slots = dict[str, dict[str, Any]]  # by the table's name, and then the state's
+
+
+def _has_rows(value: object, parameter: Tensor, optimizer: Optimizer) -> bool:
+    """Whether this piece of state belongs to the parameter's rows, and so moves with them."""
+    if type(value) is not Tensor or value.layout != torch.strided:
+        return False
+    return value.shape == parameter.shape or (
+        isinstance(optimizer, RowOptimizer) and value.shape == parameter.shape[:1]
+    )
+
+
+def _shards(inventory: Inventory, optimizer: Optimizer) -> list[str]:
+    """The names of the tables that it trains, of which this rank has a part."""
+    names = (name for group in optimizer.param_groups for name in inventory.names_in(group))
+    tables = {name: inventory.tables[name] for name in names if name in inventory.tables}
+    return [n for n, t in tables.items() if t._own_rows().step > 1 and t.weight.requires_grad]
+
+
+def _require_shardable(inventory: Inventory, optimizer: Optimizer, small: Slots) -> None:
+    """Any other state would mix a shard's rows, and so differ between the ranks."""
+    shards = _shards(inventory, optimizer)
+    shape_of = {name: parameter.shape for parameter, name in inventory.names.items()}
+    for name, state in small.items() if shards else ():
+        allowed = [()] if name in inventory.tables else [(), shape_of[name], shape_of[name][:1]]
+        for key, value in state.items():
+            tensors = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+            if any(tensor.shape not in allowed for tensor in tensors):
+                raise ValueError(
+                    f"{type(optimizer).__name__}'s {key!r} of {name} cannot be stored by the rows "
+                    f"of the sharded table {shards[0]}; train that with one of tsg.optim's"
+                )
+
+
+def _require_plain_state(optimizer: Optimizer) -> None:
+    """Some wrappers, such as ZeroRedundancyOptimizer, keep their state where we do not look."""
+    whole, by_parameter = (
+        optimizer.state_dict(),
+        all(isinstance(p, Tensor) for p in optimizer.state),
+    )
+    if (
+        not by_parameter
+        or whole.keys() != {"state", "param_groups"}
+        or len(whole["state"]) != len(optimizer.state)
+    ):
+        raise TypeError(
+            f"{type(optimizer).__name__} keeps state outside optimizer.state[parameter]; leave it "
+            "out, and pass its state_dict() as extra"
+        )
+
+
+def describe(
+    inventory: Inventory, optimizer: Optimizer, store: Callable[[str, Tensor, Table], Stored]
+) -> tuple[dict[str, Any], Slots]:
+    """The small rest, and what `store` returned for each piece that has a table's rows."""
+    groups = [group | {"params": inventory.names_in(group)} for group in optimizer.param_groups]
+    _require_plain_state(optimizer)
+    slots: Slots = {}
+    small: Slots = {}
+    for parameter, state in optimizer.state.items():
+        name = inventory.names[parameter]
+        for key, value in state.items():
+            if name in inventory.tables and _has_rows(value, parameter, optimizer):
+                slots.setdefault(name, {})[key] = store(
+                    f"{name}/{key}", value, inventory.tables[name]
+                )
+            else:
+                small.setdefault(name, {})[key] = value
+    _require_shardable(inventory, optimizer, small)
+    return {"type": type(optimizer).__name__, "groups": groups, "state": small}, slots
+
+
+def placed(value: object, key: str, group: Group, parameter: Tensor) -> Any:
+    """On the device where torch's `load_state_dict` would put it."""
+    if key == "step" and not (group.get("fused") or group.get("capturable")):
+        return value
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(parameter.device), value)
+
+
+class Fill(NamedTuple):
+    """Stored rows, and where they go."""
+
+    stored: Stored
+    table: Table
+    values: Tensor
+
+
+class Restoration:
+    """All that can be checked or allocated for a load is done here, and `apply` cannot fail.
+
+    It works in place, as `load_state_dict` would need a second copy of the tables' state.
+    """
+
+    def __init__(
+        self, inventory: Inventory, optimizer: Optimizer, saved: dict[str, Any], slots: Slots
+    ) -> None:
+        _require_shardable(inventory, optimizer, saved["state"])
+        self._optimizer = optimizer
+        self._groups: list[Group] = []
+        self._states: dict[Tensor, State] = {}
+        self.fills: list[Fill] = []
+        for own_group, saved_group in zip(optimizer.param_groups, saved["groups"], strict=True):
+            self._groups.append(group := own_group | saved_group | {"params": own_group["params"]})
+            for parameter, name in zip(group["params"], saved_group["params"], strict=True):
+                small = saved["state"].get(name, {})
+                state = {key: placed(value, key, group, parameter) for key, value in small.items()}
+                for key, fields in slots.get(name, {}).items():
+                    stored = Stored(*fields)
+                    state[key] = self._memory_for(stored, parameter, key)
+                    self.fills.append(Fill(stored, inventory.tables[name], state[key]))
+                if isinstance(optimizer, RowOptimizer):  # torch's classes share names with ours
+                    state = optimizer._match_state(parameter, state, name)
+                self._states[parameter] = state
+            if isinstance(optimizer, RowOptimizer):
+                optimizer._check_group(group)
+
+    def _memory_for(self, stored: Stored, parameter: Tensor, key: str) -> Tensor:
+        old = self._optimizer.state.get(parameter, {}).get(key)
+        if isinstance(old, Tensor) and _has_rows(old, parameter, self._optimizer):
+            return old
+        return torch.empty_like(
+            parameter, dtype=getattr(torch, stored.dtype.removeprefix("torch."))
+        )
+
+    def apply(self) -> None:
+        """Everything but `fills`."""
+        optimizer = self._optimizer
+        for own_group, group in zip(optimizer.param_groups, self._groups, strict=True):
+            own_group.update(group)
+        for parameter, state in self._states.items():
+            if isinstance(optimizer, RowOptimizer):
+                optimizer._put_state(parameter, state)
+            elif state:
+                optimizer.state[parameter] = state
+            else:
+                optimizer.state.pop(parameter, None)
+        optimizer.__setstate__({})  # as load_state_dict ends

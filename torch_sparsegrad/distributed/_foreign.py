@@ -1,0 +1,56 @@
+"""Refuses other libraries' tools where they would treat a table as an ordinary layer."""
+
+import traceback
+import warnings
+
+import torch
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from .._base.torch_internals import hidden_from_ddp
+from .._table import Table
+
+_SAVE_RANK_0_ALONE = ("lightning", "pytorch_lightning", "lightning_fabric", "accelerate")
+_USE_OURS = "wrap the model with tsg.distributed.data_parallel in its place"
+
+
+def _refuse_training(wrapper: torch.nn.Module, inputs: object) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"DistributedDataParallel cannot train a fused table; {_USE_OURS}")
+
+
+def _check_wrapping(wrapper: torch.nn.Module, name: str, model: torch.nn.Module | None) -> None:
+    """DistributedDataParallel registers its model before its first broadcast."""
+    if not isinstance(wrapper, DistributedDataParallel) or name != "module" or model is None:
+        return
+    hidden = set(hidden_from_ddp(model))
+    for path, table in model.named_modules():
+        if not isinstance(table, Table) or f"{path}.weight".removeprefix(".") in hidden:
+            continue
+        if table._peers is not None and table._peers.size > 1:
+            raise TypeError(
+                f"{path or 'the model'} is a sharded table, whose rows DistributedDataParallel "
+                f"would overwrite with rank 0's; {_USE_OURS}"
+            )
+        if table._peers is None and table.fused and table.sparse and table.weight.requires_grad:
+            wrapper.register_forward_pre_hook(_refuse_training)
+
+
+register_module_module_registration_hook(_check_wrapping)
+
+
+def check_shard_leaving() -> None:
+    """Call this when a shard goes into a state dict, which the caller may take for the whole."""
+    for frame, _ in traceback.walk_stack(None):
+        module = frame.f_globals.get("__name__", "")
+        package = module.partition(".")[0]
+        if module.startswith("torch_sparsegrad.distributed._checkpoint"):
+            return
+        if package not in ("torch", "torch_sparsegrad") and frame.f_code.co_name != "state_dict":
+            break
+    cure = "tsg.distributed.save writes all of them"
+    if package in _SAVE_RANK_0_ALONE:
+        raise RuntimeError(f"{package} would save only rank 0's rows of a sharded table; {cure}")
+    warnings.warn(
+        f"a state dict holds only this rank's rows of a sharded table; {cure}", stacklevel=2
+    )

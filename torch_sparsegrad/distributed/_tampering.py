@@ -1,0 +1,145 @@
+"""Notices when something has treated a sharded table as if every rank held the same rows.
+
+A broadcast or an average leaves all shards equal, so the ranks compare a sample of their rows: that
+of one table in each lookup's header, and those of all on lookups 1, 2, 4, 8 and so on.
+"""
+
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._gradient.deferred import DeferredGradient
+from .._gradient.terms import term_of
+from ._peers import Peers
+
+if TYPE_CHECKING:
+    from ._modules import ShardedEmbeddingBag as Sharded
+
+_SAMPLED_ROWS = 64
+_FEWEST_VALUES = 3  # training can make two rows equal, but hardly three pairs of different ones
+Sample = tuple[float, ...]
+
+
+def _sample(table: "Sharded") -> Sample:
+    """The first element of the same rows on every rank."""
+    weight, common = table.weight, table.num_embeddings // table._peers.size
+    if weight.is_meta or weight.numel() == 0:
+        return ()
+    return tuple(weight.detach()[: common : common // _SAMPLED_ROWS + 1, 0].tolist())
+
+
+def _total(gradient: Tensor | None) -> float:
+    return 0.0 if gradient is None else float(term_of(gradient).grad.sum(dtype=torch.float64))
+
+
+class Report(NamedTuple):
+    """One rank's view of a table at the last audit, and now."""
+
+    old: Sample
+    new: Sample
+    trained: bool
+    old_gradient: float
+    new_gradient: float
+
+
+class Witness:
+    """What a shard held when it was last known to be right."""
+
+    def __init__(self, table: "Sharded") -> None:
+        self._known = _sample(table)
+        self._common: Sample = ()  # what an audit found on every rank, and let pass
+        self._lookups, self._trained = 0, False
+        self._gradient: Tensor | None = None
+        self._gradient_total = 0.0
+
+    def is_due(self) -> bool:
+        return self._lookups & (self._lookups + 1) == 0
+
+    def saw_lookup(self) -> None:
+        self._lookups += 1
+
+    def saw_gradient(self, gradient: Tensor | None) -> None:
+        """A deferred one refuses collectives itself."""
+        self._trained = True
+        if self.is_due() and not isinstance(gradient, DeferredGradient):
+            self._gradient, self._gradient_total = gradient, _total(gradient)
+
+    def digest(self, table: "Sharded") -> int:
+        """0 if it would mean nothing that the other ranks have the same."""
+        new = _sample(table)
+        return 0 if new == self._common or len(set(new)) < 2 else hash(new)
+
+    def report(self, table: "Sharded") -> Report:
+        totals = self._gradient_total, _total(self._gradient)
+        return Report(self._known, _sample(table), self._trained, *totals)
+
+    def accept(self, report: Report, is_common: bool) -> None:
+        self._common = report.new if is_common else ()
+        self._known, self._trained = report.new, False
+        self._gradient, self._gradient_total = None, 0.0
+
+
+def _is_reduction(result: float, parts: Sequence[float]) -> bool:
+    totals = sum(parts), sum(parts) / len(parts)
+    return any(math.isclose(result, total, rel_tol=1e-3) for total in totals)
+
+
+def _has_common_gradient(reports: Sequence[Report]) -> bool:
+    old, new = [r.old_gradient for r in reports], {r.new_gradient for r in reports}
+    return len(set(old)) > 1 and len(new) == 1 and new != {0} and _is_reduction(new.pop(), old)
+
+
+def _was_overwritten(reports: Sequence[Report]) -> bool:
+    """Given that the shards are now equal."""
+    common, olds = reports[0].new, [report.old for report in reports]
+    rows = list(zip(common, zip(*olds, strict=False), strict=False))
+    merged = {value for value, before in rows if len(set(before)) > 1}
+    if any(report.trained for report in reports):
+        return len(merged) >= _FEWEST_VALUES
+    return bool(merged) and (common in olds or all(_is_reduction(*row) for row in rows))
+
+
+def audit(tables: Sequence["Sharded"], peers: Peers) -> None:
+    """A collective, whose verdict is the same on every rank."""
+    own = [table._witness.report(table) for table in tables]
+    for table, reports in zip(tables, zip(*peers.gather(own), strict=True), strict=True):
+        name, common = f"sharded table #{table._number}", reports[0].new
+        are_equal = len(set(common)) > 1 and all(report.new == common for report in reports)
+        if (are_equal and _was_overwritten(reports)) or _has_common_gradient(reports):
+            raise RuntimeError(
+                f"{name}, or its gradient, was broadcast or averaged over the ranks, though each "
+                "holds other rows. Leave it out of that, as tsg.distributed.data_parallel does, "
+                "and then load or initialise it again"
+            )
+        if are_equal and not any(report.trained or report.old == common for report in reports):
+            warnings.warn(
+                f"every rank has written the same values into its rows of {name}, so ids in runs "
+                f"of {peers.size} have equal rows. Call reset_parameters() and scale the weight, "
+                "or give each rank its own seed",
+                stacklevel=2,
+            )
+        table._witness.accept(reports[peers.rank], are_equal)
+
+
+def audit_before_saving(tables: Iterable[Any], peers: Peers) -> None:
+    """So that spoiled shards never replace a good checkpoint."""
+    shards = [table for table in tables if table._peers and table._peers.name == peers.name]
+    if peers.size > 1:
+        audit(shards, peers)
+
+
+def header_notes(tables: Sequence["Sharded"]) -> tuple[int, int]:
+    return any(table._witness.is_due() for table in tables), tables[0]._witness.digest(tables[0])
+
+
+def audit_if_asked(tables: Sequence["Sharded"], peers: Peers, notes: list[list[int]]) -> None:
+    """`notes` has each rank's `header_notes`."""
+    digests = {each[1] for each in notes}
+    if any(each[0] for each in notes) or (len(digests) == 1 and 0 not in digests):
+        audit(tables, peers)
+    for table in tables:
+        table._witness.saw_lookup()

@@ -1,0 +1,58 @@
+"""Keeps what a user has added to a module, wherever we bypass it or put another in its place."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from .._base.torch_internals import forward_hooks, has_call_hooks, is_saved_buffer
+
+# What our own modules register, which a replacement has in its own form, or does without.
+_OURS = ("weight", "parametrizations", "tables", "_row_index", "_peers", "_witness", "_bound")
+
+
+def _has_own_forward(module: Module) -> bool:
+    kind = type(module)
+    inherited = kind.forward.__module__.startswith("torch_sparsegrad.")
+    return not inherited or kind.__call__ is not Module.__call__ or "forward" in vars(module)
+
+
+def must_be_called(module: Module) -> bool:
+    """Whether calling the module does more than our own `forward`."""
+    return has_call_hooks(module) or _has_own_forward(module)
+
+
+def require_replaceable(path: str, module: Module) -> None:
+    if _has_own_forward(module):
+        raise TypeError(
+            f"{path or 'model'} is a {type(module).__name__} with a forward of its own, which its "
+            "replacement would lack; move that code into a module that holds it as an attribute"
+        )
+    if "weight" in vars(module):
+        raise TypeError(
+            f"the weight of {path or 'model'} is computed by a hook, as pruning's is; make it "
+            "permanent first, with torch.nn.utils.prune.remove or the like"
+        )
+
+
+def _carry_over(old: Module, new: Module, memo: dict[int, Any]) -> None:
+    """Gives `new` copies of the forward hooks of `old`, and of whatever else it alone has."""
+    vars(new).update(copy.deepcopy(forward_hooks(old), memo))
+    for name, buffer in old.named_buffers(recurse=False):
+        if name not in _OURS:
+            new.register_buffer(name, copy.deepcopy(buffer, memo), is_saved_buffer(old, name))
+    added = {**vars(old), **dict(old.named_parameters(recurse=False)), **dict(old.named_children())}
+    for name, value in added.items():
+        if name not in _OURS and not hasattr(new, name):
+            setattr(new, name, copy.deepcopy(value, memo))
+
+
+def copy_with(model: Module, replacements: Mapping[Any, Module | torch.Tensor]) -> Any:
+    """A deep copy that has `replacements[part]` for those parts, which are never copied."""
+    memo: dict[int, Any] = {id(old): new for old, new in replacements.items()}
+    for old, new in replacements.items():
+        if isinstance(new, Module):
+            _carry_over(old, new, memo)
+    return copy.deepcopy(model, memo)
