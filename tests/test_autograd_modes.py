@@ -80,7 +80,8 @@ CONSTANT = ("convert_to_csr", "ragged_row_splits", "ragged_take_rows")
 )
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_every_op(name, mode):
-    sample = MAKERS[name](Draw(random.Random(3), "small", 4, torch.float64))
+    seed = 2 if name == "gather" else 3  # with 3, it would gather integers
+    sample = MAKERS[name](Draw(random.Random(seed), "small", 4, torch.float64))
     leaves, layout = tree_flatten(tree_map_only(torch.Tensor, torch.clone, sample.arguments))
     floats = [i for i, x in enumerate(leaves) if getattr(x, "dtype", None) == torch.float64]
     assert floats
@@ -140,6 +141,14 @@ def test_torch_func_differentiates_a_table():
     table, ids = five_rows(mode="sum", sparse=False), torch.tensor([[1, 1]])
     gradient = func.grad(lambda w: func.functional_call(table, {"weight": w}, ids).sum())
     assert flat(gradient(table.weight.detach())) == [0, 2, 0, 0, 0]
+
+
+def test_weights_learn_beside_an_unweighted_feature_of_a_frozen_scripted_table():
+    table, ids = five_rows(mode="sum").requires_grad_(False), torch.tensor([[1, 4]])
+    both = torch.jit.script(tsg.nn.EmbeddingBagCollection({"t": table}, {"a": "t", "b": "t"}))
+    weights = torch.ones(1, 2, requires_grad=True)
+    both({"a": ids, "b": ids}, None, {"b": weights})["b"].sum().backward()
+    assert flat(weights.grad) == [2, 5]
 
 
 def test_a_tangent_of_a_ragged_sum_is_not_taken_for_zero():

@@ -23,7 +23,6 @@ from torch.utils import _pytree
 
 pytree: Any = _pytree
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
-any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 outside_compiler: Any = torch._disable_dynamo
 tracing_state: Any = torch._C._get_tracing_state  # None, unless torch.jit.trace is running
@@ -33,6 +32,12 @@ is_tracked_by_torch_func: Callable[[Tensor], bool] = torch._C._functorch.is_grad
 copy_on_write: Callable[[Tensor], Tensor] = torch._lazy_clone
 _aten = torch.library.Library("aten", "IMPL")
 amp_unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_
+
+
+def any_requires_grad(*arguments: Any) -> bool:
+    """torch's own function skips a list that holds a None."""
+    search = torch._C._any_requires_grad
+    return search(*arguments) or any(search(*each) for each in arguments if type(each) is list)
 
 
 def without_memory(

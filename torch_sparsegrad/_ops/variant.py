@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .._base.library import ops
-from .registration import fake, gradient, unknown_size
+from .._base.memory import safe_to_save
+from .registration import differentiable_form, fake, gradient, unknown_size
 
 
 @fake("ragged_tensor_to_variant")
@@ -62,6 +63,27 @@ def _(ctx: Any, grads: list[Tensor | None], unused: Any) -> tuple[Tensor, list[N
     (offsets,) = ctx.saved_tensors
     joined = ops.ragged_tensor_to_variant_gradient(grads, offsets, ctx.shape, ctx.dtype)
     return joined, [None] * ctx.rank
+
+
+class _JoinedGradients(torch.autograd.Function):
+    """torch's own registration of a gradient does not look into a list that may hold None."""
+
+    @staticmethod
+    def forward(ctx: Any, row_splits: Tensor, facts: tuple[Any, ...], *grads: Any) -> Tensor:
+        ctx.save_for_backward(safe_to_save(row_splits))
+        ctx.shapes = [None if grad is None else grad.shape for grad in grads]
+        return ops.ragged_tensor_to_variant_gradient(list(grads), row_splits, *facts)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        parts, _ = ops.ragged_tensor_to_variant(grad, list(ctx.saved_tensors))
+        pairs = zip(parts, ctx.shapes, strict=True)
+        return None, None, *(None if shape is None else part.view(shape) for part, shape in pairs)
+
+
+@differentiable_form("ragged_tensor_to_variant_gradient")
+def _(grads: list[Tensor | None], row_splits: Tensor, *facts: Any) -> Tensor:
+    return _JoinedGradients.apply(row_splits, facts, *grads)
 
 
 def _save_decoding(
