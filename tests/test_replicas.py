@@ -246,3 +246,15 @@ def take_a_state_dict(rank, world):
 def test_a_state_dict_of_shards_warns():
     want = torch.arange(1.0, 7.0).view(3, 1, 2).unbind(2)
     assert same_bits(on_ranks(2, take_a_state_dict), want)
+
+
+def defer_a_received_gradient(rank, world):
+    table, received = six_rows(tsg.nn.EmbeddingBag, fused=True), torch.empty(6, 1)
+    dist.all_to_all_single(received, torch.ones(6, 1))
+    table(every_id()).backward(received)
+    assert not torch._C._is_cow_tensor(received)
+    assert flat(table.weight.grad) == [1] * 6
+
+
+def test_no_lazy_copy_is_left_for_gloos_threads_to_free():
+    on_ranks(2, defer_a_received_gradient)

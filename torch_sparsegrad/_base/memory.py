@@ -25,12 +25,18 @@ def _only_torch_writes(tensor: Tensor) -> bool:
     return tensor.untyped_storage().resizable()
 
 
+def _has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def private_copy(tensor: Tensor) -> Tensor:
     """A copy, which on a CPU takes no time or memory until either is written.
 
-    On a GPU it is made at once, as a CUDA graph writes where torch does not see it.
+    On a GPU it is made at once, as a CUDA graph writes where torch does not see it. So it is
+    beside a process group, whose threads free the tensors that they have filled: torch may hang if
+    two threads free such a pair at once.
     """
-    if type(tensor) is Tensor and tensor.is_cpu:
+    if type(tensor) is Tensor and tensor.is_cpu and not _has_process_group():
         try:
             if _only_torch_writes(tensor):
                 return copy_on_write(tensor)
