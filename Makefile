@@ -85,3 +85,8 @@ $(VENV)/.torch:
 $(VENV)/.%: requirements/%.txt $(VENV)/.torch
 	$(BIN)/python -m pip install --quiet -r $<
 	touch $@
+
+$(VENV)/.bench: requirements/bench.txt $(VENV)/.torch
+	$(BIN)/python -m pip install --quiet -r $<
+	$(BIN)/python -m pip install --quiet --no-deps torchrec==1.8.0
+	touch $@

@@ -146,16 +146,25 @@ def tensorflow_mean_grad_v2(tf: Any, workload: Workload, batches: list[Batch]) -
     return _traced(tf, gradient, _tensorflow_batches(tf, batches))
 
 
-def fbgemm_tables(workload: Workload, count: int = 1) -> Any:
-    """Fused, with exact Adagrad. None if it is not installed, or lacks the type."""
+def fbgemm_tables(tables: list[Workload], rule: str = "EXACT_ADAGRAD") -> Any:
+    """Its fused, table-batched module. None if it is not installed, or lacks the type."""
     fbgemm = optional("fbgemm_gpu.split_table_batched_embeddings_ops_training")
-    if fbgemm is None or workload.dtype != torch.float32:
+    if fbgemm is None or tables[0].dtype != torch.float32:
         return None
-    width = -(-workload.width // 4) * 4  # it takes no other, so width 1 costs its users 4
-    spec = (workload.rows, width, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
+    place = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
     return fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
-        [spec] * count,
-        optimizer=fbgemm.OptimType.EXACT_ADAGRAD,
+        [(table.rows, table.width + -table.width % 4, *place) for table in tables],
+        optimizer=fbgemm.OptimType[rule],
         learning_rate=LR,
-        pooling_mode=fbgemm.PoolingMode[workload.mode.upper()],
+        pooling_mode=fbgemm.PoolingMode[tables[0].mode.upper()],
     )
+
+
+def pad_for_fbgemm(grad: torch.Tensor) -> torch.Tensor:
+    """Its widths are multiples of 4, so width 1 costs its users 4."""
+    return torch.nn.functional.pad(grad, (0, -grad.shape[1] % 4))
+
+
+def fbgemm_step(tables: Any, batches: list[Batch]) -> Contender:
+    """Its backward pass does the update."""
+    return lambda index: tables(*batches[index][:2]).backward(batches[index].grad)

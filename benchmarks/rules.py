@@ -32,8 +32,6 @@ def rules(settings: Settings) -> list[Row]:
                 "ours": _our_step(rule, workload, batches),
                 "PyTorch": peers.torch_step(rule, workload, batches),
             }
-            if rule == "RowwiseAdagrad":
-                contenders["our plain Adagrad"] = _our_step("Adagrad", workload, batches)
             times = race(contenders, settings.device)
             del contenders
             speed_up = times["PyTorch"] / times["ours"]

@@ -9,6 +9,7 @@ from pathlib import Path
 import chart
 import growth
 import layouts
+import models
 import ragged_ops
 import rules
 import sharding
@@ -19,7 +20,8 @@ from timing import Settings, markdown
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(steps.ftrl, steps.lookup, steps.adagrad, steps.grad_v2, steps.collection),
+        *(models.models, models.more_tables, models.adagrad),
+        *(steps.ftrl, steps.lookup, steps.grad_v2, steps.collection),
         *(rules.rules, rules.twice),
         *(growth.scaling, growth.memory, ragged_ops.ragged, ragged_ops.variant),
         *(layouts.csr, layouts.compact, sharding.sharded),

@@ -8,7 +8,7 @@ import ours
 import peers
 import torch
 from timing import Contender, Row, Settings, fastest, race
-from workloads import BATCHES, LARGE, ONEHOT, Batch, Workload
+from workloads import LARGE, ONEHOT, Batch, Workload
 
 import torch_sparsegrad as tsg
 
@@ -59,16 +59,12 @@ def lookup(settings: Settings) -> list[Row]:
         tables = {
             "ours": ours.make_table(workload, settings.device),
             "PyTorch": peers.torch_table(workload, settings.device).requires_grad_(False),
-            "FBGEMM": peers.fbgemm_tables(workload) if settings.device == "cpu" else None,
+            "FBGEMM": peers.fbgemm_tables([workload]) if settings.device == "cpu" else None,
         }
         times = race({n: ours.lookup(t, batches) for n, t in tables.items() if t}, settings.device)
         speed_up = fastest(times, "PyTorch", "FBGEMM") / times["ours"]
         rows.append({"workload": workload.name, **times, "speed-up": speed_up})
     return rows
-
-
-def _backward_only(table: torch.nn.Module, batches: list[Batch]) -> Contender:
-    return lambda index: table(*batches[index][:2]).backward(batches[index].grad)
 
 
 def collection_step(
@@ -99,40 +95,7 @@ def collection_step(
     return step
 
 
-def _joined(features: list[list[Batch]], index: int) -> Batch:
-    """FBGEMM takes all the features in one array, so it is given them that way, untimed."""
-    parts = [feature[index] for feature in features]
-    lengths = torch.cat([torch.zeros(1, dtype=torch.int64), *(p.offsets.diff() for p in parts)])
-    grad = torch.cat([torch.nn.functional.pad(p.grad, (0, -p.grad.shape[1] % 4)) for p in parts], 1)
-    return Batch(torch.cat([part.ids for part in parts]), lengths.cumsum(0), grad)
-
-
-def _adagrad(model: torch.nn.Module) -> tsg.optim.Adagrad:
-    return tsg.optim.Adagrad(model.parameters(), ours.LR)
-
-
 TABLES_26 = replace(ONEHOT, name="26 tables", rows=2**18, bags=4096)
-
-
-def adagrad(settings: Settings) -> list[Row]:
-    """The fused Adagrad step, in ms."""
-    rows: list[Row] = []
-    for workload in [*settings.workloads(), *settings.workloads(TABLES_26)]:
-        count = 26 if workload.name == TABLES_26.name else 1
-        features = [workload.batches(settings.device, seed) for seed in range(count)]
-        if count == 1:
-            table = ours.make_table(workload, settings.device)
-            contenders = {"ours": ours.training_step(table, _adagrad(table), features[0])}
-        else:
-            contenders = {"ours": collection_step(workload, features, _adagrad)}
-        if settings.device == "cpu" and (fbgemm := peers.fbgemm_tables(workload, count)):
-            joined = [_joined(features, index) for index in range(BATCHES)]
-            contenders["FBGEMM"] = _backward_only(fbgemm, joined)
-        times = race(contenders, settings.device)
-        rows.append({"workload": workload.name, **times})
-        if "FBGEMM" in times:
-            rows[-1]["speed-up"] = times["FBGEMM"] / times["ours"]
-    return rows
 
 
 def collection(settings: Settings) -> list[Row]:

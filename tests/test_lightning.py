@@ -33,7 +33,7 @@ class Model(lightning.LightningModule):
 def fitted(table, **options):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     trainer = lightning.Trainer(accelerator="cpu", max_steps=1, **quiet, **options)
-    trainer.fit(Model(table), [torch.tensor([[1, 1, 3]])])
+    trainer.fit(Model(table), torch.utils.data.DataLoader([torch.tensor([1, 1, 3])]))
     return trainer
 
 

@@ -165,6 +165,14 @@ class Table(torch.nn.Module):
         """Which rows of the whole table `weight` holds."""
         return range(self.num_embeddings)
 
+    def _parameter(self) -> Tensor:
+        """What an optimizer trains, of which `weight` may be a part."""
+        return self.weight
+
+    def _rows_in(self, values: Tensor) -> Tensor:
+        """This table's part of `_parameter()`, or of state that has its rows."""
+        return values
+
     def _trust_weight(self) -> None:
         """We have just written the whole of `weight`."""
 
@@ -226,6 +234,7 @@ def tables(model: torch.nn.Module) -> dict[str, Table]:
     return found
 
 
-def tables_by_weight() -> dict[Tensor, Table]:
-    """Every table in this process."""
-    return {table.weight: table for table in list(_alive) if hasattr(table, "weight")}
+def tables_by_weight(sharded_only: bool = False) -> dict[Tensor, Table]:
+    """Every table in this process, or one of those that share a Parameter."""
+    found = [table for table in list(_alive) if table._peers or not sharded_only]
+    return {table._parameter(): table for table in found if hasattr(table, "weight")}

@@ -11,6 +11,9 @@ enum class Mode : uint8_t { kSum, kMean, kSqrtN };
 
 inline constexpr int64_t kNoPadding = -1;
 
+// The padding id of bags that were put together from several, each with a padding id of its own.
+inline constexpr int64_t kSkippedId = -2;
+
 // What one weight adds to the total that its bag is divided by.
 template <class S>
 TSG_HOST_DEVICE S divisor_term(Mode mode, S weight) {
@@ -37,6 +40,7 @@ struct Bags {
   const void* weights = nullptr;  // null: all ones
   const void* scales = nullptr;   // null: a bag's scale follows from its length
   Mode mode = Mode::kSum;
+  const Mode* modes = nullptr;      // each bag's own, if they differ; `mode` is then any but a sum
   int64_t padding_id = kNoPadding;  // entries with this id are skipped
 
   // Also valid for bag == num_bags.
@@ -60,6 +64,8 @@ struct Bags {
     return first_reaching(num_bags, [&](int64_t bag) { return end(bag) > position; });
   }
 
+  TSG_HOST_DEVICE Mode mode_of(int64_t bag) const { return modes != nullptr ? modes[bag] : mode; }
+
   template <class S>
   TSG_HOST_DEVICE S weight(int64_t position) const {
     return weights != nullptr ? static_cast<const S*>(weights)[position] : S{1};
@@ -73,7 +79,7 @@ struct Bags {
     if (mode == Mode::kSum) {
       return 1;
     }
-    return mode_scale(mode, static_cast<S>(end(bag) - begin(bag)));
+    return mode_scale(mode_of(bag), static_cast<S>(end(bag) - begin(bag)));
   }
 
   TSG_HOST_DEVICE bool has_gains() const { return weights != nullptr || mode != Mode::kSum; }

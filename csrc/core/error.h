@@ -13,13 +13,18 @@ namespace tsg {
 struct Name {
   const char* text;
   int64_t index = -1;
+  const char* key = nullptr;  // in place of the index
 
   Name(const char* name) : text(name) {}
-  Name(const char* name, int64_t position) : text(name), index(position) {}
+  Name(const char* name, int64_t position, const char* its_key = nullptr)
+      : text(name), index(position), key(its_key) {}
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Name& name) {
   out << name.text;
+  if (name.key != nullptr) {
+    return out << "['" << name.key << "']";
+  }
   return name.index < 0 ? out : out << "[" << name.index << "]";
 }
 

@@ -30,12 +30,12 @@ void scales_from_entries(const Context& context, const Bags& bags, S* scales) {
     double total = 0;  // a float stops counting at 2^24
     for (const int64_t j : team.share(bags.begin(bag), bags.end(bag))) {
       if (bags.ids.or_position(j) != bags.padding_id) {
-        total += divisor_term<double>(bags.mode, bags.weight<S>(j));
+        total += divisor_term<double>(bags.mode_of(bag), bags.weight<S>(j));
       }
     }
     total = team.sum(total);
     if (team.leads()) {
-      scales[bag] = static_cast<S>(mode_scale(bags.mode, total));
+      scales[bag] = static_cast<S>(mode_scale(bags.mode_of(bag), total));
     }
   });
 }
@@ -50,16 +50,20 @@ void scales_from_lengths(const Context& context, const Bags& bags, S* scales) {
 // part that comes through the scale: scale² * Σ u·dot for a mean, and scale³ * u * Σ u·dot for
 // sqrt_n.
 template <class T, class S = Sum<T>>
-void weight_gradient_as(const Context& context, const Matrix& grad, const Matrix& table,
-                        const Bags& bags, S* out) {
+void weight_gradient_as(const Context& context, const Term& term, const Matrix& table, S* out) {
+  const Matrix grad = term.grad;
+  const Bags bags = term.bags;
+  const Indices grad_rows = term.grad_rows;
   const int64_t work = bags.num_ids * table.width;
   for_each_row(context, bags.num_bags, work, [=] TSG_HOST_DEVICE(int64_t bag, Team team) {
+    const int64_t grad_row = grad_rows.or_position(bag);
+    const Mode mode = bags.mode_of(bag);
     S weighted_dots = 0;
     for (int64_t j = bags.begin(bag); j < bags.end(bag); ++j) {
       const int64_t id = bags.ids[j];
       S dot = 0;
       for (const int64_t column : team.share(0, id == bags.padding_id ? 0 : table.width)) {
-        dot += S(grad.at<T>(bag, column)) * S(table.at<T>(id, column));
+        dot += S(grad.at<T>(grad_row, column)) * S(table.at<T>(id, column));
       }
       dot = team.sum(dot);
       weighted_dots += id == bags.padding_id ? 0 : bags.weight<S>(j) * dot;
@@ -67,13 +71,13 @@ void weight_gradient_as(const Context& context, const Matrix& grad, const Matrix
         out[j] = dot;
       }
     }
-    if (bags.mode == Mode::kSum) {
+    if (mode == Mode::kSum) {
       return;
     }
     team.sync();
     const S scale = bags.scale<S>(bag);
     for (const int64_t j : team.share(bags.begin(bag), bags.end(bag))) {
-      const S slope = bags.mode == Mode::kMean ? scale : scale * scale * bags.weight<S>(j);
+      const S slope = mode == Mode::kMean ? scale : scale * scale * bags.weight<S>(j);
       out[j] = bags.ids[j] == bags.padding_id ? 0 : scale * (out[j] - slope * weighted_dots);
     }
   });
@@ -84,7 +88,8 @@ void weight_gradient_as(const Context& context, const Matrix& grad, const Matrix
 std::shared_ptr<void> attach_scales(const Context& context, Bags& bags, DType dtype, bool always) {
   const bool unordered = bags.bag_of_entry.present();
   const bool needs_entries = bags.weights != nullptr || bags.padding_id != kNoPadding;
-  if (bags.mode == Mode::kSum || !(always || unordered || needs_entries)) {
+  if (bags.mode == Mode::kSum || bags.scales != nullptr ||
+      !(always || unordered || needs_entries || bags.modes != nullptr)) {
     return nullptr;
   }
   auto memory = context.allocate(bags.num_bags, sum_bytes(dtype));
@@ -102,12 +107,10 @@ std::shared_ptr<void> attach_scales(const Context& context, Bags& bags, DType dt
   return memory;
 }
 
-void weight_gradient(const Context& context, const Matrix& grad, const Matrix& table,
-                     const Bags& bags, void* out) {
-  Bags scaled = bags;
-  const auto scales = attach_scales(context, scaled, table.dtype);
+void weight_gradient(const Context& context, Term term, const Matrix& table, void* out) {
+  const auto scales = attach_scales(context, term.bags, table.dtype);
   with_float_type(table.dtype, [&]<class T>() {
-    weight_gradient_as<T>(context, grad, table, scaled, static_cast<Sum<T>*>(out));
+    weight_gradient_as<T>(context, term, table, static_cast<Sum<T>*>(out));
   });
 }
 

@@ -1,8 +1,7 @@
 // The gains of entries, and their gradient in the weights.
 #pragma once
 
-#include "core/bags.h"
-#include "kernels/context.h"
+#include "kernels/terms.h"
 
 namespace tsg {
 
@@ -12,7 +11,6 @@ std::shared_ptr<void> attach_scales(const Context& context, Bags& bags, DType dt
                                     bool always = false);
 
 // The gradient of a weighted lookup in its weights: one value of the sum type for each entry.
-void weight_gradient(const Context& context, const Matrix& grad, const Matrix& table,
-                     const Bags& bags, void* out);
+void weight_gradient(const Context& context, Term term, const Matrix& table, void* out);
 
 }  // namespace tsg

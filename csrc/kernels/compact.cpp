@@ -12,20 +12,22 @@ namespace {
 void locate_all(const Context& context, const CompactIndex& index, const Bags& bags,
                 int32_t* positions, int64_t* fault) {
   for_each(context, bags.num_ids, [=] TSG_HOST_DEVICE(int64_t j) {
-    const int64_t row = locate(index, bags.ids[j]);
+    const int64_t id = bags.ids[j];
+    const bool is_padding = id == bags.padding_id && id != kNoPadding;
+    const int64_t row = is_padding ? int64_t(index.stored_rows) : locate(index, id);
     if (row == kNoRow) {
       atomic_max(fault, 1);
     }
-    positions[j] = static_cast<int32_t>(bags.ids[j] == bags.padding_id ? index.stored_rows : row);
+    positions[j] = static_cast<int32_t>(row);
   });
 }
 
 }  // namespace
 
 bool pool_compact(const Context& context, const CompactIndex& index, const Matrix& rows, Bags bags,
-                  const Matrix& out) {
+                  const Matrix& out, Indices targets) {
   if (rows.dtype == DType::kFloat32 && rows.width == 1 && rows.row_stride == 1 &&
-      bags.weights == nullptr && bags.padding_id == kNoPadding) {
+      bags.weights == nullptr && bags.padding_id == kNoPadding && !targets.present()) {
     return sum_linear_model(context, index, rows.row<float>(0), bags, out.row<float>(0));
   }
   const auto fault = zeroed<int64_t>(context, 1);
@@ -36,7 +38,7 @@ bool pool_compact(const Context& context, const CompactIndex& index, const Matri
   }
   bags.ids = Indices(positions.get(), bags.num_ids);
   bags.padding_id = bags.padding_id == kNoPadding ? kNoPadding : rows.rows;
-  Lookup(context, rows, bags).write(out);
+  Lookup(context, rows, bags, targets).write(out);
   return true;
 }
 

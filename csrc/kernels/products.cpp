@@ -5,7 +5,9 @@
 
 namespace tsg {
 
-Lookup::Lookup(const Context& context, const Matrix& table, const Bags& bags) : context_(&context) {
+Lookup::Lookup(const Context& context, const Matrix& table, const Bags& bags, Indices targets)
+    : context_(&context) {
+  pooling_.targets = targets;
   pooling_.source = table;
   pooling_.bags = bags;
   scales_ = attach_scales(context, pooling_.bags, table.dtype);
@@ -15,18 +17,17 @@ Lookup::Lookup(const Context& context, const Matrix& table, const Bags& bags) : 
 RowGradient::RowGradient(const Context& context, const Matrix& grad, const Bags& bags,
                          int64_t num_rows)
     : context_(&context) {
-  Bags scaled = bags;
-  const auto scales = attach_scales(context, scaled, grad.dtype, /*always=*/true);
-  groups_ = group_by_id(context, scaled, num_rows, grad.dtype);
-  pool_groups(grad);
+  group({grad, bags, {}}, num_rows);
 }
 
 RowGradient::RowGradient(const Context& context, std::span<const Term> terms, int64_t num_rows)
     : context_(&context) {
-  const JoinedTerms joined = join_terms(context, terms);
-  groups_ = group_by_id(context, joined.bags, num_rows, joined.grad.dtype);
-  groups_.memory.push_back(point_at_gradient(context, joined, groups_.bags));
-  pool_groups(joined.grad);
+  if (terms.size() == 1) {
+    group(terms[0], num_rows);
+  } else {
+    const JoinedTerms joined = join_terms(context, terms);
+    group(joined.term, num_rows);
+  }
 }
 
 RowGradient::RowGradient(const Context& context, const Matrix& grad, Indices rows)
@@ -34,6 +35,13 @@ RowGradient::RowGradient(const Context& context, const Matrix& grad, Indices row
   groups_.bags = single_entry_bags(grad.rows);
   groups_.distinct_ids = rows;
   pool_groups(grad);
+}
+
+void RowGradient::group(Term term, int64_t num_rows) {
+  const auto scales = attach_scales(*context_, term.bags, term.grad.dtype, /*always=*/true);
+  groups_ = group_by_id(*context_, term.bags, num_rows, term.grad.dtype);
+  groups_.memory.push_back(point_at_gradient(*context_, term.grad_rows, groups_.bags));
+  pool_groups(term.grad);
 }
 
 void RowGradient::pool_groups(const Matrix& grad) {

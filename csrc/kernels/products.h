@@ -10,7 +10,8 @@ namespace tsg {
 // bags · table
 class Lookup {
  public:
-  Lookup(const Context& context, const Matrix& table, const Bags& bags);
+  // Bag b goes to row `targets[b]` of the result, or to row b.
+  Lookup(const Context& context, const Matrix& table, const Bags& bags, Indices targets = {});
 
   void write(const Matrix& out) const { write_rows(*context_, pooling_, out); }
 
@@ -25,7 +26,7 @@ class RowGradient {
  public:
   RowGradient(const Context& context, const Matrix& grad, const Bags& bags, int64_t num_rows);
 
-  // The sum of several, which have ids, and gradients of one width and type.
+  // The sum of one term or more, which have ids, and gradients of one width and type.
   RowGradient(const Context& context, std::span<const Term> terms, int64_t num_rows);
 
   // For a gradient that needs no grouping: `rows` is distinct, or absent for a dense one.
@@ -45,6 +46,7 @@ class RowGradient {
   }
 
  private:
+  void group(Term term, int64_t num_rows);
   void pool_groups(const Matrix& grad);
 
   const Context* context_;

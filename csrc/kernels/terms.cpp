@@ -2,16 +2,12 @@
 
 #include <algorithm>
 #include <numeric>
-#include <utility>
 
 #include "kernels/bag_gains.h"
 #include "launch.h"
 
 namespace tsg {
 namespace {
-
-// Stands for each term's own padding id, which may be an ordinary id in another.
-constexpr int64_t kJoinedPadding = -2;
 
 int64_t address_of(const Matrix& matrix) {
   return static_cast<int64_t>(reinterpret_cast<uintptr_t>(matrix.data));
@@ -34,19 +30,19 @@ template <class From, class To>
 void copy_ids(const Context& context, const Bags& bags, const From* from, To* to) {
   const int64_t padding = bags.padding_id;
   for_each(context, bags.num_ids, [=] TSG_HOST_DEVICE(int64_t j) {
-    to[j] = static_cast<To>(from[j] == padding ? kJoinedPadding : from[j]);
+    to[j] = static_cast<To>(from[j] == padding ? kSkippedId : from[j]);
   });
 }
 
 template <class Id>
 void join_ids(const Context& context, const std::vector<Term>& terms, JoinedTerms& joined) {
-  const auto ids = context.scratch<Id>(joined.bags.num_ids);
+  const auto ids = context.scratch<Id>(joined.term.bags.num_ids);
   Id* next = ids.get();
   for (const Term& term : terms) {
     term.bags.ids.typed([&](const auto* from) { copy_ids(context, term.bags, from, next); });
     next += term.bags.num_ids;
   }
-  joined.bags.ids = Indices(ids.get(), joined.bags.num_ids);
+  joined.term.bags.ids = Indices(ids.get(), joined.term.bags.num_ids);
   joined.memory.push_back(ids);
 }
 
@@ -67,9 +63,10 @@ void place_term(const Context& context, const Term& term, const Matrix& all, Pla
   const auto scales = attach_scales(context, bags, term.grad.dtype);
   const int64_t first_row =
       (address_of(term.grad) - address_of(all)) / all.element_bytes / all.row_stride;
+  const Indices own_rows = term.grad_rows;
   const int64_t row_step = term.grad.row_stride / all.row_stride;
   for_each(context, bags.num_bags, [=] TSG_HOST_DEVICE(int64_t bag) {
-    place.grad_rows[place.first_bag + bag] = first_row + bag * row_step;
+    place.grad_rows[place.first_bag + bag] = first_row + own_rows.or_position(bag) * row_step;
     if (place.offsets != nullptr) {
       place.offsets[place.first_bag + bag] = static_cast<int32_t>(place.first_id + bags.begin(bag));
     }
@@ -86,7 +83,7 @@ void place_term(const Context& context, const Term& term, const Matrix& all, Pla
 
 JoinedTerms join_terms(const Context& context, std::span<const Term> given) {
   JoinedTerms joined;
-  Bags& all = joined.bags;
+  Bags& all = joined.term.bags;
   std::vector<Term> terms;
   for (const Term& term : given) {
     if (term.bags.num_ids > 0) {
@@ -104,10 +101,10 @@ JoinedTerms join_terms(const Context& context, std::span<const Term> given) {
     join_ids<int32_t>(context, terms, joined);
   }
   if (terms.empty()) {
-    joined.grad = given[0].grad;
+    joined.term.grad = given[0].grad;
     return joined;
   }
-  joined.grad = span_gradients(terms);
+  joined.term.grad = span_gradients(terms);
   all.bag_size = terms[0].bags.bag_size;
   const bool uneven = any(
       [&](const Bags& bags) { return bags.offsets.present() || bags.bag_size != all.bag_size; });
@@ -119,7 +116,7 @@ JoinedTerms join_terms(const Context& context, std::span<const Term> given) {
                         joined.memory.emplace_back(context.allocate(count, sizeof(T))).get())
                   : nullptr;
   };
-  with_sum_type(joined.grad.dtype, [&]<class S>() {
+  with_sum_type(joined.term.grad.dtype, [&]<class S>() {
     Place<S> place{0,
                    0,
                    array(true, all.num_bags, int64_t{}),
@@ -127,28 +124,29 @@ JoinedTerms join_terms(const Context& context, std::span<const Term> given) {
                    array(scaled, all.num_bags, S{}),
                    array(weighted, all.num_ids, S{})};
     for (const Term& term : terms) {
-      place_term(context, term, joined.grad, place);
+      place_term(context, term, joined.term.grad, place);
       place.first_bag += term.bags.num_bags;
       place.first_id += term.bags.num_ids;
     }
-    joined.grad_rows = place.grad_rows;
+    joined.term.grad_rows = Indices(place.grad_rows, all.num_bags);
     all.offsets = uneven ? Indices(place.offsets, all.num_bags) : Indices();
     all.scales = place.scales;
     all.weights = place.weights;
   });
   all.mode = scaled ? Mode::kMean : Mode::kSum;  // any but a sum makes the kernels read the scales
-  all.padding_id = padded ? kJoinedPadding : kNoPadding;
+  all.padding_id = padded ? kSkippedId : kNoPadding;
   return joined;
 }
 
-std::shared_ptr<void> point_at_gradient(const Context& context, const JoinedTerms& joined,
-                                        Bags& groups) {
-  const auto memory = context.scratch<int64_t>(groups.num_ids);
-  int64_t* rows = memory.get();
-  const int64_t* grad_rows = joined.grad_rows;
-  const Indices bags = std::exchange(groups.ids, Indices(rows, groups.num_ids));
+std::shared_ptr<void> point_at_gradient(const Context& context, Indices grad_rows, Bags& groups) {
+  if (!grad_rows.present()) {
+    return nullptr;
+  }
+  const Indices bags = groups.ids;
+  const auto memory = grad_rows.is_int64 ? context.scratch<int64_t>(groups.num_ids) : nullptr;
+  const Indices rows = groups.ids = memory ? Indices(memory.get(), groups.num_ids) : bags;
   for_each(context, groups.num_ids,
-           [=] TSG_HOST_DEVICE(int64_t j) { rows[j] = grad_rows[bags[j]]; });
+           [=] TSG_HOST_DEVICE(int64_t j) { rows.set(j, grad_rows[bags[j]]); });
   return memory;
 }
 

@@ -11,26 +11,24 @@ namespace tsg {
 
 // bagsᵀ · grad: what one lookup adds to the gradient of its table.
 struct Term {
-  Matrix grad;  // with contiguous rows, one for each bag
+  Matrix grad;  // with contiguous rows
   Bags bags;
+  Indices grad_rows;  // each bag's row of `grad`; absent: bag b has row b
 };
 
 // The bags of several terms, end to end, so that their ids are grouped once. The gradients stay
 // where they are, as copying them would cost more than the rest: `grad` starts at the lowest in
 // memory, and has a stride that divides the distance to every row of each.
 struct JoinedTerms {
-  Bags bags;
-  Matrix grad;
-  const int64_t* grad_rows = nullptr;  // for each bag, its row of `grad`
+  Term term;
   std::vector<std::shared_ptr<void>> memory;
 };
 
 // The terms have ids, and gradients of one width and type.
 JoinedTerms join_terms(const Context& context, std::span<const Term> terms);
 
-// Replaces the ids of `groups`, which count the joined bags, by those bags' rows of the gradient.
-// Returns the memory that holds them.
-std::shared_ptr<void> point_at_gradient(const Context& context, const JoinedTerms& joined,
-                                        Bags& groups);
+// Replaces the ids of `groups`, which count a term's bags, by those bags' rows of its gradient.
+// Returns the memory that holds them, if they did not fit where they were.
+std::shared_ptr<void> point_at_gradient(const Context& context, Indices grad_rows, Bags& groups);
 
 }  // namespace tsg

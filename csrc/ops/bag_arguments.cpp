@@ -1,5 +1,7 @@
 #include "ops/bag_arguments.h"
 
+#include <utility>
+
 #include "core/limits.h"
 
 namespace tsg {
@@ -17,8 +19,8 @@ Mode parse_mode(Name name, const std::string& text) {
 
 const Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows,
                                              DType dtype) const {
-  const Name ids_name("ids", index);
-  const Name offsets_name("offsets", index);
+  const Name ids_name("ids", index, key);
+  const Name offsets_name("offsets", index, key);
   require_count("the number of rows", num_rows, kMaxRows);
   Bags bags;
   bags.ids = call.indices(ids_name, ids);
@@ -56,6 +58,12 @@ const Bags& BagArguments::read(Call& call, Checks& checks, int64_t num_rows, DTy
   return bags;
 }
 
+void require_id_type(ScalarType id_type, int64_t num_rows) {
+  require(id_type == ScalarType::Long ||
+              (id_type == ScalarType::Int && std::in_range<int32_t>(num_rows - 1)),
+          "id_type is ", TypeName{id_type}, ", but must hold ", num_rows, " ids");
+}
+
 ListedBags::ListedBags(const std::vector<OptionalTensor>& arrays,
                        const std::vector<int64_t>& layouts, size_t num_tables)
     : arrays_(&arrays), layouts_(&layouts) {
@@ -63,7 +71,7 @@ ListedBags::ListedBags(const std::vector<OptionalTensor>& arrays,
   require_length("arrays", arrays.size(), size() * kArrays);
   for (int64_t i = 0; i < size(); ++i) {
     require_count("the table in layouts", table(i), static_cast<int64_t>(num_tables) - 1);
-    require_count("the mode in layouts", layouts[i * kLayoutSize + 1], kUnpooled);
+    require_count("the mode in layouts", layouts[i * kLayoutSize + 1], kStack);
   }
 }
 
@@ -74,7 +82,7 @@ BagArguments ListedBags::operator[](int64_t i) const {
   return {*arrays[0],
           arrays[1],
           arrays[2],
-          layout[1] == kUnpooled ? std::nullopt : std::optional(static_cast<Mode>(layout[1])),
+          layout[1] >= kUnpooled ? std::nullopt : std::optional(static_cast<Mode>(layout[1])),
           layout[2] != 0,
           listed_padding(layout[3]),
           size() == 1 ? -1 : i};

@@ -16,7 +16,8 @@ struct BagArguments {
   std::optional<Mode> mode;       // none: no pooling, so each id is a bag, and ids has any shape
   bool include_last_offset;
   std::optional<int64_t> padding_idx;
-  int64_t index = -1;  // the position in a list of features, for messages
+  int64_t index = -1;         // the position in a list of features, for messages
+  const char* key = nullptr;  // or the feature's name
 
   // Checks the shapes now. The contents are checked when `checks` runs, which owns the result, and
   // may simplify it.
@@ -26,6 +27,9 @@ struct BagArguments {
   const Bags& read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows, DType dtype) const;
 };
 
+// The copy that a lookup makes of its ids must hold any row's.
+void require_id_type(ScalarType id_type, int64_t num_rows);
+
 // Lists cannot hold None for a number, so they spell it -1.
 inline std::optional<int64_t> listed_padding(int64_t value) {
   return value == kNoPadding ? std::nullopt : std::optional(value);
@@ -33,7 +37,7 @@ inline std::optional<int64_t> listed_padding(int64_t value) {
 
 // How the private ops take the bags of many lookups, in two lists, as each list costs time.
 // `arrays` has the ids, offsets and weights of each. `layouts` has its table's position, its mode
-// (3 for no pooling), include_last_offset and padding_idx.
+// (3 for no pooling, 4 for a stack's input), include_last_offset and padding_idx.
 class ListedBags {
  public:
   ListedBags(const std::vector<OptionalTensor>& arrays, const std::vector<int64_t>& layouts,
@@ -42,12 +46,14 @@ class ListedBags {
   int64_t size() const { return std::ssize(*layouts_) / kLayoutSize; }
   int64_t table(int64_t i) const { return (*layouts_)[i * kLayoutSize]; }
   bool has_ids(int64_t i) const { return (*arrays_)[i * kArrays].has_value(); }
+  bool is_stack(int64_t i) const { return (*layouts_)[i * kLayoutSize + 1] == kStack; }
   BagArguments operator[](int64_t i) const;
 
  private:
   static constexpr int64_t kArrays = 3;
   static constexpr int64_t kLayoutSize = 4;
   static constexpr int64_t kUnpooled = 3;
+  static constexpr int64_t kStack = 4;
 
   const std::vector<OptionalTensor>* arrays_;
   const std::vector<int64_t>* layouts_;

@@ -1,18 +1,12 @@
 // The pooled lookup in a table that keeps only its non-zero rows.
 #include "kernels/compact.h"
 
-#include "core/limits.h"
 #include "ops/bag_arguments.h"
+#include "ops/compact_arguments.h"
 #include "ops/register.h"
 
 namespace tsg {
 namespace {
-
-const CompactWord* read_words(Call& call, Name name, const Tensor& words) {
-  const Indices values = call.index_vector(name, words);
-  require_type(name, words, ScalarType::Long);
-  return static_cast<const CompactWord*>(values.data);
-}
 
 Tensor compact_embedding_bag(const Tensor& rows, const Tensor& coarse, const Tensor& fine,
                              int64_t num_embeddings, const Tensor& ids,
@@ -23,20 +17,16 @@ Tensor compact_embedding_bag(const Tensor& rows, const Tensor& coarse, const Ten
   Checks checks(call);
   const Matrix source = call.float_rows("rows", rows);
   require_dims("rows", rows, 2);
-  require_count("the number of stored rows", source.rows, kMaxIds);
   const BagArguments arguments{
       ids, offsets, weights, parse_mode("mode", mode), include_last_offset, padding};
   const Bags& bags = arguments.read_but_trust_ids(call, checks, num_embeddings, source.dtype);
-  const CompactIndex index{read_words(call, "coarse", coarse), read_words(call, "fine", fine),
-                           uint64_t(num_embeddings), uint64_t(fine.numel()), uint64_t(source.rows)};
-  require_shape("coarse", coarse, {divide_up(num_embeddings, kIdsPerCoarseWord)});
+  const CompactIndex index = read_compact_index(call, coarse, fine, num_embeddings, source);
   checks.run();
   Tensor out = call.empty({bags.num_bags, source.width}, rows.scalar_type());
   if (!pool_compact(call, index, source, bags, new_rows(out))) {
     checks.in_range("ids", bags.ids, num_embeddings, "the table's rows");
     checks.run();
-    fail("coarse and fine are damaged: they point past the ", index.fine_words,
-         " words of fine or the ", source.rows, " stored rows");
+    fail_damaged(index);
   }
   return out;
 }

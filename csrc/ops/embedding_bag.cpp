@@ -62,9 +62,7 @@ class Lookups {
   // Call `run` first, which checks the values that these copy.
   Tensor new_copy(const Shape& shape, ScalarType id_type) const {
     for (const Feature& feature : features_) {
-      require(id_type == ScalarType::Long ||
-                  (id_type == ScalarType::Int && std::in_range<int32_t>(feature.table.rows - 1)),
-              "id_type is ", TypeName{id_type}, ", but must hold ", feature.table.rows, " ids");
+      require_id_type(id_type, feature.table.rows);
     }
     return call_.empty(shape, id_type);
   }
@@ -225,7 +223,7 @@ Tensor weights_grad(const Tensor& grad, const Tensor& table, const Tensor& ids,
   require_type("grad", grad, table.scalar_type());
   require_shape("grad", grad, {bags.num_bags, rows.width});
   Tensor out = call.empty(shape_of(ids), sum_type(table.scalar_type()));
-  weight_gradient(call, source, rows, bags, out.mutable_data_ptr());
+  weight_gradient(call, {source, bags, {}}, rows, out.mutable_data_ptr());
   return out;
 }
 

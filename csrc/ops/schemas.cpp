@@ -71,6 +71,27 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
       "Tensor?[] offsets, Tensor?[] weights, str[] modes, bool[] include_last_offset, "
       "SymInt[] padding_idx, bool[] sparse_gradient) -> Tensor[]");
 
+  // stack.cpp
+  const std::string input = "Tensor ids, Tensor? offsets, Tensor? weights";
+  define("embedding_stack(Tensor[] tables, str[] layouts, " + input +
+         ", bool[] sparse_gradient) -> Tensor");
+  define("_look_up_stack(Tensor[] tables, str[] layouts, " + input +
+         ", ScalarType? id_type) -> (Tensor out, Tensor? ids, Tensor? offsets)");
+  define(
+      "compact_embedding_stack(Tensor[] rows, Tensor[] coarse, Tensor[] fine, SymInt[] "
+      "num_embeddings, str[] layouts, " +
+      input + ") -> Tensor");
+  define("_embedding_stack_grad(Tensor grad, SymInt num_rows, " + input +
+         ", str layout, bool keep_precision) -> (Tensor values, Tensor rows)");
+  define("_embedding_stack_dense_grad(Tensor grad, SymInt num_rows, " + input +
+         ", str layout) -> Tensor");
+  define(
+      "_embedding_stack_weights_grad(Tensor grad, Tensor[] tables, str[] layouts, Tensor ids, "
+      "Tensor? offsets, Tensor weights) -> Tensor");
+  define(
+      "join_features(Tensor[] ids, Tensor?[] offsets, bool[] include_last_offset, str[] names) -> "
+      "(Tensor ids, Tensor offsets)");
+
   // compact.cpp
   define("compact_embedding_bag(Tensor rows, Tensor coarse, Tensor fine, SymInt num_embeddings, " +
          bags + ") -> Tensor");
@@ -86,7 +107,8 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   // update.cpp
   define(
       "_update_(str rule, Tensor(a!)[] params, Tensor(b!)[] slots, float[] settings, "
-      "int[] counters, Tensor[] grads, Tensor?[] arrays, int[] layouts, bool check_only) -> ()");
+      "int[] counters, Tensor[] grads, Tensor?[] arrays, int[] layouts, str[] stacks, "
+      "bool check_only) -> ()");
 
   // ragged.cpp
   define("ragged_reduce(Tensor values, Tensor row_splits, str reduction) -> Tensor");

@@ -3,11 +3,13 @@
 //
 // For each parameter, `slots` and `settings` have the rule's, in its order, and `counters` has the
 // number of the step and a seed. A gradient is one term or more, each an entry of `grads` with the
-// bags that it came through: see ListedBags. A dense one is a single term with no ids.
+// bags that it came through: see ListedBags. A dense one is a single term with no ids. `stacks` has
+// the layout of each term that came through a stack.
 #include "core/limits.h"
 #include "kernels/products.h"
 #include "ops/bag_arguments.h"
 #include "ops/register.h"
+#include "ops/stack_arguments.h"
 #include "ops/update_arguments.h"
 
 namespace tsg {
@@ -51,13 +53,19 @@ class Step {
     }
   }
 
-  void read_gradients(const Tensors& grads, const ListedBags& bags) {
+  void read_gradients(const Tensors& grads, const ListedBags& bags,
+                      const std::vector<std::string>& stacks) {
     require_length("grads", grads.size(), bags.size());
     grads_.resize(grads.size());
     bags_.resize(grads.size());
+    grad_rows_.resize(grads.size());
+    std::vector<size_t> stack_of(grads.size());
+    size_t num_stacks = 0;
     for (int64_t t = 0; t < bags.size(); ++t) {
       jobs_[bags.table(t)].terms.push_back(t);
+      stack_of[t] = bags.is_stack(t) ? num_stacks++ : 0;
     }
+    require_length("stacks", stacks.size(), num_stacks);
     for (int64_t i = 0; i < std::ssize(jobs_); ++i) {
       Job& job = jobs_[i];
       require(!job.terms.empty(), Name("params", i), " has no gradient");
@@ -68,7 +76,11 @@ class Step {
       int64_t num_ids = 0;
       for (const int64_t t : job.terms) {
         read_grad(t, grads[t], params_[i], keeps_type);
-        read_bags(t, bags, grads[t]);
+        if (bags.is_stack(t)) {
+          read_stack(t, bags[t], stacks[stack_of[t]], job.update.table);
+        } else {
+          read_bags(t, bags, grads[t]);
+        }
         num_ids += bags_[t]->num_ids;
         job.work += 4 * pooling_work(*bags_[t], grads_[t]);
       }
@@ -126,17 +138,26 @@ class Step {
     require_shape({"grads", t}, grad, with_leading({bags_[t]->num_bags}, params_[i]));
   }
 
+  void read_stack(int64_t t, const BagArguments& given, const std::string& text,
+                  const Matrix& table) {
+    const SharedLayout layout = read_layout("stacks", text, table.rows, table.width);
+    const StackArguments arguments{given.ids, given.offsets, given.weights};
+    const Term term =
+        stacks_.emplace_back(arguments.read_backward(call_, *layout, grads_[t])).term();
+    grads_[t] = term.grad;
+    bags_[t] = &checks_.keep(term.bags);
+    grad_rows_[t] = term.grad_rows;
+  }
+
   void prepare(Job& job) const {
     const int64_t first = job.terms[0];
     if (job.distinct) {
       job.gradient.emplace(call_, grads_[first], bags_[first]->ids);
-    } else if (job.terms.size() == 1) {
-      job.gradient.emplace(call_, grads_[first], *bags_[first], job.update.table.rows);
     } else {
       std::vector<Term> terms;
       terms.reserve(job.terms.size());
       for (const int64_t t : job.terms) {
-        terms.push_back({grads_[t], *bags_[t]});
+        terms.push_back({grads_[t], *bags_[t], grad_rows_[t]});
       }
       job.gradient.emplace(call_, terms, job.update.table.rows);
     }
@@ -148,19 +169,22 @@ class Step {
   Checks checks_{call_};
   Writes writes_{call_};
   std::vector<Job> jobs_;
-  std::vector<Matrix> grads_;      // for each term
-  std::vector<const Bags*> bags_;  // for each term; the checks own them
+  std::vector<Matrix> grads_;       // for each term
+  std::vector<const Bags*> bags_;   // for each term; the checks own them
+  std::vector<Indices> grad_rows_;  // for each term
+  std::vector<StackedBags> stacks_;
   Tensors widened_;
 };
 
 void update(const std::string& rule, const Tensors& params, const Tensors& slots,
             const std::vector<double>& settings, const std::vector<int64_t>& counters,
             const Tensors& grads, const std::vector<OptionalTensor>& arrays,
-            const std::vector<int64_t>& layouts, bool check_only) {
+            const std::vector<int64_t>& layouts, const std::vector<std::string>& stacks,
+            bool check_only) {
   require(!params.empty(), "params is empty");
   Step step(find_rule(rule), params);
   step.read_state(slots, settings, counters);
-  step.read_gradients(grads, {arrays, layouts, params.size()});
+  step.read_gradients(grads, {arrays, layouts, params.size()}, stacks);
   step.run(check_only);
 }
 

@@ -116,7 +116,9 @@ def _(draw, sample):
         return [each[0] for each in results], [each[1:] for each in results]
 
     sample.written = ("params", "slots")
-    sample.given(expected, rule=rule, **lists, **as_lists(features, owners), check_only=False)
+    sample.given(
+        expected, rule=rule, **lists, **as_lists(features, owners), stacks=[], check_only=False
+    )
     sample.slack *= 400 if draw.size in ("hot", "large") else 20  # the state squares a long sum
     lr_at = len(lists["settings"]) - len(Rule(rule).settings)
     for value in (-1.0, math.nan, math.inf):

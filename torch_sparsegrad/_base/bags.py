@@ -7,8 +7,9 @@ from torch import Tensor
 
 MODES = ("sum", "mean", "sqrt_n")
 UNPOOLED = "unpooled"  # each id is a bag of its own, and the ids have any shape
+STACKED = "stack "  # how a stack's layout starts, which stands in for a mode: each feature has one
 NO_PADDING = -1  # in a list of numbers, which cannot hold None
-_MODE_NUMBERS = {mode: number for number, mode in enumerate((*MODES, UNPOOLED))}
+_MODE_NUMBERS = {mode: number for number, mode in enumerate((*MODES, UNPOOLED, STACKED))}
 
 
 class Bags(NamedTuple):
@@ -34,6 +35,15 @@ def require_mode(mode: str) -> None:
         raise ValueError(f"mode is {mode!r}, but must be 'sum', 'mean' or 'sqrt_n'")
 
 
+def is_stacked(mode: object) -> bool:
+    return mode not in _MODE_NUMBERS and str(mode).startswith(STACKED)
+
+
+def stack_sizes(layout: str) -> tuple[int, ...]:
+    """The features of the input, the columns of the output, and the width of the matrix."""
+    return tuple(map(int, layout.partition("\n")[0].split()[1:]))
+
+
 def listed(features: Iterable[tuple[int, Bags | None]]) -> tuple[list[Tensor | None], list[int]]:
     """The `arrays` and `layouts` that the private ops take. A dense gradient has no bags."""
     arrays: list[Tensor | None] = []
@@ -45,7 +55,9 @@ def listed(features: Iterable[tuple[int, Bags | None]]) -> tuple[list[Tensor | N
             continue
         ids, offsets, weights, mode, include_last_offset, padding = bags
         if mode not in _MODE_NUMBERS:
-            require_mode(mode)
+            if not is_stacked(mode):
+                require_mode(mode)
+            mode = STACKED
         if padding is None:
             padding = NO_PADDING
         elif padding < 0:

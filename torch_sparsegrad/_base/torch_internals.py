@@ -168,6 +168,16 @@ def forward_hooks(module: torch.nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name.startswith("_forward_")}
 
 
+@contextlib.contextmanager
+def with_parameter(module: torch.nn.Module, name: str, value: torch.nn.Parameter) -> Iterator[None]:
+    """Registers it meanwhile, even under the name of a property."""
+    module._parameters[name] = value
+    try:
+        yield
+    finally:
+        del module._parameters[name]
+
+
 def is_saved_buffer(module: torch.nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 

@@ -28,7 +28,7 @@ _look_up = direct_call(ops._look_up.default)
 _look_up_many = direct_call(ops._look_up_many.default)
 
 
-def _id_type(table_shape: torch.Size) -> torch.dtype:
+def id_type_for(table_shape: torch.Size) -> torch.dtype:
     """The type of the ids' copies. 32 bits halve their traffic, from here to the update."""
     return torch.int64 if table_shape and table_shape[0] > 1 << 31 else torch.int32
 
@@ -59,7 +59,7 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, weights: Tensor | None, form: Form, bags: Bags) -> Tensor:
-        out, ids, offsets = _look_up(table, *bags, _id_type(form.shape))
+        out, ids, offsets = _look_up(table, *bags, id_type_for(form.shape))
         ctx.save_for_backward(ids, offsets, weights, _table_for_weights(table, weights))
         ctx.facts = form, bags[3:]
         return out
@@ -79,7 +79,7 @@ class _ManyLookups(torch.autograd.Function):
     def forward(
         ctx: Any, forms: Sequence[Form], features: Sequence[Feature], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        tables, id_type = inputs[: len(forms)], _id_type(max(form.shape for form in forms))
+        tables, id_type = inputs[: len(forms)], id_type_for(max(form.shape for form in forms))
         outputs, copies = _look_up_many(tables, *listed(features), id_type)
         ctx.forms, ctx.features, saved, constants = forms, [], [copies], []
         for out, (t, bags) in zip(outputs, features, strict=True):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._base.bags import UNPOOLED, Bags
+from .._base.bags import UNPOOLED, Bags, is_stacked
 from .._base.library import ops
 from .._base.memory import sum_dtype
 from .._base.torch_internals import coo_parts, make_coo
@@ -15,7 +15,8 @@ from .._base.torch_internals import coo_parts, make_coo
 class Term(NamedTuple):
     """The gradient of a lookup's result, with one row for each of its bags.
 
-    Without bags it is a dense gradient. With an unpooled vector of ids it is a sparse one.
+    Without bags it is a dense gradient. With an unpooled vector of ids it is a sparse one. With
+    a stack's layout for a mode, it has a row for each sample, and the layout gives a bag's columns.
     """
 
     grad: Tensor
@@ -75,7 +76,10 @@ def sum_to_rows(terms: Sequence[Term], shape: Sequence[int], keep_precision: boo
     """Distinct, ascending rows. No term is dense, and there is one at least."""
     summed, keep_precision = [], keep_precision or len(terms) > 1
     for grad, bags in map(Term.pooled, terms):
-        values, rows = ops.embedding_bag_grad.default(grad, shape[0], *bags, keep_precision)
+        if is_stacked(bags.mode):
+            values, rows = ops._embedding_stack_grad(grad, shape[0], *bags[:4], keep_precision)
+        else:
+            values, rows = ops.embedding_bag_grad.default(grad, shape[0], *bags, keep_precision)
         values = values if len(shape) == 2 else values.view(rows.shape[0], *shape[1:])
         summed.append(Term(values, Bags(rows)))
     return merge_rows(summed, shape[0])
@@ -96,6 +100,8 @@ def sum_to_dense(terms: Sequence[Term], shape: Sequence[int]) -> Tensor:
     for term in terms:
         if term.bags is None:
             dense = term.grad.clone() if total is None else term.grad
+        elif is_stacked(term.bags.mode):
+            dense = ops._embedding_stack_dense_grad(term.grad, shape[0], *term.bags[:4])
         else:
             grad, bags = term.pooled()
             dense = ops._embedding_bag_dense_grad.default(grad, shape[0], *bags).view(shape)

@@ -8,6 +8,7 @@ from . import (  # noqa: F401  (each registers itself)
     segment,
     sharding,
     slices,
+    stack,
     tracing,
     update,
     variant,

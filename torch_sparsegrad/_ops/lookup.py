@@ -106,7 +106,7 @@ def _(table: Tensor, ids: Tensor, padding_idx: int | None = None, sparse: bool =
     return look_up(table, announced_form(table, sparse), bags)
 
 
-def _require_length(length: int, **lists: Sized) -> None:
+def require_length(length: int, **lists: Sized) -> None:
     for name, values in lists.items():
         if len(values) != length:
             raise ValueError(f"{name} has {len(values)} entries, but must have {length}")
@@ -124,8 +124,8 @@ def _features_of(
     sparse: list[bool],
 ) -> list[Feature]:
     """From the arguments of embedding_bag_collection."""
-    _require_length(len(tables), modes=modes, padding_idx=padding, sparse_gradient=sparse)
-    _require_length(
+    require_length(len(tables), modes=modes, padding_idx=padding, sparse_gradient=sparse)
+    require_length(
         len(feature_tables),
         ids=ids,
         offsets=offsets,

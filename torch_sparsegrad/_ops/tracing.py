@@ -38,5 +38,12 @@ def _record(name: str, *args: object) -> object:
     return _script(f"({parameters}):\n    return {call}\n")(*tensors)
 
 
-for _name in ("embedding_bag_collection", "convert_to_csr", "ragged_tensor_to_variant_gradient"):
+for _name in (
+    "embedding_bag_collection",
+    "embedding_stack",
+    "compact_embedding_stack",
+    "join_features",
+    "convert_to_csr",
+    "ragged_tensor_to_variant_gradient",
+):
     registrations.impl(_name, functools.partial(_record, _name), "Tracer")

@@ -48,8 +48,8 @@ class _Replicas:
         for table in tables(model).values():
             if isinstance(table, ShardedEmbeddingBag):
                 self.sharded.append(table)
-            elif table.sparse and isinstance(table.weight, torch.nn.Parameter):
-                self.replicated[table.weight] = table.fused
+            elif table.sparse and isinstance(table._parameter(), torch.nn.Parameter):
+                self.replicated[table._parameter()] = table.fused
         for parameter in sparse:
             self.replicated.setdefault(parameter, False)
         self.apart = {*self.replicated, *(table.weight for table in self.sharded)}

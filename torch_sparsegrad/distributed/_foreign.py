@@ -23,16 +23,25 @@ def _check_wrapping(wrapper: torch.nn.Module, name: str, model: torch.nn.Module 
     """DistributedDataParallel registers its model before its first broadcast."""
     if not isinstance(wrapper, DistributedDataParallel) or name != "module" or model is None:
         return
-    hidden = set(hidden_from_ddp(model))
+    names = set(hidden_from_ddp(model))
+    hidden = {p for name, p in model.named_parameters(remove_duplicate=False) if name in names}
     for path, table in model.named_modules():
-        if not isinstance(table, Table) or f"{path}.weight".removeprefix(".") in hidden:
+        if (
+            not (isinstance(table, Table) and hasattr(table, "weight"))
+            or table._parameter() in hidden
+        ):
             continue
         if table._peers is not None and table._peers.size > 1:
             raise TypeError(
                 f"{path or 'the model'} is a sharded table, whose rows DistributedDataParallel "
                 f"would overwrite with rank 0's; {_USE_OURS}"
             )
-        if table._peers is None and table.fused and table.sparse and table.weight.requires_grad:
+        if (
+            table._peers is None
+            and table.fused
+            and table.sparse
+            and table._parameter().requires_grad
+        ):
             wrapper.register_forward_pre_hook(_refuse_training)
 
 

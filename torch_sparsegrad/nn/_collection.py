@@ -1,6 +1,6 @@
 """Many tables and features in one call."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,26 @@ from ._named_tables import named_tables
 from ._rewriting import must_be_called
 
 
+def check_tables(tables: Mapping[str, Table], takes: Callable[[object], bool], kind: str) -> None:
+    if not tables:
+        raise ValueError("tables is empty")
+    for name, table in tables.items():
+        if not isinstance(name, str):
+            raise TypeError(f"tables has the name {name!r}, but each must be a str")
+        if not takes(table):
+            raise TypeError(
+                f"tables[{name!r}] is a {type(table).__module__}.{type(table).__name__}, but "
+                f"must be torch_sparsegrad's {kind}"
+            )
+
+
+def check_features(features: Mapping[str, str], tables: list[str]) -> None:
+    known = set(tables)
+    for feature, name in features.items():
+        if name not in known:
+            raise ValueError(f"features[{feature!r}] is {name!r}, but the tables are {tables}")
+
+
 class Collection(torch.nn.Module):
     """Named tables, and the table that each feature reads."""
 
@@ -25,16 +45,7 @@ class Collection(torch.nn.Module):
 
     def __init__(self, tables: Mapping[str, Table], features: Mapping[str, str] | None) -> None:
         super().__init__()
-        if not tables:
-            raise ValueError("tables is empty")
-        for name, table in tables.items():
-            if not isinstance(name, str):
-                raise TypeError(f"tables has the name {name!r}, but each must be a str")
-            if not self._takes(table):
-                raise TypeError(
-                    f"tables[{name!r}] is a {type(table).__module__}.{type(table).__name__}, but "
-                    f"must be torch_sparsegrad's {self._table_type().__name__}"
-                )
+        check_tables(tables, self._takes, self._table_type().__name__)
         self.tables: Any = named_tables(dict(tables.items()))
         self.features = {name: name for name in tables} if features is None else dict(features)
         self._bind()
@@ -54,9 +65,7 @@ class Collection(torch.nn.Module):
         if getattr(self, "_bound", None) == (names, self.features):
             return
         positions = {name: i for i, name in enumerate(names)}
-        for feature, name in self.features.items():
-            if name not in positions:
-                raise ValueError(f"features[{feature!r}] is {name!r}, but the tables are {names}")
+        check_features(self.features, names)
         self._table_of = {feature: positions[name] for feature, name in self.features.items()}
         self._bound = names, dict(self.features)
 
@@ -88,8 +97,8 @@ class Collection(torch.nn.Module):
                 known = list(self.features.keys())
                 raise ValueError(f"inputs has '{feature}', but the features are {known}")
             by_table[self._table_of[feature]].append(feature)
-        _require_among("offsets", offsets, inputs)
-        _require_among("per_sample_weights", weights, inputs)
+        require_among("offsets", offsets, inputs)
+        require_among("per_sample_weights", weights, inputs)
         return by_table
 
     def _features(
@@ -137,7 +146,7 @@ def _entry(given: dict[str, Tensor] | None, feature: str) -> Tensor | None:
     return None if given is None else given.get(feature)
 
 
-def _require_among(name: str, given: dict[str, Tensor] | None, inputs: dict[str, Tensor]) -> None:
+def require_among(name: str, given: dict[str, Tensor] | None, inputs: dict[str, Tensor]) -> None:
     if given is not None:
         for feature in given:
             if feature not in inputs:

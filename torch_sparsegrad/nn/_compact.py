@@ -1,7 +1,7 @@
 """Tables for serving that keep only their non-zero rows."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,9 @@ from .._ragged.layout import splits_from_lengths
 from .._table import Table, TorchTable, UnpooledTable, block_rows, tables
 from ._collection import EmbeddingBagCollection
 from ._rewriting import copy_with, require_replaceable
+from ._stack import EmbeddingStack
+from ._stack_input import Stack
+from ._stacked_table import StackedTable
 
 _MARKS_A_WORD = 32  # csrc/kernels/compact_index.h describes the index
 
@@ -97,6 +100,61 @@ def _take_saved_sizes(module: Table, state: dict[str, Tensor], prefix: str, *res
             setattr(module, name, buffer.new_zeros(saved.shape))
 
 
+Blocks = Iterator[tuple[range, Tensor]]
+
+
+class CompactStack(Stack):
+    """What `compact` puts in place of a stack: a compacted table for each matrix that is read."""
+
+    def __init__(
+        self, like: EmbeddingStack, blocks_of: Callable[[Table], Blocks], device: torch.device
+    ) -> None:
+        super().__init__(like._slices, like.features)
+
+        def blocks(matrix: int) -> Blocks:
+            tables = [t for t in like.tables.values() if t._slice.matrix == matrix]
+            for table in {t._slice[:3]: t for t in tables}.values():  # some share their rows
+                first = table._slice.first_row
+                for own, rows in blocks_of(table):
+                    yield range(first + own.start, first + own.stop, own.step), rows
+
+        self.matrices = torch.nn.ModuleList()
+        for i in self._read:
+            whole = Table(*like.weights[i].shape)
+            whole.weight = like.weights[i]
+            self.matrices.append(CompactEmbeddingBag(whole, blocks(i), device))
+
+    def _pool(
+        self, layouts: list[str], ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+    ) -> Tensor:
+        return torch.ops.torch_sparsegrad.compact_embedding_stack(
+            [matrix.rows for matrix in self.matrices],
+            [matrix.coarse for matrix in self.matrices],
+            [matrix.fine for matrix in self.matrices],
+            [matrix.num_embeddings for matrix in self.matrices],
+            layouts,
+            ids,
+            offsets,
+            weights,
+        )
+
+
+def compacted_stacks(
+    model: torch.nn.Module, blocks_of: Callable[[Table], Blocks], device: torch.device | None = None
+) -> dict[Any, Any]:
+    """A replacement for each of the model's stacks."""
+    new = {}
+    for path, stack in model.named_modules():
+        if isinstance(stack, EmbeddingStack):
+            require_replaceable(path, stack)
+            new[stack] = CompactStack(stack, blocks_of, device or stack.weights[0].device)
+    return new
+
+
+def _own_blocks(table: Table) -> Blocks:
+    return table._blocks(table.weight, block_rows(table.embedding_dim))
+
+
 class CompactCollection(EmbeddingBagCollection):
     """Pickles of format 1 name this class."""
 
@@ -112,14 +170,13 @@ def compact(model: torch.nn.Module) -> Any:
     >>> tsg.nn.compact(table)(torch.tensor([[0, 1]])).tolist()
     [[1.5]]
     """
-    replacements: dict[Table, Table] = {}
+    replacements = compacted_stacks(model, _own_blocks)
     for path, table in tables(model).items():
         if table._peers is not None:
             raise TypeError(
                 f"{path or 'model'} is sharded; save it, and use tsg.distributed.load_for_serving"
             )
-        if not isinstance(table, TorchTable) and table not in replacements:
+        if not isinstance(table, (TorchTable, StackedTable)) and table not in replacements:
             require_replaceable(path, table)
-            blocks = table._blocks(table.weight, block_rows(table.embedding_dim))
-            replacements[table] = compacted(table, blocks, table.weight.device)
+            replacements[table] = compacted(table, _own_blocks(table), table.weight.device)
     return copy_with(model, replacements).eval().requires_grad_(False)

@@ -10,7 +10,17 @@ from torch.nn import Module
 from .._base.torch_internals import forward_hooks, has_call_hooks, is_saved_buffer
 
 # What our own modules register, which a replacement has in its own form, or does without.
-_OURS = ("weight", "parametrizations", "tables", "_row_index", "_peers", "_witness", "_bound")
+_OURS = (
+    "weight",
+    "weights",
+    "_kinds",
+    "parametrizations",
+    "tables",
+    "_row_index",
+    "_peers",
+    "_witness",
+    "_bound",
+)
 
 
 def _has_own_forward(module: Module) -> bool:
@@ -37,7 +47,7 @@ def require_replaceable(path: str, module: Module) -> None:
         )
 
 
-def _carry_over(old: Module, new: Module, memo: dict[int, Any]) -> None:
+def carry_over(old: Module, new: Module, memo: dict[int, Any]) -> None:
     """Gives `new` copies of the forward hooks of `old`, and of whatever else it alone has."""
     vars(new).update(copy.deepcopy(forward_hooks(old), memo))
     for name, buffer in old.named_buffers(recurse=False):
@@ -54,5 +64,5 @@ def copy_with(model: Module, replacements: Mapping[Any, Module | torch.Tensor]) 
     memo: dict[int, Any] = {id(old): new for old, new in replacements.items()}
     for old, new in replacements.items():
         if isinstance(new, Module):
-            _carry_over(old, new, memo)
+            carry_over(old, new, memo)
     return copy.deepcopy(model, memo)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._base.bags import Bags, listed
+from .._base.bags import Bags, is_stacked, listed
 from .._base.library import ops
 from .._base.memory import raise_in_torchs_kind
 from .._base.torch_internals import direct_call, increment_versions, is_profiling, lean_step
@@ -33,6 +33,10 @@ class _Batch(NamedTuple):
     counters: list[int]
     grads: list[Tensor]
     bags: list[tuple[int, Bags | None]]
+
+    def run(self, rule: str, check_only: bool) -> None:
+        stacks = [bags.mode for _, bags in self.bags if bags and is_stacked(bags.mode)]
+        _update(rule, *self[:-1], *listed(self.bags), stacks, check_only)
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -128,9 +132,9 @@ class RowOptimizer(torch.optim.Optimizer):
         try:
             if len(batches) > 1:  # check them all before any changes
                 for batch in batches.values():
-                    _update(rule.name, *batch[:-1], *listed(batch.bags), True)
+                    batch.run(rule.name, check_only=True)
             for batch in batches.values():
-                _update(rule.name, *batch[:-1], *listed(batch.bags), False)
+                batch.run(rule.name, check_only=False)
                 increment_versions(batch.params)
                 self._after_update(batch.params)
         except RuntimeError as error:

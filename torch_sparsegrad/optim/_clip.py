@@ -72,7 +72,7 @@ def clip_grad_norm_(
         ]
         return _norm(torch.stack([torch.zeros((), device=device), *parts]), norm_type)
 
-    known, whole = tables_by_weight(), []
+    known, whole = tables_by_weight(sharded_only=True), []
     shards: dict[str, list[Table]] = {}  # with a gradient or not, so all ranks make the same calls
     for parameter in parameters:
         peers = known[parameter]._peers if parameter in known else None

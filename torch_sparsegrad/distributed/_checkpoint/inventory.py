@@ -16,21 +16,25 @@ class Inventory:
         self.model = model = unwrapped(model)
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self.tables: dict[str, Table] = {}  # by the name of the weight
-        shard_labels: set[str] = set()
+        self.parts: dict[Tensor, dict[str, Table]] = {}  # the same, by the Parameter that has them
+        apart: set[str] = set()  # of the state dict's keys
         for path, table in tables(model).items():
-            if table.weight in self.names:  # and so not one that a parametrization computes
+            parameter, key = table._parameter(), f"{path}.weight".removeprefix(".")
+            if parameter in self.names:  # and so not one that a parametrization computes
                 table._require_declared_shape()
-                self.tables[self.names[table.weight]] = table
+                name = self.names[parameter] if table.weight is parameter else key
+                self.tables[name] = self.parts.setdefault(parameter, {})[name] = table
+                apart.add(key)
             elif table._peers is not None and table._peers.size > 1:
                 raise TypeError(
                     f"the weight of the sharded table {path} is computed; make it a Parameter"
                 )
             if table._peers is not None:
-                shard_labels.add(f"{path}._extra_state".removeprefix("."))
+                apart.add(f"{path}._extra_state".removeprefix("."))
         self.rest = {
             name: value.detach() if isinstance(value, Tensor) else value
             for name, value in model.state_dict(keep_vars=True).items()
-            if name not in shard_labels
+            if name not in apart
             and not (isinstance(value, Tensor) and self.names.get(value) in self.tables)
         }
 

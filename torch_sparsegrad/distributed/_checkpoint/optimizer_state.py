@@ -35,9 +35,10 @@ def _shards(inventory: Inventory, optimizer: Optimizer) -> list[str]:
 def _require_shardable(inventory: Inventory, optimizer: Optimizer, small: Slots) -> None:
     """Any other state would mix a shard's rows, and so differ between the ranks."""
     shards = _shards(inventory, optimizer)
-    shape_of = {name: parameter.shape for parameter, name in inventory.names.items()}
+    parameters = {name: parameter for parameter, name in inventory.names.items()}
     for name, state in small.items() if shards else ():
-        allowed = [()] if name in inventory.tables else [(), shape_of[name], shape_of[name][:1]]
+        shape = parameters[name].shape
+        allowed = [()] if parameters[name] in inventory.parts else [(), shape, shape[:1]]
         for key, value in state.items():
             tensors = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
             if any(tensor.shape not in allowed for tensor in tensors):
@@ -75,10 +76,10 @@ def describe(
     for parameter, state in optimizer.state.items():
         name = inventory.names[parameter]
         for key, value in state.items():
-            if name in inventory.tables and _has_rows(value, parameter, optimizer):
-                slots.setdefault(name, {})[key] = store(
-                    f"{name}/{key}", value, inventory.tables[name]
-                )
+            if parameter in inventory.parts and _has_rows(value, parameter, optimizer):
+                for part, table in inventory.parts[parameter].items():
+                    rows = table._rows_in(value)
+                    slots.setdefault(part, {})[key] = store(f"{part}/{key}", rows, table)
             else:
                 small.setdefault(name, {})[key] = value
     _require_shardable(inventory, optimizer, small)
@@ -119,15 +120,23 @@ class Restoration:
             for parameter, name in zip(group["params"], saved_group["params"], strict=True):
                 small = saved["state"].get(name, {})
                 state = {key: placed(value, key, group, parameter) for key, value in small.items()}
-                for key, fields in slots.get(name, {}).items():
-                    stored = Stored(*fields)
-                    state[key] = self._memory_for(stored, parameter, key)
-                    self.fills.append(Fill(stored, inventory.tables[name], state[key]))
+                state |= self._rows_for(parameter, inventory.parts.get(parameter, {}), slots)
                 if isinstance(optimizer, RowOptimizer):  # torch's classes share names with ours
                     state = optimizer._match_state(parameter, state, name)
                 self._states[parameter] = state
             if isinstance(optimizer, RowOptimizer):
                 optimizer._check_group(group)
+
+    def _rows_for(self, parameter: Tensor, parts: dict[str, Table], slots: Slots) -> State:
+        """The state that `fills` will fill."""
+        state: State = {}
+        for name, table in parts.items():
+            for key, fields in slots.get(name, {}).items():
+                stored = Stored(*fields)
+                if key not in state:
+                    state[key] = self._memory_for(stored, parameter, key)
+                self.fills.append(Fill(stored, table, table._rows_in(state[key])))
+        return state
 
     def _memory_for(self, stored: Stored, parameter: Tensor, key: str) -> Tensor:
         old = self._optimizer.state.get(parameter, {}).get(key)

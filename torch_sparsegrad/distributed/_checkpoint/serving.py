@@ -9,7 +9,7 @@ import torch
 from ..._base.memory import empty_table
 from ..._table import Table
 from ...nn import EmbeddingBag, EmbeddingBagCollection
-from ...nn._compact import compacted
+from ...nn._compact import Blocks, compacted, compacted_stacks
 from ...nn._rewriting import copy_with, require_replaceable
 from .._modules import ShardedEmbeddingBagCollection
 from .folder import reading
@@ -18,11 +18,15 @@ from .storage import Reader
 from .training import Checkpoint
 
 
-def _whole_table(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> torch.Tensor:
-    stored = checkpoint.tables[name]
-    weight = empty_table((stored.rows, stored.width), dtype, "cpu")
-    for rows, block in stored.read(checkpoint.reader):
-        weight[rows.start : rows.stop : rows.step] = block
+def _whole(checkpoint: Checkpoint, parts: dict[str, Table]) -> torch.Tensor:
+    """The Parameter that holds these tables, with the rows of all shards."""
+    first = next(iter(parts.values()))
+    like = first._parameter()
+    shape = (first.num_embeddings, first.embedding_dim) if first._peers else like.shape
+    weight = empty_table(shape, like.dtype, "cpu")
+    for name, table in parts.items():
+        for rows, block in checkpoint.tables[name].read(checkpoint.reader):
+            table._rows_in(weight)[rows.start : rows.stop : rows.step] = block
     return weight
 
 
@@ -32,7 +36,7 @@ def _servable_table(checkpoint: Checkpoint, name: str, table: Table, compact: bo
             table, checkpoint.tables[name].read(checkpoint.reader), torch.device("cpu")
         )
     return EmbeddingBag.from_pretrained(
-        _whole_table(checkpoint, name, table.weight.dtype),
+        _whole(checkpoint, {name: table}),
         mode=table.mode,
         padding_idx=table.padding_idx,
         include_last_offset=table.include_last_offset,
@@ -40,17 +44,23 @@ def _servable_table(checkpoint: Checkpoint, name: str, table: Table, compact: bo
 
 
 def _replacements(checkpoint: Checkpoint, inventory: Inventory, compact: bool) -> dict[Any, Any]:
-    new: dict[Any, Any] = {}
+    name_of = {table: name for name, table in inventory.tables.items()}
+
+    def blocks_of(table: Table) -> Blocks:
+        return checkpoint.tables[name_of[table]].read(checkpoint.reader)
+
+    new = compacted_stacks(inventory.model, blocks_of, torch.device("cpu")) if compact else {}
+    replaced = {matrix for stack in new for matrix in stack.weights}
     for path, module in inventory.model.named_modules():
         for role, parameter in module.named_parameters(recurse=False):
             name = inventory.names[parameter]
-            if name not in inventory.tables:
+            if parameter not in inventory.parts or parameter in replaced:
                 continue
             if isinstance(module, Table) and role == "weight" and (compact or module._peers):
                 require_replaceable(path, module)
                 new[module] = _servable_table(checkpoint, name, module, compact)
             elif parameter not in new:  # of any other table, or a layer tied to one
-                new[parameter] = torch.nn.Parameter(_whole_table(checkpoint, name, parameter.dtype))
+                new[parameter] = torch.nn.Parameter(_whole(checkpoint, inventory.parts[parameter]))
     for path, module in inventory.model.named_modules():
         if isinstance(module, ShardedEmbeddingBagCollection):
             require_replaceable(path, module)

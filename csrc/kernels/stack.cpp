@@ -1,0 +1,265 @@
+#include "kernels/stack.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "kernels/checks.h"
+#include "kernels/device.h"
+#include "kernels/indexing.h"
+#include "launch.h"
+
+namespace tsg {
+namespace {
+
+using Span = StackedBags::Span;
+
+// Some bags of one feature: the work of one team.
+struct Piece {
+  Span span;
+  int64_t first_bag;  // in the batch
+  int64_t end_bag;
+  int64_t begin;  // among the feature's entries
+  int64_t end;
+};
+
+struct Pieces {
+  static constexpr int64_t kBags = 512;
+  const Span* spans;
+  int64_t features;
+  StackInput input;
+  int64_t step;  // from one of a feature's entries to the next, in the input
+
+  TSG_HOST_DEVICE int64_t per_feature() const { return divide_up(input.batch, kBags); }
+  int64_t count() const { return features * per_feature(); }
+
+  TSG_HOST_DEVICE int64_t entries_before(const Span& span, int64_t bag) const {
+    return input.by_sample
+               ? bag
+               : input.bags.begin(span.feature.position * input.batch + bag) - span.source;
+  }
+
+  TSG_HOST_DEVICE Piece operator[](int64_t i) const {
+    const Span span = spans[i / per_feature()];
+    const int64_t first = i % per_feature() * kBags;
+    const int64_t end = smaller(first + kBags, input.batch);
+    return {span, first, end, entries_before(span, first), entries_before(span, end)};
+  }
+};
+
+// `*fault` becomes the distance from the input's end to its first id that is out of range.
+template <bool kAdjacent, class From, class To>
+void shift_ids(const Context& context, const Pieces& pieces, const From* ids, To* rows,
+               int64_t* fault) {
+  const int64_t total = pieces.input.bags.num_ids;
+  for_each_row(context, pieces.count(), total, [=] TSG_HOST_DEVICE(int64_t i, Team team) {
+    const Piece piece = pieces[i];
+    const StackFeature feature = piece.span.feature;
+    const int64_t step = kAdjacent ? 1 : pieces.step;
+    const From* from = ids + piece.span.source;
+    To* to = rows + piece.span.target;
+    int64_t any_outside = 0;  // a loop with no exit vectorises
+    for (const int64_t j : team.share(piece.begin, piece.end)) {
+      const auto id = static_cast<uint64_t>(from[j * step]);
+      any_outside |= id >= uint64_t(feature.rows) ? 1 : 0;
+      to[j] = id == uint64_t(feature.padding_id) ? To(kSkippedId) : To(id + feature.first_row);
+    }
+    for (const int64_t j : team.share(piece.begin, any_outside != 0 ? piece.end : 0)) {
+      if (static_cast<uint64_t>(from[j * step]) >= uint64_t(feature.rows)) {
+        atomic_max(fault, total - (piece.span.source + j * step));
+      }
+    }
+  });
+}
+
+template <class To>
+void shift_ids_into(const Context& context, const Pieces& pieces, To* rows, int64_t* fault) {
+  pieces.input.bags.ids.typed([&](const auto* ids) {
+    if (pieces.step == 1) {
+      shift_ids<true>(context, pieces, ids, rows, fault);
+    } else {
+      shift_ids<false>(context, pieces, ids, rows, fault);
+    }
+  });
+}
+
+// Fills in those of the arrays that `bags` has.
+void place_bags(const Context& context, const Pieces& pieces, const Bags& bags, Indices cells,
+                int64_t row_step) {
+  auto* modes = const_cast<Mode*>(bags.modes);
+  for_each_row(context, pieces.count(), bags.num_bags, [=] TSG_HOST_DEVICE(int64_t i, Team team) {
+    const Piece piece = pieces[i];
+    const int64_t first = i / pieces.per_feature() * pieces.input.batch;
+    const Stride own = team.share(piece.first_bag, piece.end_bag);
+    for (const int64_t bag : own) {
+      cells.set(first + bag, piece.span.first_cell + bag * row_step);
+    }
+    if (bags.offsets.present()) {
+      const Indices given = pieces.input.bags.offsets;
+      const int64_t first_given = piece.span.feature.position * pieces.input.batch;
+      for (const int64_t bag : own) {
+        static_cast<int32_t*>(bags.offsets.data)[first + bag] =
+            static_cast<int32_t>(given[first_given + bag] + piece.span.target - piece.span.source);
+      }
+    }
+    if (modes != nullptr) {
+      for (const int64_t bag : own) {
+        modes[first + bag] = piece.span.feature.mode;
+      }
+    }
+  });
+}
+
+// Copies a value for each entry: from the input's order to the bags', or back.
+template <class S>
+void reorder(const Context& context, const Pieces& pieces, const S* from, S* to, bool back) {
+  const int64_t total = pieces.input.bags.num_ids;
+  for_each_row(context, pieces.count(), total, [=] TSG_HOST_DEVICE(int64_t i, Team team) {
+    const Piece piece = pieces[i];
+    for (const int64_t j : team.share(piece.begin, piece.end)) {
+      const int64_t in_input = piece.span.source + j * pieces.step;
+      const int64_t in_bags = piece.span.target + j;
+      to[back ? in_input : in_bags] = from[back ? in_bags : in_input];
+    }
+  });
+}
+
+// Where the entries of each of the input's features begin, and where the last one's end.
+std::vector<int64_t> feature_starts(const Context& context, const StackInput& input,
+                                    int64_t features) {
+  if (!input.bags.offsets.present()) {
+    std::vector<int64_t> starts(features + 1);
+    for (int64_t i = 0; i <= features; ++i) {
+      starts[i] = input.bags.begin(i * input.batch);
+    }
+    return starts;
+  }
+  const auto memory = context.scratch<int64_t>(features + 1);
+  int64_t* starts = memory.get();
+  for_each(context, features + 1,
+           [=] TSG_HOST_DEVICE(int64_t i) { starts[i] = input.bags.begin(i * input.batch); });
+  return download(context, Indices(starts, features + 1));
+}
+
+void shift_offsets(const Context& context, const Bags& bags, int64_t shift, Indices out) {
+  for_each(context, out.size,
+           [=] TSG_HOST_DEVICE(int64_t bag) { out.set(bag, shift + bags.begin(bag)); });
+}
+
+}  // namespace
+
+StackedBags::StackedBags(const Context& context, const StackLayout& layout, const StackInput& input,
+                         const Matrix& joined)
+    : context_(&context),
+      input_(input),
+      num_inputs_(layout.num_inputs),
+      num_features_(std::ssize(layout.features)) {
+  // With a stride that divides the distance between any two, each bag's cells are a row.
+  term_.grad = joined;
+  term_.grad.width = layout.width;
+  for (const StackFeature& feature : layout.features) {
+    term_.grad.row_stride = std::gcd(term_.grad.row_stride, feature.column);
+  }
+  term_.grad.row_stride = larger<int64_t>(term_.grad.row_stride, 1);
+  const std::vector<Span> spans = place_features(layout);
+  spans_ = upload(context, spans);
+  describe_bags(layout, joined);
+  resolve(layout, spans, joined.row_stride / term_.grad.row_stride);
+}
+
+template <class T>
+T* StackedBags::array(int64_t count) {
+  return static_cast<T*>(memory_.emplace_back(context_->allocate(count, sizeof(T))).get());
+}
+
+Indices StackedBags::indices(int64_t count, int64_t limit) {
+  return limit <= INT32_MAX ? Indices(array<int32_t>(count), count)
+                            : Indices(array<int64_t>(count), count);
+}
+
+std::vector<Span> StackedBags::place_features(const StackLayout& layout) {
+  const std::vector<int64_t> starts = feature_starts(*context_, input_, num_inputs_);
+  std::vector<Span> spans;
+  spans.reserve(num_features_);
+  for (const StackFeature& feature : layout.features) {
+    const int64_t at = feature.position;
+    spans.push_back({feature, input_.by_sample ? at : starts[at], term_.bags.num_ids,
+                     starts[at + 1] - starts[at], feature.column / term_.grad.row_stride});
+    term_.bags.num_ids += spans.back().count;
+  }
+  return spans;
+}
+
+void StackedBags::describe_bags(const StackLayout& layout, const Matrix& joined) {
+  Bags& bags = term_.bags;
+  const StackFeature& last = layout.features.back();
+  bags.num_bags = term_.grad.rows = num_features_ * input_.batch;
+  bags.bag_size = input_.bags.bag_size;
+  bags.ids = indices(bags.num_ids, last.first_row + last.rows);
+  if (input_.bags.offsets.present()) {
+    bags.offsets = Indices(array<int32_t>(bags.num_bags), bags.num_bags);
+  }
+  bags.mode = last.mode;
+  for (const StackFeature& feature : layout.features) {
+    if (feature.padding_id != kNoPadding) {
+      bags.padding_id = kSkippedId;
+    }
+    if (feature.mode != last.mode && bags.modes == nullptr) {
+      bags.modes = array<Mode>(bags.num_bags);
+      bags.mode = Mode::kMean;
+    }
+  }
+  const int64_t cells = joined.rows * joined.row_stride + joined.width;
+  term_.grad_rows = indices(bags.num_bags, cells / term_.grad.row_stride);
+}
+
+void StackedBags::resolve(const StackLayout& layout, const std::vector<Span>& spans,
+                          int64_t row_step) {
+  const Context& context = *context_;
+  Bags& bags = term_.bags;
+  const Pieces pieces{spans_.get(), num_features_, input_, input_.by_sample ? num_inputs_ : 1};
+  const auto fault = zeroed<int64_t>(context, 1);
+  if (bags.ids.is_int64) {
+    shift_ids_into(context, pieces, static_cast<int64_t*>(bags.ids.data), fault.get());
+  } else {
+    shift_ids_into(context, pieces, static_cast<int32_t*>(bags.ids.data), fault.get());
+  }
+  place_bags(context, pieces, bags, term_.grad_rows, row_step);
+  if (input_.bags.weights != nullptr) {
+    with_sum_type(term_.grad.dtype, [&]<class S>() {
+      S* weights = array<S>(bags.num_ids);
+      reorder(context, pieces, static_cast<const S*>(input_.bags.weights), weights, false);
+      bags.weights = weights;
+    });
+  }
+  const int64_t position = input_.bags.num_ids - read_value(context, fault.get());
+  for (size_t i = 0; position < input_.bags.num_ids && i < spans.size(); ++i) {
+    const int64_t distance = position - spans[i].source;
+    if (distance >= 0 && distance % pieces.step == 0 && distance / pieces.step < spans[i].count) {
+      const std::string range = join("the table of feature ", layout.names[i], ", at position ",
+                                     distance / pieces.step, " of that feature's ids");
+      fail_out_of_range("ids", position, read_index(context, input_.bags.ids, position),
+                        spans[i].feature.rows, range.c_str());
+    }
+  }
+}
+
+void StackedBags::scatter(const void* values, void* out) const {
+  const Pieces pieces{spans_.get(), num_features_, input_, input_.by_sample ? num_inputs_ : 1};
+  with_sum_type(term_.grad.dtype, [&]<class S>() {
+    reorder(*context_, pieces, static_cast<const S*>(values), static_cast<S*>(out), true);
+  });
+}
+
+void join_bags(const Context& context, std::span<const Bags> features, Indices ids,
+               Indices offsets) {
+  int64_t first_id = 0;
+  int64_t first_bag = 0;
+  for (const Bags& bags : features) {
+    copy_indices(context, bags.ids, ids.part(first_id, first_id + bags.num_ids));
+    shift_offsets(context, bags, first_id, offsets.part(first_bag, first_bag + bags.num_bags + 1));
+    first_id += bags.num_ids;
+    first_bag += bags.num_bags;
+  }
+}
+
+}  // namespace tsg
