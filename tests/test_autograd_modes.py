@@ -71,7 +71,7 @@ def right_or_refused(mode, f, x):
     return True
 
 
-CONSTANT = ("convert_to_csr", "ragged_row_splits", "ragged_take_rows")
+CONSTANT = ("convert_to_csr", "join_features", "ragged_row_splits", "ragged_take_rows")
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -33,11 +33,14 @@ class ShardedHashing(ShardedEmbeddingBag):
         return 2 * super().forward(ids % 5)
 
 
-def hash_ids(table, inputs: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]):
+Inputs = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
+
+
+def hash_ids(table, inputs: Inputs) -> Inputs:
     return inputs[0] % 5, None, None
 
 
-def scale(table, inputs: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None], out):
+def scale(table, inputs: Inputs, out):
     return out * table.factor
 
 
@@ -139,7 +142,7 @@ def test_computed_weights():
     table, ids = five_rows(), torch.tensor([[1, 2]])
     parametrize.register_parametrization(table, "weight", torch.nn.Tanh())
     assert torch.equal(compact(table)(ids), table(ids))
-    with pytest.raises(TypeError, match="computed by a hook.* prune.remove"):
+    with pytest.raises(TypeError, match="computed by a hook.*prune.remove"):
         compact(prune.identity(five_rows(), "weight"))
 
 

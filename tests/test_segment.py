@@ -24,6 +24,8 @@ def test_tensorflow_vectors(name, case):
     ids = torch.tensor(case["indices"]), torch.tensor(case["segment_ids"])
     segments = None if case["num_segments"] < 0 else int(case["num_segments"])
     refusal = (ValueError, "must not decrease") if "unsorted" in name else (IndexError, OUTSIDE)
+    if "mismatch" in name:
+        refusal = ValueError, "indices has 2 elements, but segment_ids has 1"
     if case["forward_ok"]:
         assert_golden(op(mode)(data, *ids, segments), case["output"])
     else:
@@ -34,7 +36,7 @@ def test_tensorflow_vectors(name, case):
     arguments = (torch.tensor(case["grad"]).to(dtype), *ids, len(data))
     if not case["grad_ok"]:
         for suffix in ("_grad", "_grad_v2"):
-            with pytest.raises(IndexError, match=OUTSIDE):
+            with pytest.raises(refusal[0], match=refusal[1]):
                 op(mode, suffix)(*arguments)
         return
     values, rows = op(mode, "_grad_v2")(*arguments)

@@ -14,10 +14,12 @@ import pytest
 import reference
 import torch
 from ranks import on_ranks
-from torch.testing import assert_close
 
 import torch_sparsegrad as tsg
 from torch_sparsegrad.distributed import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
+
+# The models are float64, but one action takes them through float32.
+assert_close = partial(torch.testing.assert_close, rtol=1e-5, atol=1e-5)
 
 ROWS, WIDTH, PADDING = 11, 3, 2
 OPTIONS = {"freeze": False, "padding_idx": PADDING}
@@ -48,6 +50,10 @@ KINDS = {
     ),
     "collection": Kind(
         partial(collection, tsg.nn.EmbeddingBagCollection, tsg.nn.EmbeddingBag), pool_in_two
+    ),
+    "stack": Kind(
+        partial(collection, tsg.nn.EmbeddingStack, tsg.nn.EmbeddingBag),
+        lambda module, ids: sum(module({"x": ids[:, :1], "y": ids[:, 1:]}).split(WIDTH, 1)),
     ),
     "sharded": Kind(partial(bag, kind=ShardedEmbeddingBag)),
     "sharded collection": Kind(

@@ -150,8 +150,9 @@ def fills_grad(parameter: Tensor) -> bool:
         return False
 
 
-def gradient_hooks(parameter: Tensor) -> dict[int, Any]:
-    return parameter._backward_hooks or {}
+def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Those that run before accumulation, and those that run after it."""
+    return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
 
 
 def has_call_hooks(module: torch.nn.Module) -> bool:

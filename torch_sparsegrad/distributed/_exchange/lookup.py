@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._base.bags import Feature, listed
 from ..._base.library import ops
-from ..._base.torch_internals import direct_apply, fills_grad, gradient_hooks
+from ..._base.torch_internals import current_backward, direct_apply, fills_grad, gradient_hooks
 from ..._gradient.forms import Form
 from ..._gradient.lookup import look_up_many
 from ..._gradient.modes import require_no_transform
@@ -56,6 +56,25 @@ class _UnlessNone(NamedTuple):
         return None if gradient is None else self.hook(gradient)
 
 
+class _UnlessEarly(NamedTuple):
+    """A hook for after accumulation, which must not run until the gradient has been delivered."""
+
+    hook: Callable[[Tensor], None]
+    early_pass: int
+
+    def __call__(self, weight: Tensor) -> None:
+        if current_backward() != self.early_pass:
+            self.hook(weight)
+
+
+def _hold_back_hooks(weight: Tensor) -> None:
+    before, after = gradient_hooks(weight)
+    before.update({k: _UnlessNone(h) for k, h in before.items() if type(h) is not _UnlessNone})
+    for key, hook in after.items():
+        own = hook.hook if type(hook) is _UnlessEarly else hook
+        after[key] = _UnlessEarly(own, current_backward())
+
+
 class _Fetched(torch.autograd.Function):
     """The fetched rows, standing in for one table. Their gradient is recorded, to be sent later."""
 
@@ -68,8 +87,7 @@ class _Fetched(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
         stack, table, keys = ctx.source
-        hooks = gradient_hooks(ctx.weight)
-        hooks.update({k: _UnlessNone(h) for k, h in hooks.items() if type(h) is not _UnlessNone})
+        _hold_back_hooks(ctx.weight)
         if gradient is not None:
             record = Record(stack, table, keys, gradient, _refusal(ctx.weight, stack.tables[table]))
             BackwardPass.current().records_for(stack.peers).append(record)
