@@ -85,6 +85,14 @@ struct Bags {
   TSG_HOST_DEVICE bool has_gains() const { return weights != nullptr || mode != Mode::kSum; }
 };
 
+// Bags whose ids lie apart from all others', as those of one table of a stack do. The next section
+// says where each of the three ranges ends.
+struct Section {
+  int64_t first_bag;
+  int64_t first_entry;
+  int64_t first_id;
+};
+
 // `count` bags of one entry each.
 inline Bags single_entry_bags(int64_t count, Indices ids = {}) {
   Bags bags;

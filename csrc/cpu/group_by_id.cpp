@@ -1,6 +1,6 @@
 // Each entry becomes one word: the low bits of its id above a payload. The id's high bits choose
 // a bucket, and each bucket is then sorted within the cache. The payload is the entry's bag, or
-// its position if it has a weight to find again.
+// its position if it has a weight to find again. Sections are buckets already, and need no split.
 #include "kernels/group_by_id.h"
 
 #include "cpu/isa.h"
@@ -20,11 +20,44 @@ int bits_below(int64_t limit) {
 
 struct Packing {
   bool by_position;
-  int payload_bits;
-  int low_bits;
-  int64_t buckets;
+  int payload_bits = 0;
+  int low_bits = 0;
+  int64_t buckets = 1;
+  std::span<const Section> sections;
 
-  Packing(const Bags& bags, int64_t num_rows) : by_position(bags.weights != nullptr) {
+  Packing(const Bags& bags, int64_t num_rows, std::span<const Section> given)
+      : by_position(bags.weights != nullptr) {
+    if (given.size() <= 2 || bags.padding_id != kNoPadding || !take_sections(given)) {
+      choose_buckets(bags, num_rows);
+    }
+  }
+
+  bool fits_32_bits() const { return low_bits + payload_bits <= 32; }
+
+  // What the words of a bucket count from.
+  int64_t first_id(int64_t bucket) const {
+    return sections.empty() ? bucket << low_bits : sections[bucket].first_id;
+  }
+  int64_t first_payload(int64_t bucket) const {
+    if (sections.empty()) {
+      return 0;
+    }
+    return by_position ? sections[bucket].first_entry : sections[bucket].first_bag;
+  }
+
+ private:
+  bool take_sections(std::span<const Section> given) {
+    sections = given;
+    buckets = std::ssize(given) - 1;
+    for (int64_t i = 0; i < buckets; ++i) {
+      low_bits = larger(low_bits, bits_below(first_id(i + 1) - first_id(i)));
+      payload_bits = larger(payload_bits, bits_below(first_payload(i + 1) - first_payload(i)));
+    }
+    return low_bits + payload_bits <= 64;
+  }
+
+  void choose_buckets(const Bags& bags, int64_t num_rows) {
+    sections = {};
     payload_bits = bits_below(by_position ? bags.num_ids : bags.num_bags);
     const int id_bits = bits_below(num_rows);
     int bucket_bits = smaller(kMaxBucketBits, bits_below(bags.num_ids / kBucketEntries));
@@ -35,8 +68,6 @@ struct Packing {
     low_bits = larger(0, id_bits - bucket_bits);
     buckets = int64_t{1} << (id_bits - low_bits);
   }
-
-  bool fits_32_bits() const { return low_bits + payload_bits <= 32; }
 };
 
 // A run of words from one bucket: the unit of work after the split.
@@ -78,6 +109,27 @@ void list_payloads(const Bags& bags, const Packing& packing, int64_t begin, int6
   }
 }
 
+// The words of some entries of one bucket, which stay in their places.
+template <class Word>
+void pack_in_place(const Bags& bags, const Packing& packing, int64_t bucket, int64_t begin,
+                   int64_t end, Word* words) {
+  const int64_t first_id = packing.first_id(bucket);
+  const auto first_payload = static_cast<int32_t>(packing.first_payload(bucket));
+  bags.ids.typed([&](const auto* ids) {
+    vectorized([=]<int>() {
+      for (int64_t first = begin; first < end; first += kWindow) {
+        const int64_t count = smaller(kWindow, end - first);
+        int32_t payloads[kWindow];
+        list_payloads(bags, packing, first, count, payloads);
+        for (int64_t i = 0; i < count; ++i) {
+          words[first + i] = Word(ids[first + i] - first_id) << packing.payload_bits |
+                             Word(payloads[i] - first_payload);
+        }
+      }
+    });
+  });
+}
+
 // Padding goes to one more bucket, which is then left out.
 template <class Word, class Id>
 std::vector<int32_t> split_entries(const Context& context, const Bags& bags, const Id* ids,
@@ -92,30 +144,14 @@ std::vector<int32_t> split_entries(const Context& context, const Bags& bags, con
     vectorized(
         [=]<int>() { count_items(begin, end, [&](int64_t j) { return item(j, 0); }, sizes); });
   };
-  // Calls `body(first, count, payloads)` on windows that cover the range.
-  const auto for_each_window = [&](int64_t begin, int64_t end, const auto& body) {
+  const auto place_range = [&](int64_t begin, int64_t end, int32_t* next) {
     vectorized([=]<int>() {
       for (int64_t first = begin; first < end; first += kWindow) {
         const int64_t count = smaller(kWindow, end - first);
         int32_t payloads[kWindow];
         list_payloads(bags, packing, first, count, payloads);
-        body(first, count, payloads);
+        place_items(0, count, [&](int64_t i) { return item(first + i, payloads[i]); }, next, words);
       }
-    });
-  };
-  if (packing.buckets == 1 && bags.padding_id == kNoPadding) {  // as in a small batch
-    run_ranges(context, bags.num_ids, bags.num_ids, [&](int64_t begin, int64_t end) {
-      for_each_window(begin, end, [=](int64_t first, int64_t count, const int32_t* payloads) {
-        for (int64_t i = 0; i < count; ++i) {
-          words[first + i] = item(first + i, payloads[i]).word;
-        }
-      });
-    });
-    return {0, static_cast<int32_t>(bags.num_ids)};
-  }
-  const auto place_range = [&](int64_t begin, int64_t end, int32_t* next) {
-    for_each_window(begin, end, [=](int64_t first, int64_t count, const int32_t* payloads) {
-      place_items(0, count, [&](int64_t i) { return item(first + i, payloads[i]); }, next, words);
     });
   };
   auto starts =
@@ -124,10 +160,22 @@ std::vector<int32_t> split_entries(const Context& context, const Bags& bags, con
   return starts;
 }
 
+// Where each bucket starts, if the entries are in the order of their buckets already.
+std::vector<int32_t> natural_starts(const Bags& bags, const Packing& packing) {
+  std::vector<int32_t> starts;
+  for (const Section& section : packing.sections) {
+    starts.push_back(static_cast<int32_t>(section.first_entry));
+  }
+  if (starts.empty() && packing.buckets == 1 && bags.padding_id == kNoPadding) {  // a small batch
+    starts = {0, static_cast<int32_t>(bags.num_ids)};
+  }
+  return starts;
+}
+
 // Sorts the buckets that are too large to leave to one thread, and cuts them up.
-template <class Word>
+template <class Word, class Pack>
 std::vector<Piece> plan_pieces(const Context& context, const std::vector<int32_t>& starts,
-                               int payload_bits, Word* words, Word* spare) {
+                               int payload_bits, const Pack& pack, Word* words, Word* spare) {
   const int64_t largest = larger(kTaskWork, starts.back() / (4 * available_threads(context)));
   std::vector<Piece> pieces;
   for (int64_t bucket = 0; bucket + 1 < std::ssize(starts); ++bucket) {
@@ -135,6 +183,8 @@ std::vector<Piece> plan_pieces(const Context& context, const std::vector<int32_t
     const int64_t end = starts[bucket + 1];
     const bool shared = end - begin > largest;
     if (shared) {
+      run_ranges(context, end - begin, end - begin,
+                 [&](int64_t from, int64_t to) { pack(bucket, begin + from, begin + to); });
       sort_words_in_parallel(context, words + begin, spare + begin, end - begin, payload_bits);
     }
     const int64_t step = shared ? kTaskWork / 2 : end - begin;
@@ -184,9 +234,9 @@ void write_groups(const Piece& piece, const Packing& packing, const Word* words,
       starts[found] = static_cast<int32_t>(j);
       found += (words[j] ^ words[j - 1]) >> shift != 0 ? 1 : 0;
     }
-    const int64_t high_bits = piece.bucket << packing.low_bits;
+    const int64_t first_id = packing.first_id(piece.bucket);
     for (int64_t i = 0; i < groups; ++i) {
-      distinct_ids[piece.first_group + i] = high_bits | int64_t(words[starts[i]] >> shift);
+      distinct_ids[piece.first_group + i] = first_id + int64_t(words[starts[i]] >> shift);
     }
   });
 }
@@ -196,8 +246,9 @@ void write_entries(const Piece& piece, const Packing& packing, const Bags& bags,
                    int32_t* sources, S* gains) {
   vectorized([=]<int>() {
     const Word mask = (Word{1} << packing.payload_bits) - 1;
+    const auto first = static_cast<int32_t>(packing.first_payload(piece.bucket));
     for (int64_t j = piece.begin; j < piece.end; ++j) {
-      sources[j] = static_cast<int32_t>(words[j] & mask);
+      sources[j] = first + static_cast<int32_t>(words[j] & mask);
     }
     for (int64_t j = piece.begin; gains != nullptr && j < piece.end; ++j) {
       const int64_t payload = sources[j];
@@ -213,12 +264,21 @@ Groups group_words(const Context& context, const Bags& bags, const Packing& pack
   const auto words = context.scratch<Word>(bags.num_ids);
   // Once no sort needs it, it holds the sources, and the offsets too if its words leave room.
   const auto spare = context.scratch<Word>(bags.num_ids + 1);
-  const auto starts = bags.ids.typed(
-      [&](const auto* ids) { return split_entries(context, bags, ids, packing, words.get()); });
-  auto pieces = plan_pieces(context, starts, packing.payload_bits, words.get(), spare.get());
+  std::vector<int32_t> starts = natural_starts(bags, packing);
+  const bool is_split = starts.empty();
+  if (is_split) {
+    starts = bags.ids.typed(
+        [&](const auto* ids) { return split_entries(context, bags, ids, packing, words.get()); });
+  }
+  const auto pack = [&](int64_t bucket, int64_t begin, int64_t end) {
+    if (!is_split) {
+      pack_in_place(bags, packing, bucket, begin, end, words.get());
+    }
+  };
+  auto pieces = plan_pieces(context, starts, packing.payload_bits, pack, words.get(), spare.get());
   const int64_t entries = starts.back();
   const auto for_each_piece = [&](const auto& body) {
-    run_ranges(context, std::ssize(pieces), entries * 4, [&](int64_t begin, int64_t end) {
+    run_ranges(context, std::ssize(pieces), entries * 8, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
         body(i, pieces[i]);
       }
@@ -227,6 +287,9 @@ Groups group_words(const Context& context, const Bags& bags, const Packing& pack
 
   std::vector<int64_t> counts(pieces.size());
   for_each_piece([&](int64_t i, const Piece& piece) {
+    if (!piece.sorted) {
+      pack(piece.bucket, piece.begin, piece.end);
+    }
     counts[i] = sort_and_count_groups(piece, packing.payload_bits, words.get(), spare.get());
   });
   int64_t total = 0;
@@ -260,8 +323,9 @@ Groups group_words(const Context& context, const Bags& bags, const Packing& pack
 
 }  // namespace
 
-Groups group_by_id(const Context& context, const Bags& bags, int64_t num_rows, DType dtype) {
-  const Packing packing(bags, num_rows);
+Groups group_by_id(const Context& context, const Bags& bags, int64_t num_rows, DType dtype,
+                   std::span<const Section> sections) {
+  const Packing packing(bags, num_rows, sections);
   Bags located = bags;
   Scratch<int32_t> bag_of_entry;
   if (packing.by_position && !bags.bag_of_entry.present()) {

@@ -196,7 +196,6 @@ void sort_words(Word* words, Word* spare, int64_t count, int low_bit) {
 template <class Word>
 void sort_words_in_parallel(const Context& context, Word* words, Word* spare, int64_t count,
                             int low_bit) {
-  constexpr int kDigitBits = 8;
   Word differing = 0;
   run_ranges(context, count, count, [&](int64_t begin, int64_t end) {
     const Word here = differing_bits(words + begin, end - begin, words[0]);
@@ -205,10 +204,12 @@ void sort_words_in_parallel(const Context& context, Word* words, Word* spare, in
   Word* from = words;
   Word* to = spare;
   const int high_bit = bit_length(differing);
-  for (int shift = low_bit; shift < high_bit; shift += kDigitBits, std::swap(from, to)) {
-    const auto digit = digit_of(from, shift, kDigitBits);
+  const int64_t bits = larger(1, high_bit - low_bit);
+  const auto digit_bits = static_cast<int>(divide_up(bits, divide_up(bits, kMaxDigitBits)));
+  for (int shift = low_bit; shift < high_bit; shift += digit_bits, std::swap(from, to)) {
+    const auto digit = digit_of(from, shift, digit_bits);
     split_into_buckets(
-        context, count, 1 << kDigitBits,
+        context, count, 1 << digit_bits,
         [&](int64_t begin, int64_t end, int32_t* sizes) { count_items(begin, end, digit, sizes); },
         [&](int64_t begin, int64_t end, int32_t* next) {
           place_items(begin, end, digit, next, to);

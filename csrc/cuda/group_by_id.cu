@@ -99,7 +99,8 @@ Groups group_keys(const Context& context, const Bags& bags, int64_t num_rows, in
 
 }  // namespace
 
-Groups group_by_id(const Context& context, const Bags& bags, int64_t num_rows, DType dtype) {
+Groups group_by_id(const Context& context, const Bags& bags, int64_t num_rows, DType dtype,
+                   std::span<const Section> /*sections*/) {
   const int64_t largest_key = bags.padding_id == kNoPadding ? num_rows - 1 : num_rows;
   const int bits = bit_length(static_cast<uint64_t>(larger<int64_t>(largest_key, 1)));
   return bits <= 32 ? group_keys<uint32_t>(context, bags, num_rows, bits, dtype)

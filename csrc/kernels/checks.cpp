@@ -15,6 +15,16 @@ void find_uneven(const Context& context, const Id* offsets, int64_t count, int64
              [=] TSG_HOST_DEVICE(int64_t i) { return offsets[i] != i * bag_size; });
 }
 
+template <class Id, class Copy>
+void copy_and_find_outside(const Context& context, const Id* values, int64_t count, int64_t limit,
+                           Copy* copy, int64_t* found) {
+  find_first(context, count, found, [=] TSG_HOST_DEVICE(int64_t i) {
+    const int64_t value = values[i];
+    copy[i] = static_cast<Copy>(value);
+    return static_cast<uint64_t>(value) >= static_cast<uint64_t>(limit);
+  });
+}
+
 // Even offsets are in order, so that search is skipped if `uneven` points to a 0.
 template <class Id>
 void find_violation(const Context& context, Kind kind, const Id* values, int64_t count,
@@ -56,8 +66,9 @@ int64_t read_index(const Context& context, Indices values, int64_t position) {
       [&](const auto* typed) -> int64_t { return read_value(context, typed + position); });
 }
 
-void Checks::in_range(Name name, Indices values, int64_t limit, const char* limit_name) {
-  pending_.push_back({Kind::kRange, name, values, limit, limit_name});
+void Checks::in_range(Name name, Indices values, int64_t limit, const char* limit_name,
+                      Indices copy) {
+  pending_.push_back({Kind::kRange, name, values, limit, limit_name, nullptr, nullptr, copy});
 }
 
 void Checks::sorted_in_range(Name name, Indices values, int64_t limit, const char* limit_name) {
@@ -104,6 +115,12 @@ void Checks::run() {
         int64_t* violation = found.get() + 2 * i;
         int64_t* uneven = check.may_be_even != nullptr ? violation + 1 : nullptr;
         check.values.typed([&](const auto* values) {
+          if (check.copy.present()) {
+            return check.copy.typed([&]<class Copy>(const Copy* copy) {
+              copy_and_find_outside(*context_, values, check.values.size, check.limit,
+                                    const_cast<Copy*>(copy), violation);
+            });
+          }
           if (uneven != nullptr) {
             find_uneven(*context_, values, check.values.size, check.may_be_even->bag_size, uneven);
           }

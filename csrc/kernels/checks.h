@@ -15,8 +15,10 @@ class Checks {
  public:
   explicit Checks(const Context& context) : context_(&context) {}
 
-  // Every value lies in [0, limit). `limit_name` says what the limit counts.
-  void in_range(Name name, Indices values, int64_t limit, const char* limit_name);
+  // Every value lies in [0, limit). `limit_name` says what the limit counts. `copy`, if present,
+  // is filled in the same pass.
+  void in_range(Name name, Indices values, int64_t limit, const char* limit_name,
+                Indices copy = {});
 
   // The same, and no value is below the one before it.
   void sorted_in_range(Name name, Indices values, int64_t limit, const char* limit_name);
@@ -50,6 +52,7 @@ class Checks {
     const char* limit_name;
     bool* answer = nullptr;
     Bags* may_be_even = nullptr;
+    Indices copy = {};
   };
 
   [[noreturn]] void explain(const Check& check, int64_t position) const;

@@ -1,6 +1,7 @@
 // Group by id: the transpose of the sparse matrix. cpu/ and cuda/ implement it.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "core/bags.h"
@@ -27,7 +28,9 @@ struct Groups {
   }
 };
 
-// The ids are present and below `num_rows`. Gains have the sum type of `dtype`.
-Groups group_by_id(const Context& context, const Bags& bags, int64_t num_rows, DType dtype);
+// The ids are present and below `num_rows`. Gains have the sum type of `dtype`. `sections`, in
+// host memory, may save a pass and does not change the result. Its last one marks the ends.
+Groups group_by_id(const Context& context, const Bags& bags, int64_t num_rows, DType dtype,
+                   std::span<const Section> sections = {});
 
 }  // namespace tsg

@@ -17,7 +17,7 @@ Lookup::Lookup(const Context& context, const Matrix& table, const Bags& bags, In
 RowGradient::RowGradient(const Context& context, const Matrix& grad, const Bags& bags,
                          int64_t num_rows)
     : context_(&context) {
-  group({grad, bags, {}}, num_rows);
+  group({grad, bags}, num_rows);
 }
 
 RowGradient::RowGradient(const Context& context, std::span<const Term> terms, int64_t num_rows)
@@ -39,7 +39,7 @@ RowGradient::RowGradient(const Context& context, const Matrix& grad, Indices row
 
 void RowGradient::group(Term term, int64_t num_rows) {
   const auto scales = attach_scales(*context_, term.bags, term.grad.dtype, /*always=*/true);
-  groups_ = group_by_id(*context_, term.bags, num_rows, term.grad.dtype);
+  groups_ = group_by_id(*context_, term.bags, num_rows, term.grad.dtype, term.sections);
   groups_.memory.push_back(point_at_gradient(*context_, term.grad_rows, groups_.bags));
   pool_groups(term.grad);
 }

@@ -163,6 +163,7 @@ StackedBags::StackedBags(const Context& context, const StackLayout& layout, cons
   const std::vector<Span> spans = place_features(layout);
   spans_ = upload(context, spans);
   describe_bags(layout, joined);
+  mark_sections(spans);
   resolve(layout, spans, joined.row_stride / term_.grad.row_stride);
 }
 
@@ -210,6 +211,18 @@ void StackedBags::describe_bags(const StackLayout& layout, const Matrix& joined)
   }
   const int64_t cells = joined.rows * joined.row_stride + joined.width;
   term_.grad_rows = indices(bags.num_bags, cells / term_.grad.row_stride);
+}
+
+void StackedBags::mark_sections(const std::vector<Span>& spans) {
+  sections_ = std::make_shared<std::vector<Section>>();
+  for (int64_t i = 0; i < num_features_; ++i) {
+    if (i == 0 || spans[i].feature.first_row != sections_->back().first_id) {
+      sections_->push_back({i * input_.batch, spans[i].target, spans[i].feature.first_row});
+    }
+  }
+  const StackFeature& last = spans.back().feature;
+  sections_->push_back({term_.bags.num_bags, term_.bags.num_ids, last.first_row + last.rows});
+  term_.sections = *sections_;
 }
 
 void StackedBags::resolve(const StackLayout& layout, const std::vector<Span>& spans,

@@ -60,6 +60,7 @@ class StackedBags {
   T* array(int64_t count);
   Indices indices(int64_t count, int64_t limit);
   std::vector<Span> place_features(const StackLayout& layout);
+  void mark_sections(const std::vector<Span>& spans);
   void describe_bags(const StackLayout& layout, const Matrix& joined);
   void resolve(const StackLayout& layout, const std::vector<Span>& spans, int64_t row_step);
 
@@ -68,6 +69,7 @@ class StackedBags {
   int64_t num_inputs_;
   int64_t num_features_;
   Scratch<Span> spans_;
+  std::shared_ptr<std::vector<Section>> sections_;
   Term term_;
   std::vector<std::shared_ptr<void>> memory_;
 };

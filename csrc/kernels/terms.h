@@ -13,7 +13,8 @@ namespace tsg {
 struct Term {
   Matrix grad;  // with contiguous rows
   Bags bags;
-  Indices grad_rows;  // each bag's row of `grad`; absent: bag b has row b
+  std::span<const Section> sections = {};  // see group_by_id
+  Indices grad_rows = {};                  // each bag's row of `grad`; absent: bag b has row b
 };
 
 // The bags of several terms, end to end, so that their ids are grouped once. The gradients stay

@@ -52,9 +52,10 @@ const Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t
   return checks.bag_offsets(offsets_name, bags, include_last_offset);
 }
 
-const Bags& BagArguments::read(Call& call, Checks& checks, int64_t num_rows, DType dtype) const {
+const Bags& BagArguments::read(Call& call, Checks& checks, int64_t num_rows, DType dtype,
+                               Indices own_ids) const {
   const Bags& bags = read_but_trust_ids(call, checks, num_rows, dtype);
-  checks.in_range({"ids", index}, bags.ids, num_rows, "the table's rows");
+  checks.in_range({"ids", index}, bags.ids, num_rows, "the table's rows", own_ids);
   return bags;
 }
 

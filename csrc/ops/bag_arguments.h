@@ -20,8 +20,9 @@ struct BagArguments {
   const char* key = nullptr;  // or the feature's name
 
   // Checks the shapes now. The contents are checked when `checks` runs, which owns the result, and
-  // may simplify it.
-  const Bags& read(Call& call, Checks& checks, int64_t num_rows, DType dtype) const;
+  // may simplify it, and copies the ids to `own_ids`.
+  const Bags& read(Call& call, Checks& checks, int64_t num_rows, DType dtype,
+                   Indices own_ids = {}) const;
 
   // The same, but the caller checks the ids.
   const Bags& read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows, DType dtype) const;

@@ -1,6 +1,7 @@
 // The lookup, for one table or many, and its gradients.
 #include <utility>
 
+#include "core/limits.h"
 #include "kernels/bag_gains.h"
 #include "kernels/device.h"
 #include "kernels/indexing.h"
@@ -27,11 +28,15 @@ class Lookups {
  public:
   Lookups(Name name, const Tensor& first_table) : call_(name, first_table) {}
 
-  void add(Name name, const Tensor& table, const BagArguments& arguments) {
+  // `own_ids` gets a copy of the ids, which the lookup then reads in their place.
+  void add(Name name, const Tensor& table, const BagArguments& arguments, Indices own_ids = {}) {
     const Matrix rows = read_table(call_, name, table);
-    const Bags& bags = arguments.read(call_, checks_, rows.rows, rows.dtype);
+    const Bags& bags = arguments.read(call_, checks_, rows.rows, rows.dtype, own_ids);
+    if (own_ids.present()) {
+      require_id_type(own_ids.is_int64 ? ScalarType::Long : ScalarType::Int, rows.rows);
+    }
     features_.push_back(
-        {rows, table.scalar_type(), &bags, arguments.mode ? nullptr : &arguments.ids});
+        {rows, table.scalar_type(), &bags, arguments.mode ? nullptr : &arguments.ids, own_ids});
   }
 
   std::vector<Tensor> run() {
@@ -50,23 +55,23 @@ class Lookups {
     for_each_job(call_, std::ssize(features_), work, [&](int64_t i) {
       const Feature& feature = features_[i];
       const Matrix out = new_rows(outputs[i], outputs[i].dim() - 1);
+      Bags bags = *feature.bags;
+      bags.ids = feature.own_ids.present() ? feature.own_ids : bags.ids;
       if (feature.unpooled_ids != nullptr) {  // padding reads its stored row, as in torch
-        gather_rows(call_, feature.table, feature.bags->ids, out);
+        gather_rows(call_, feature.table, bags.ids, out);
       } else {
-        Lookup(call_, feature.table, *feature.bags).write(out);
+        Lookup(call_, feature.table, bags).write(out);
       }
     });
     return outputs;
   }
 
-  // Call `run` first, which checks the values that these copy.
   Tensor new_copy(const Shape& shape, ScalarType id_type) const {
-    for (const Feature& feature : features_) {
-      require_id_type(id_type, feature.table.rows);
-    }
+    require_id_type(id_type, 0);
     return call_.empty(shape, id_type);
   }
-  void copy_ids(int64_t i, Indices to) const { copy_indices(call_, features_[i].bags->ids, to); }
+
+  // Call `run` first, which checks them.
   void copy_offsets(int64_t i, Indices to) const { write_offsets(call_, *features_[i].bags, to); }
 
  private:
@@ -75,6 +80,7 @@ class Lookups {
     ScalarType type;
     const Bags* bags;            // the checks own them
     const Tensor* unpooled_ids;  // null if it is pooled
+    Indices own_ids;
   };
 
   Call call_;
@@ -108,18 +114,19 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> look_up(
     Padding padding, std::optional<ScalarType> id_type) try {
   Lookups lookups("table", table);
   const auto pooling = mode == kUnpooled ? std::nullopt : std::optional(parse_mode("mode", mode));
-  lookups.add("table", table, {ids, offsets, weights, pooling, include_last_offset, padding});
-  std::tuple<Tensor, OptionalTensor, OptionalTensor> results{lookups.run()[0], {}, {}};
-  auto& [out, own_ids, own_offsets] = results;
-  if (id_type) {
+  OptionalTensor own_ids;
+  OptionalTensor own_offsets;
+  if (id_type && ids.defined() && ids.numel() <= kMaxIds) {  // or else the next line refuses it
     own_ids = lookups.new_copy(shape_of(ids), *id_type);
-    lookups.copy_ids(0, new_indices(*own_ids));
   }
+  lookups.add("table", table, {ids, offsets, weights, pooling, include_last_offset, padding},
+              own_ids ? new_indices(*own_ids) : Indices());
+  const Tensor out = lookups.run()[0];
   if (id_type && offsets) {
     own_offsets = lookups.new_copy(shape_of(*offsets), *id_type);
     lookups.copy_offsets(0, new_indices(*own_offsets));
   }
-  return results;
+  return {out, own_ids, own_offsets};
 } catch (...) {
   rethrow_with_prefix(mode == kUnpooled ? "embedding: " : "embedding_bag: ");
 }
@@ -134,19 +141,20 @@ std::tuple<std::vector<Tensor>, OptionalTensor> look_up_many(
   std::vector<int64_t> starts{0};
   for (int64_t i = 0; i < features.size(); ++i) {
     const BagArguments bags = features[i];
-    lookups.add({"tables", features.table(i)}, tables[features.table(i)], bags);
+    require_count({"the number of ids", i}, bags.ids.numel(), kMaxIds);
     starts.push_back(starts.back() + bags.ids.numel());
     starts.push_back(starts.back() + (bags.offsets ? bags.offsets->numel() : 0));
   }
-  std::vector<Tensor> outputs = lookups.run();
-  if (!id_type) {
-    return {std::move(outputs), std::nullopt};
-  }
-  const Tensor copies = lookups.new_copy({starts.back()}, *id_type);
-  const Indices all = new_indices(copies);
+  const OptionalTensor copies =
+      id_type ? OptionalTensor(lookups.new_copy({starts.back()}, *id_type)) : std::nullopt;
+  const Indices all = copies ? new_indices(*copies) : Indices();
+  const auto part = [&](int64_t i) { return copies ? all.part(starts[i], starts[i + 1]) : all; };
   for (int64_t i = 0; i < features.size(); ++i) {
-    lookups.copy_ids(i, all.part(starts[2 * i], starts[2 * i + 1]));
-    lookups.copy_offsets(i, all.part(starts[2 * i + 1], starts[2 * i + 2]));
+    lookups.add({"tables", features.table(i)}, tables[features.table(i)], features[i], part(2 * i));
+  }
+  std::vector<Tensor> outputs = lookups.run();
+  for (int64_t i = 0; copies && i < features.size(); ++i) {
+    lookups.copy_offsets(i, part(2 * i + 1));
   }
   return {std::move(outputs), copies};
 }
@@ -223,7 +231,7 @@ Tensor weights_grad(const Tensor& grad, const Tensor& table, const Tensor& ids,
   require_type("grad", grad, table.scalar_type());
   require_shape("grad", grad, {bags.num_bags, rows.width});
   Tensor out = call.empty(shape_of(ids), sum_type(table.scalar_type()));
-  weight_gradient(call, {source, bags, {}}, rows, out.mutable_data_ptr());
+  weight_gradient(call, {source, bags}, rows, out.mutable_data_ptr());
   return out;
 }
 

@@ -58,7 +58,7 @@ class Step {
     require_length("grads", grads.size(), bags.size());
     grads_.resize(grads.size());
     bags_.resize(grads.size());
-    grad_rows_.resize(grads.size());
+    stacks_.resize(grads.size());
     std::vector<size_t> stack_of(grads.size());
     size_t num_stacks = 0;
     for (int64_t t = 0; t < bags.size(); ++t) {
@@ -142,11 +142,10 @@ class Step {
                   const Matrix& table) {
     const SharedLayout layout = read_layout("stacks", text, table.rows, table.width);
     const StackArguments arguments{given.ids, given.offsets, given.weights};
-    const Term term =
-        stacks_.emplace_back(arguments.read_backward(call_, *layout, grads_[t])).term();
+    const Term& term =
+        stacks_[t].emplace(arguments.read_backward(call_, *layout, grads_[t])).term();
     grads_[t] = term.grad;
-    bags_[t] = &checks_.keep(term.bags);
-    grad_rows_[t] = term.grad_rows;
+    bags_[t] = &term.bags;
   }
 
   void prepare(Job& job) const {
@@ -157,7 +156,7 @@ class Step {
       std::vector<Term> terms;
       terms.reserve(job.terms.size());
       for (const int64_t t : job.terms) {
-        terms.push_back({grads_[t], *bags_[t], grad_rows_[t]});
+        terms.push_back(stacks_[t] ? stacks_[t].value().term() : Term{grads_[t], *bags_[t]});
       }
       job.gradient.emplace(call_, terms, job.update.table.rows);
     }
@@ -169,10 +168,9 @@ class Step {
   Checks checks_{call_};
   Writes writes_{call_};
   std::vector<Job> jobs_;
-  std::vector<Matrix> grads_;       // for each term
-  std::vector<const Bags*> bags_;   // for each term; the checks own them
-  std::vector<Indices> grad_rows_;  // for each term
-  std::vector<StackedBags> stacks_;
+  std::vector<Matrix> grads_;                       // for each term
+  std::vector<const Bags*> bags_;                   // for each term; the checks own them
+  std::vector<std::optional<StackedBags>> stacks_;  // for each term
   Tensors widened_;
 };
 
