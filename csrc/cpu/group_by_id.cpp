@@ -172,11 +172,12 @@ std::vector<int32_t> natural_starts(const Bags& bags, const Packing& packing) {
   return starts;
 }
 
-// Sorts the buckets that are too large to leave to one thread, and cuts them up.
+// Sorts the buckets that hold more than a thread's share, and cuts them up. Such a sort costs over
+// twice as much for each word.
 template <class Word, class Pack>
 std::vector<Piece> plan_pieces(const Context& context, const std::vector<int32_t>& starts,
                                int payload_bits, const Pack& pack, Word* words, Word* spare) {
-  const int64_t largest = larger(kTaskWork, starts.back() / (4 * available_threads(context)));
+  const int64_t largest = larger(kTaskWork, starts.back() / available_threads(context));
   std::vector<Piece> pieces;
   for (int64_t bucket = 0; bucket + 1 < std::ssize(starts); ++bucket) {
     const int64_t begin = starts[bucket];

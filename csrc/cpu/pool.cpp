@@ -1,5 +1,4 @@
 #include "cpu/isa.h"
-#include "cpu/prefetch.h"
 #include "cpu/tiles.h"
 
 namespace tsg {
@@ -29,14 +28,10 @@ void write_through_tiles(const Context& context, const Pooling& pooling, const M
   for_each_tile(context, pooling, [&](const Block& block) {
     alignas(64) Sum<T> tile[kTileCells];
     const Sum<T>* sums = tile;
-    sum_bags(pooling, block, tile, block.columns);
+    const char* starts[kMaxBlockBags];
+    sum_bags(pooling, block, tile, block.columns, next_rows(out, pooling.targets, block, starts));
     vectorized([sums, block, out, targets = pooling.targets]<int>() {
-      // The processor cannot foresee scattered rows, so each tile asks for those of the next.
-      const RowPrefetcher ahead(out, block.first_column, block.columns);
       for (int64_t i = 0; i < block.bags; ++i) {
-        if (const int64_t later = block.first_bag + block.bags + i; later < targets.size) {
-          ahead.fetch<kMaxColumns * sizeof(T)>(targets[later]);
-        }
         T* row = out.row<T>(targets.or_position(block.first_bag + i)) + block.first_column;
 #pragma omp simd
         for (int64_t column = 0; column < block.columns; ++column) {

@@ -67,14 +67,15 @@ bool describe_bags(const Pooling& pooling, const Block& block, int64_t* bounds, 
 }
 
 template <class T>
-void sum_block(const Pooling& pooling, const Block& block, Sum<T>* out, int64_t out_stride) {
+void sum_block(const Pooling& pooling, const Block& block, Sum<T>* out, int64_t out_stride,
+               NextRows next) {
   using S = Sum<T>;
   const Bags& bags = pooling.bags;
   if (!bags.offsets.present() && bags.scales == nullptr && !pooling.may_have_long_bags()) {
     const int64_t begin = bags.begin(block.first_bag);
     const S scale = bags.scale<S>(block.first_bag);
-    return sum_run_of_any_width<T>(pooling, block,
-                                   {block.bags, &begin, &scale, out, out_stride, /*even=*/true});
+    return sum_run_of_any_width<T>(
+        pooling, block, {block.bags, &begin, &scale, out, out_stride, next, /*even=*/true});
   }
   int64_t bounds[kMaxBlockBags + 1];
   S scales[kMaxBlockBags];
@@ -91,9 +92,9 @@ void sum_block(const Pooling& pooling, const Block& block, Sum<T>* out, int64_t 
       bounds[last + 1] = bounds[last] + pooling.chunk_size;
       scales[last] = 1;
     }
-    sum_run_of_any_width<T>(
-        pooling, block,
-        {last + 1 - first, bounds + first, scales + first, out + first * out_stride, out_stride});
+    sum_run_of_any_width<T>(pooling, block,
+                            {last + 1 - first, bounds + first, scales + first,
+                             out + first * out_stride, out_stride, next.from(first)});
     if (is_long) {
       finish_long_bag(pooling, block, block.first_bag + last, out + last * out_stride);
     }
@@ -104,7 +105,8 @@ void sum_block(const Pooling& pooling, const Block& block, Sum<T>* out, int64_t 
 
 }  // namespace
 
-void sum_bags(const Pooling& pooling, const Block& block, void* out, int64_t out_stride) {
+void sum_bags(const Pooling& pooling, const Block& block, void* out, int64_t out_stride,
+              NextRows next) {
   with_float_type(pooling.source.dtype, [&]<class T>() {
     auto* sums = static_cast<Sum<T>*>(out);
     if (pooling.source.rows == 0) {  // so every bag is empty, and there is no memory to point into
@@ -112,11 +114,11 @@ void sum_bags(const Pooling& pooling, const Block& block, void* out, int64_t out
         std::fill_n(sums + i * out_stride, block.columns, 0);
       }
     } else if (pooling.source.column_stride == 1) {
-      sum_block<T>(pooling, block, sums, out_stride);
+      sum_block<T>(pooling, block, sums, out_stride, next);
     } else {
       for (int64_t i = 0; i < block.columns; ++i) {
         const Block column{block.first_bag, block.bags, block.first_column + i, 1};
-        sum_block<T>(pooling, column, sums + i, out_stride);
+        sum_block<T>(pooling, column, sums + i, out_stride, {});
       }
     }
   });

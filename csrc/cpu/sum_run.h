@@ -20,6 +20,7 @@ struct Run {
   const S* scales;        // count of them, or one for all if `even`
   S* out;
   int64_t out_stride;
+  NextRows next;
   bool even = false;  // whether the bags have the same size and scale
 };
 
@@ -76,6 +77,7 @@ void sum_run(const Pooling& pooling, const Block& block, Entries entries, const 
     S* sums = run.out;
     int64_t j = run.bounds[0];
     for (int64_t i = 0; i < run.count; ++i, sums += run.out_stride) {
+      run.next.fetch(i);
       Registers<T, kCount, kVectorBytes> left;
       Registers<T, kCount, kVectorBytes> right;
       for (const int64_t end = run.even ? j + bags.bag_size : run.bounds[i + 1]; j < end; ++j) {
