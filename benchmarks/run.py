@@ -37,7 +37,7 @@ def describe_machine(settings: Settings) -> str:
     elif (cpuinfo := Path("/proc/cpuinfo")).exists():
         names = [line for line in cpuinfo.read_text().splitlines() if line.startswith("model name")]
         hardware = names[0].split(": ")[1] if names else hardware
-    wanted = ("torch", "tensorflow_cpu", "fbgemm_gpu_cpu")
+    wanted = ("torch", "tensorflow_cpu", "fbgemm_gpu_cpu", "torchrec")
     found = {each.name.replace("-", "_"): each.version for each in metadata.distributions()}
     versions = ", ".join(f"{name} {found[name]}" for name in wanted if name in found)
     return f"{hardware}, {settings.threads} threads; {versions}"

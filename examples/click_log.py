@@ -1,16 +1,19 @@
-"""Click logs as blocks of hashed ids and labels: a real one from a file, or a generated one."""
+"""Click logs as blocks of ready-made ids and labels: a generated one, or a file under CRC-32.
+
+A checkpoint that does not record how its ids were made was trained on these.
+"""
 
 import math
 import re
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from delimited import DataError, convert, find_layout, parse_number, read_blocks
+from delimited import DataError, Layout, convert, find_layout, parse_number, place_of, read_blocks
 from torch import Tensor
 
 Block = tuple[Tensor, Tensor]  # ids [examples, columns], labels [examples]
@@ -21,7 +24,7 @@ _LABEL = re.compile(r"[01](\.0*)?(E[+-]?0+)?")
 _MISSING = {"", "NA", "N/A", "#N/A", "NAN", "NULL", "NONE"}
 
 
-def _parse_label(text: str) -> int:
+def parse_label(text: str) -> int:
     text = _WORDS.get(text.upper(), text.upper())
     if not _LABEL.fullmatch(text):
         raise ValueError("a label must be 0 or 1")
@@ -29,7 +32,9 @@ def _parse_label(text: str) -> int:
 
 
 def _hash_cell(column: str, numeric: bool, may_group_digits: bool, text: str) -> int:
-    if text.upper() in _MISSING:
+    if re.search("[\udc80-\udcff]", text):  # these ids hash the text of Windows-1252, not its bytes
+        text = text.encode(errors="surrogateescape").decode("cp1252")
+    if (text := text.strip()).upper() in _MISSING:
         text = ""
     elif numeric:  # counts have long tails, so all of one bit length share a weight
         if may_group_digits and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text):
@@ -45,6 +50,11 @@ def _criteo_names(cells: list[str]) -> list[str] | None:
     return CRITEO + spare if is_row else None
 
 
+def find_click_layout(path: Path, label: str, is_label: Callable[[str], object]) -> Layout:
+    wanted = f"a column named {label!r} (see --label), nor Criteo's 40 columns"
+    return find_layout(path, lambda cells: any(map(is_label, cells)), wanted, _criteo_names)
+
+
 def read_log(
     path: Path, rows: int, label: str = "label", numeric: Sequence[str] = ()
 ) -> Iterator[Block]:
@@ -54,14 +64,14 @@ def read_log(
     Columns are categories, apart from those in `numeric` and Criteo's I1, I2, ...
     """
     label, numeric = label.strip().upper(), [name.strip().upper() for name in numeric]
-    wanted = f"a column named {label!r} (see --label), nor Criteo's 40 columns"
-    layout = find_layout(path, lambda cells: label in cells, wanted, _criteo_names)
+    layout = find_click_layout(path, label, label.__eq__)
+    place = partial(place_of, layout)
     for name in (label, *numeric):
         if name not in layout.columns:
             raise DataError(f"{path} has no column {name!r}; it has {layout.columns}")
     done = 0
     for block in read_blocks(layout):
-        labels = convert(layout, label, block.pop(label), done, _parse_label)
+        labels = convert(place, label, block.pop(label), done, parse_label)
         columns = []
         for name, cells in block.items():
             is_count = re.fullmatch(r"I\d+", name) is not None
@@ -69,7 +79,7 @@ def read_log(
             parse = partial(
                 _hash_cell, name, is_count or name in numeric, is_count or layout.separator == ";"
             )
-            columns.append(convert(layout, name, cells, done, parse))
+            columns.append(convert(place, name, cells, done, parse))
         columns.append(np.full(len(labels), zlib.crc32(b"bias=1")))
         done += len(labels)
         if len(labels):

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
-from click_log import Block
+from click_features import Bags
 from click_model import train_step
+from click_stream import Examples
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -40,29 +41,46 @@ class Scores:
             (clicks * (misses.cumsum(0) - misses / 2)).sum() / (clicks.sum() * misses.sum())
         )
 
+    def describe_auc(self) -> str:
+        misses, clicks = self._counts.sum(1).long().tolist()
+        if misses and clicks:
+            return f"{self.auc:.4f}"
+        return (
+            f"undefined, as all {misses + clicks:,} test examples have the label {int(clicks > 0)}. "
+            "They are the log's last fifth: if it is sorted by label, shuffle it"
+        )
+
 
 class WideOnly(torch.nn.Module):
     """One logistic regression for each L1 strength, trained side by side."""
 
     def __init__(self, rows: int, strengths: Sequence[float], device: str) -> None:
         super().__init__()
-        self.tables = {
-            f"l1_{i}": tsg.nn.EmbeddingBag.from_pretrained(
-                torch.zeros(rows, 1, device=device), freeze=False, mode="sum", fused=True
+        tables = {
+            f"l1_{i}": tsg.nn.EmbeddingBag(
+                rows, 1, mode="sum", include_last_offset=True, fused=True, device="meta"
             )
             for i in range(len(strengths))
         }
-        self.collection = tsg.nn.EmbeddingBagCollection(self.tables)
+        self.stack = tsg.nn.EmbeddingStack(tables, groups={name: name for name in tables})
+        for matrix in self.stack.to_empty(device=device).weights:
+            torch.nn.init.zeros_(matrix)
 
-    def forward(self, ids: Tensor) -> Tensor:
-        return torch.cat(list(self.collection(dict.fromkeys(self.tables, ids)).values()), 1)
+    def forward(self, ids: Tensor, bags: Sequence[Bags] = ()) -> Tensor:
+        names = self.stack.features
+        logits = self.stack(dict.fromkeys(names, ids))
+        for each in bags:
+            logits = logits + self.stack(
+                *(x if x is None else dict.fromkeys(names, x) for x in each)
+            )
+        return logits
 
 
 def sweep_l1(
     rows: int,
     strengths: Sequence[float],
-    train: Iterable[Block],
-    test: Iterable[Block],
+    train: Iterable[Examples],
+    test: Iterable[Examples],
     device: str,
 ) -> list[tuple[float, int, float]]:
     """For each strength: itself, the number of non-zero weights, and the test AUC."""
@@ -70,14 +88,14 @@ def sweep_l1(
     weights = list(model.parameters())
     groups = [{"params": [w], "l1": l1} for w, l1 in zip(weights, strengths, strict=True)]
     optimizer = tsg.optim.FTRL(groups, lr=0.1, l2=1.0)
-    for ids, labels in train:
-        train_step(
-            model, [optimizer], ids.to(device), labels.to(device)[:, None].expand(-1, len(groups))
-        )
+    for examples in train:
+        ids, labels, bags = examples.part(slice(None), device)
+        train_step(model, [optimizer], ids, labels[:, None].expand(-1, len(groups)), bags=bags)
     scores = [Scores() for _ in strengths]
     with torch.no_grad():
-        for ids, labels in test:
-            for each, logits in zip(scores, model(ids.to(device)).t(), strict=True):
+        for examples in test:
+            ids, labels, bags = examples.part(slice(None), device)
+            for each, logits in zip(scores, model(ids, bags).t(), strict=True):
                 each.add(logits, labels)
     return [
         (l1, int(weight.count_nonzero()), each.auc)

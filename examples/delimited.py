@@ -1,10 +1,10 @@
 """Streams a CSV or TSV file as people really save one. Arrow does the parsing."""
 
-import codecs
 import csv
-import gzip
+import io
+import itertools
+import json
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
@@ -17,7 +17,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 SEPARATORS = "\t,;|"
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+READ_ERRORS = (pa.ArrowException, OSError, UnicodeError)
 _HEAD_BYTES = 1 << 18
+_BLOCK_BYTES = 1 << 21
 
 
 class DataError(Exception):
@@ -27,30 +30,27 @@ class DataError(Exception):
 @dataclass(frozen=True)
 class Layout:
     path: Path
-    encoding: str
+    encoding: str  # "utf-8" stands for any that keeps ASCII as it is: cells stay bytes
     separator: str
     lines_before_data: int
     columns: list[str]  # upper case; an unnamed one, such as a saved index, is ""
+    quoted: bool = True  # whether a cell may be in quotes
 
 
-def _open(path: Path) -> Any:
-    with path.open("rb") as file:
-        is_gzip = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if is_gzip else path.open("rb")
+def open_bytes(path: Path) -> Any:
+    return pa.input_stream(str(path), compression=COMPRESSIONS.get(path.suffix.lower()))
 
 
-def _decode(path: Path, head: bytes) -> tuple[str, str]:
-    if head.startswith((b"PK\x03\x04", b"PAR1", b"BZh", b"\xfd7zXZ")):
-        raise DataError(f"{path} is an archive, a workbook or Parquet; save it as CSV or TSV")
-    is_utf16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if is_utf16 else ("utf-8", "cp1252"):
-        try:
-            text = codecs.getincrementaldecoder(encoding)().decode(head)
-        except UnicodeError:
-            continue
-        if "\0" not in text:
-            return encoding, text.removeprefix("\ufeff")
-    raise DataError(f"{path} is not text in UTF-8, UTF-16 with a byte-order mark, or Windows-1252")
+def read_head(path: Path) -> tuple[str, list[str]]:
+    """The file's encoding, and its first lines."""
+    try:
+        with open_bytes(path) as file:
+            head = file.read(_HEAD_BYTES)
+    except READ_ERRORS as error:
+        raise DataError(f"{path} cannot be read: {error}") from None
+    encoding = json.detect_encoding(head)
+    lines = re.split(r"\r\n|\r|\n", head.decode(encoding, "replace"))
+    return encoding.removesuffix("-sig"), lines[:100]
 
 
 def find_layout(
@@ -60,12 +60,7 @@ def find_layout(
     headerless: Callable[[list[str]], list[str] | None] = lambda cells: None,
 ) -> Layout:
     """Looks for the header, below any title. `headerless` may name the columns of a data row."""
-    try:
-        with _open(path) as file:
-            encoding, text = _decode(path, file.read(_HEAD_BYTES))
-    except (OSError, EOFError, zlib.error) as error:
-        raise DataError(f"{path} cannot be read: {error}") from None
-    lines = re.split(r"\r\n|\r|\n", text)[:100]
+    encoding, lines = read_head(path)
     for number, line in enumerate(lines):
         for separator in SEPARATORS:
             cells = next(
@@ -83,8 +78,9 @@ def find_layout(
                 return Layout(path, encoding, separator, number, names)
     first = next((line for line in lines if line.strip()), "")
     raise DataError(
-        f"{path} has no header with {wanted}, split by tabs, commas, semicolons or bars. "
-        f"It starts with {first[:80]!r}"
+        f"{path} has no header with {wanted}, split by tabs, commas, semicolons or bars. It starts "
+        f"with {first[:80]!r}. A compressed file's name must end in {', '.join(COMPRESSIONS)}, and "
+        "a workbook must be saved as CSV"
     )
 
 
@@ -97,54 +93,124 @@ def _refuse_skipped_rows(path: Path, skipped: list[str], separator: str) -> None
             )
 
 
+def count_plain_rows(layout: Layout) -> int | None:
+    """The data rows, many times faster than by parsing. None unless each line is clearly one."""
+    lines, last = 0, b"\n"
+    try:
+        with open_bytes(layout.path) as file:
+            while block := file.read(_BLOCK_BYTES // 4):
+                text = np.frombuffer(block, np.uint8)
+                firsts = text[np.flatnonzero(text[:-1] == ord("\n")) + 1].tobytes()
+                firsts += block[:1] if last == b"\n" else b""
+                if any(each in block for each in b'"\r\0') or (firsts and not firsts.isalnum()):
+                    return None
+                lines, last = lines + len(firsts), block[-1:]
+    except READ_ERRORS as error:
+        raise DataError(f"{layout.path} cannot be read: {error}") from None
+    return lines - layout.lines_before_data
+
+
+def bytes_of(cells: Any) -> Any:
+    """The text of all the cells, as a NumPy array, for quick tests of what none of them has."""
+    return np.frombuffer(cells.buffers()[2] or b"", np.uint8)
+
+
+def _trimmed(cells: Any) -> Any:
+    if bytes_of(cells).min(initial=255) > ord(" "):
+        return cells
+    return pc.ascii_trim_whitespace(cells.view(pa.string())).view(pa.binary())
+
+
+def _without_blank_rows(columns: list[Any]) -> list[Any]:
+    lengths = (pc.binary_length(column).to_numpy() for column in columns)
+    if (first := next(lengths)).all():
+        return columns
+    filled = reduce(np.bitwise_or, lengths, first) > 0
+    return [column.filter(filled) for column in columns]
+
+
 def read_blocks(layout: Layout) -> Iterator[dict[str, Any]]:
-    """Blocks of about a megabyte: each named column as trimmed text, with no blank rows."""
-    path, names = layout.path, [str(i) for i in range(len(layout.columns))]
+    """Blocks of some megabytes: each named column as trimmed bytes, with no blank rows."""
+    names = [str(i) for i in range(len(layout.columns))]
 
     def skip_if_blank(row: Any) -> str:
         return "error" if row.text.strip(layout.separator + ' \t"\x1a') else "skip"
 
+    reading = pyarrow.csv.ReadOptions(
+        use_threads=False,
+        block_size=_BLOCK_BYTES,
+        skip_rows=layout.lines_before_data,
+        column_names=names,
+        encoding=layout.encoding,
+    )
+    parsing = pyarrow.csv.ParseOptions(
+        delimiter=layout.separator,
+        quote_char='"' if layout.quoted else False,
+        newlines_in_values=layout.quoted,
+        invalid_row_handler=skip_if_blank,
+    )
+    converting = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary()))
     try:
         with (
-            _open(path) as file,
-            pyarrow.csv.open_csv(
-                file,
-                pyarrow.csv.ReadOptions(
-                    use_threads=False,
-                    skip_rows=layout.lines_before_data,
-                    column_names=names,
-                    encoding=layout.encoding,
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=layout.separator,
-                    newlines_in_values=True,
-                    invalid_row_handler=skip_if_blank,
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-            ) as reader,
+            open_bytes(layout.path) as file,
+            pyarrow.csv.open_csv(file, reading, parsing, converting) as reader,
         ):
             for block in reader:
-                cells = [pc.utf8_trim_whitespace(column) for column in block.columns]
-                filled = reduce(pc.or_, (pc.not_equal(column, "") for column in cells))
-                yield {n: c.filter(filled) for n, c in zip(layout.columns, cells, strict=True) if n}
-    except (pa.ArrowException, OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise DataError(f"{path} cannot be read: {error}") from None
+                cells = _without_blank_rows([_trimmed(column) for column in block.columns])
+                yield {name: each for name, each in zip(layout.columns, cells, strict=True) if name}
+    except READ_ERRORS as error:
+        if "Empty CSV" not in str(error):
+            raise DataError(_explain(layout, error)) from None
+
+
+def _numbered_rows(layout: Layout) -> Iterator[tuple[int, list[str]]]:
+    """The data rows with their first lines' numbers, which Arrow does not keep. It is slow."""
+    csv.field_size_limit(1 << 30)
+    quoting = csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE
+    with io.TextIOWrapper(open_bytes(layout.path), layout.encoding, "replace", newline="") as file:
+        lines = itertools.islice(file, layout.lines_before_data, None)
+        reader, done = csv.reader(lines, delimiter=layout.separator, quoting=quoting), 0
+        for cells in reader:
+            if any(cell.strip(" \t\x1a\ufeff") for cell in cells):
+                yield layout.lines_before_data + done + 1, cells
+            done = reader.line_num
+
+
+def _explain(layout: Layout, error: Exception) -> str:
+    columns, line = layout.columns, layout.lines_before_data
+    try:
+        for line, cells in _numbered_rows(layout):
+            if len(cells) != len(columns):
+                where = "ends before" if len(cells) < len(columns) else "goes on after"
+                column = columns[min(len(cells), len(columns) - 1)] or "the last"
+                return (
+                    f"{layout.path}, line {line}: it {where} column {column}. Expected "
+                    f"{len(columns)} columns, got {len(cells)}"
+                )
+    except (*READ_ERRORS, csv.Error):
+        return f"{layout.path} cannot be read past line {line}: {error}"
+    return f"{layout.path} cannot be read: {error}"
+
+
+def place_of(layout: Layout, row: int) -> str:
+    """For a message about the data row with this index."""
+    line, _ = next(itertools.islice(_numbered_rows(layout), row, None))
+    return f"{layout.path}, line {line}, data row {row + 1}"
 
 
 def convert(
-    layout: Layout, name: str, cells: Any, first_row: int, parse: Callable[[str], Any]
+    place: Callable[[int], str], name: str, cells: Any, first_row: int, parse: Callable[[str], Any]
 ) -> Any:
     """A NumPy array of `parse(cell)`, called once for each distinct cell. It raises ValueError."""
     encoded = cells.dictionary_encode()
     parsed = []
-    for text in encoded.dictionary.to_pylist():
+    for cell in encoded.dictionary.to_pylist():
+        text = cell.decode(errors="surrogateescape")
         try:
             parsed.append(parse(text))
         except ValueError as error:
-            row = first_row + pc.index(cells, text).as_py() + 1
-            raise DataError(
-                f"{layout.path}, data row {row}: {name} is {text!r}, but {error}"
-            ) from None
+            row = first_row + pc.index(cells, cell).as_py()
+            raise DataError(f"{place(row)}: {name} is {text[:80]!r}, but {error}") from None
     return np.array(parsed)[encoded.indices.to_numpy()]
 
 

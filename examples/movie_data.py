@@ -1,12 +1,13 @@
 """Ratings and each movie's genres: from a MovieLens folder, or generated."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from delimited import DataError, convert, find_layout, parse_number, read_blocks
+from delimited import DataError, convert, find_layout, parse_number, place_of, read_blocks
 from torch import Tensor
 
 import torch_sparsegrad as tsg
@@ -29,7 +30,7 @@ def _read_columns(
     for block in read_blocks(layout):
         done = sum(map(len, columns[0]))
         for column, (name, parse) in zip(columns, parsers.items(), strict=True):
-            column.append(convert(layout, name, block[name], done, parse))
+            column.append(convert(partial(place_of, layout), name, block[name], done, parse))
     if sum(map(len, columns[0])) == 0:
         raise DataError(f"{paths[0]} has no rows")
     return [np.concatenate(column) for column in columns]

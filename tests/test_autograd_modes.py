@@ -72,6 +72,7 @@ def right_or_refused(mode, f, x):
 
 
 CONSTANT = ("convert_to_csr", "join_features", "ragged_row_splits", "ragged_take_rows")
+CONSTANT += ("cross", "fingerprint", "hash_bucket", "to_number")
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -164,5 +165,5 @@ def test_a_penalty_on_a_deferred_gradient_is_not_ignored(read):
     table = five_rows(fused=True)
     loss = table(torch.tensor(IDS)).square().sum()
     (gradient,) = torch.autograd.grad(loss, table.weight, create_graph=True)
-    with pytest.raises(RuntimeError, match="is not differentiable|fused=False"):
+    with pytest.raises(RuntimeError, match=r"is not differentiable|fused=False"):
         (loss + read(gradient)).backward()

@@ -71,12 +71,12 @@ def inject(position, kills):
 
     def audit(event, arguments):
         is_import = event == "open" and ".py" in str(arguments[0])
-        if event in (*FILE_EVENTS, "fcntl.flock", "write") and not is_import:
-            if next(counter) == position:
-                hits.append(event)
-                if kills:
-                    os.kill(os.getpid(), signal.SIGKILL)
-                raise OSError(errno.EIO, "an injected fault")
+        counts = event in (*FILE_EVENTS, "fcntl.flock", "write") and not is_import
+        if counts and next(counter) == position:
+            hits.append(event)
+            if kills:
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise OSError(errno.EIO, "an injected fault")
 
     os.fsync = lambda descriptor: (sys.audit("write", descriptor), fsync(descriptor))
     sys.addaudithook(audit)
@@ -146,7 +146,7 @@ def kill_one_rank(rank, world, path, victim, position):
     run = filled(2)
     if rank == victim:
         inject(position, kills=True)
-    with pytest.raises((RuntimeError, OSError), match="(?i)closed|reset|timed out|No such"):
+    with pytest.raises((RuntimeError, OSError), match=r"(?i)closed|reset|timed out|No such"):
         save(path, *run)
 
 
@@ -200,9 +200,9 @@ def test_a_full_disk_is_named_and_leaves_nothing_behind(tmp_path):
 def save_without_some_rows(rank, world, path):
     save(path / "0", *filled(1))
     run, alone = filled(2), [dist.new_group([each]) for each in range(world)][rank]
-    with pytest.raises(RuntimeError, match="lacks .*distcp.* a file system that they share"):
+    with pytest.raises(RuntimeError, match=r"lacks .*distcp.* a file system that they share"):
         save(path / str(rank), *run)
-    with pytest.raises(RuntimeError, match="0.weight has 2 shards, but only 1 rank"):
+    with pytest.raises(RuntimeError, match=r"0.weight has 2 shards, but only 1 rank"):
         save(path / "0", *run, group=alone)
     dist.destroy_process_group()
     with pytest.raises(RuntimeError, match="before destroy_process_group"):
@@ -231,7 +231,7 @@ def test_a_checkpoint_that_lacks_rows_changes_nothing(tmp_path, monkeypatch):
         save(tmp_path, *filled(1))
     model, optimizer = filled(0)
     for action in (load, lambda path, model, _: load_for_serving(path, model)):
-        with pytest.raises(RuntimeError, match="it lacks model/0.weight/shard0/row4"):
+        with pytest.raises(RuntimeError, match=r"it lacks model/0.weight/shard0/row4"):
             action(tmp_path, model, optimizer)
     assert value_of(optimizer) == 0
 
@@ -333,7 +333,7 @@ def test_state_that_is_kept_elsewhere_is_refused(tmp_path):
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.Adam(model.parameters())
     optimizer.register_state_dict_post_hook(lambda _, state: state | {"slow weights": 1})
-    with pytest.raises(TypeError, match="Adam keeps state outside.* as extra"):
+    with pytest.raises(TypeError, match=r"Adam keeps state outside.* as extra"):
         save(tmp_path, model, optimizer)
 
 
@@ -375,6 +375,6 @@ def test_settings_that_we_lack_stop_a_load_before_it_starts(tmp_path):
     model = filled(0)[0]
     optimizer = tsg.optim.SGD(model.parameters())
     before = snapshot(optimizer)
-    with pytest.raises(ValueError, match="momentum is 0.9"):
+    with pytest.raises(ValueError, match=r"momentum is 0.9"):
         load(tmp_path, model, optimizer)
     assert same_bits(before, snapshot(optimizer))

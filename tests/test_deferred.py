@@ -294,6 +294,6 @@ def test_a_table_with_unusual_strides():
 )
 def test_torchs_optimizers_are_told_what_to_do(optimizer):
     table = with_gradient()
-    with pytest.raises(RuntimeError, match="tsg.optim.SparseAdam.* or fused=False"):
+    with pytest.raises(RuntimeError, match=r"tsg.optim.SparseAdam.* or fused=False"):
         optimizer(table.parameters()).step()
     assert flat(table.weight) == [1, 2, 3, 4, 5]

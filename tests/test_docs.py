@@ -27,8 +27,9 @@ def blocks(page, language):
 
 
 def run_python(source, folder):
-    if "import tensorflow" in source and importlib.util.find_spec("tensorflow") is None:
-        lacking("tensorflow", "the snippets that compare with it")
+    for peer in ("tensorflow", "keras", "torchrec"):
+        if f"import {peer}" in source and importlib.util.find_spec(peer) is None:
+            lacking(peer, "the snippets that compare with it")
     if "torch.jit" in source and not HAS_TORCHSCRIPT:
         pytest.skip("this torch has no TorchScript")
     (folder / "page.py").write_text(source)
@@ -53,7 +54,8 @@ def run_command(line, folder):
         if words[1] != "example":
             return
         line = planned.stdout.splitlines()[-1].replace(f"{ROOT}/", "")
-    shorter = " --examples 2000 --rows 4096 --sweep 1" if "train_click" in line else ""
+    shorter = " --rows 4096 --sweep 1" if "train_click" in line else ""
+    shorter += " --examples 2000" if shorter and "--data" not in line else ""
     run("bash", "-c", line + shorter, cwd=folder)
 
 
@@ -92,3 +94,5 @@ def test_the_api_reference_is_current():
 def test_the_benchmark_runs():
     output = python("benchmarks/run.py", "ftrl", "--only", "small").stdout
     assert re.search(r"\| small( \| [\d.,]+){7,} \|", output)
+    output = python("benchmarks/run.py", "models", "--only", "criteo").stdout
+    assert re.search(r"\| criteo( \| [\d.,]+){3,} \|", output)

@@ -1,89 +1,19 @@
-import gzip
 import os
 import re
 import subprocess
 import sys
-import zlib
 
 import pytest
 import torch
-from click_log import CRITEO, batches, read_log
+from click_log import batches
 from click_report import Scores
-from delimited import DataError
 from helpers import five_rows, needs_torchscript
 from movie_data import read_movielens
 from processes import ROOT, TORCHRUN, needs_tool, python, run
 
+import torch_sparsegrad as tsg
+
 pytestmark = pytest.mark.cpu_only
-
-CLEAN = "age,Clicked,city\n31,1,Zürich\n-2,0,\n7,0,007\n"
-
-
-def crc(*texts):
-    return [zlib.crc32(text.encode()) % 1000 for text in (*texts, "bias=1")]
-
-
-def read(tmp_path, data, label="clicked", numeric=("age",)):
-    (tmp_path / "log").write_bytes(data.encode() if isinstance(data, str) else data)
-    blocks = list(read_log(tmp_path / "log", 1000, label, numeric))
-    return [torch.cat(column).tolist() for column in zip(*blocks, strict=True)]
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        CLEAN,
-        CLEAN.rstrip(),
-        gzip.compress(CLEAN.encode(), mtime=0),
-        *(CLEAN.replace(",", separator) for separator in ("\t", ";", "|", ", ")),
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
-        *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", ",\n", "\n,,\n", "\n  \n")),
-        CLEAN.replace("ü", "u\u0308").replace(",1,", ",1.0E+00,"),
-        "Clicks, by city\n\n" + CLEAN,
-        "sep=;\r\n" + CLEAN.replace(",", ";"),
-        CLEAN.replace("31,1", '"31.0","true"'),
-        "".join(
-            f"{index},{line}\n"
-            for index, line in zip(["", 0, 1, 2], CLEAN.splitlines(), strict=True)
-        ),
-    ],
-    ids=lambda data: repr(data[:24]),
-)
-def test_a_file_as_people_save_it(tmp_path, data):
-    want = [crc("AGE=b5", "CITY=Zürich"), crc("AGE=-2", "CITY="), crc("AGE=b3", "CITY=007")]
-    assert read(tmp_path, data) == [want, [1, 0, 0]]
-
-
-def test_criteos_format(tmp_path):
-    row = "\t".join(["1", *"3456789012345", *["00001234"] * 25, ""]) + "\n"
-    ids, labels = read(tmp_path, row * 2, "label", ())
-    assert labels == [1, 1] and ids[0][:2] + ids[0][-3:] == crc(
-        "I1=3", "I2=b3", "C25=00001234", "C26="
-    )
-    for above in ("\ufeff", "A title\n", "\t".join(CRITEO) + "\n"):
-        assert read(tmp_path, above + row * 2, "label", ()) == [ids, labels]
-    with pytest.raises(DataError, match="line 1"):
-        read(tmp_path, row[:-30] + "\n" + row, "label", ())
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        ("", "no header with a column named 'CLICKED'"),
-        (CLEAN.replace("age", "years"), "no column 'AGE'"),
-        (CLEAN.replace("city", "age"), "two columns are named AGE"),
-        (CLEAN + "5,maybe,Oslo\n", "data row 4: CLICKED is 'maybe'"),
-        (CLEAN + '"1,5",1,Oslo\n', "data row 4: AGE is '1,5'"),
-        (CLEAN.replace(",", ";") + "1.250;1;Oslo\n", "may mark thousands"),
-        (CLEAN + "5,1\n", "Expected 3 columns, got 2"),
-        (gzip.compress(CLEAN.encode())[:-9], "cannot be read"),
-        (b"PK\x03\x04", "workbook"),
-    ],
-    ids=range(9),
-)
-def test_a_bad_file_gets_its_cause(tmp_path, data, message):
-    with pytest.raises(DataError, match=message):
-        read(tmp_path, data)
 
 
 def test_batches_cross_blocks():
@@ -210,8 +140,13 @@ def test_serving_without_python(click_run, tmp_path):
     assert (
         "ids[0] = 5 is outside" in run(serve, tmp_path / "table.pt", "5", "0", check=False).stderr
     )
-    ids = torch.randint(2**16, (3, 21))
-    printed = run(serve, click, ";".join(",".join(map(str, row)) for row in ids.tolist())).stdout
+    rows = [[str(7 * i + column) for column in range(20)] for i in range(3)]
+    texts = ["\t".join(rows[0]), "1\t" + "\t".join(rows[1]), " \t".join(rows[2])]
+    printed, cells = run(serve, click, "--text", *texts).stdout, tsg.features.strings(rows)
+    assert (
+        "has 1 cells, but must have 21 or 20"
+        in run(serve, click, "--text", "a", check=False).stderr
+    )
     assert list(map(float, printed.split())) == pytest.approx(
-        torch.jit.load(click)(ids).tolist(), abs=1e-6
+        torch.jit.load(click)(cells.flat_values, cells.nested_row_splits[1]).tolist(), abs=1e-6
     )

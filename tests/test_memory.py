@@ -46,6 +46,32 @@ def test_no_allocation_grows_with_the_table(fused, tmp_path):
     assert large <= 1.25 * small  # grouping may need words twice as wide
 
 
+def test_no_allocation_grows_with_a_stacks_tables(tmp_path):
+    ids, peaks = torch.randint(10**4, (2_000, 10)), []
+    for rows in (10**4, 10**6):
+        tables = {f"t{i}": tsg.nn.EmbeddingBag(rows, 1, fused=True) for i in range(10)}
+        stack = tsg.nn.EmbeddingStack(tables)
+        step = tsg.optim.RowwiseAdagrad(stack.parameters()).step
+        peaks.append(peak_bytes(lambda s=stack, f=step: (s(ids).sum().backward(), f()), tmp_path))
+    assert peaks[1] <= 1.25 * peaks[0]
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(("count", "rows"), [(8, 2**21), (500, 2**14)])
+def test_building_a_stack_takes_one_table_more(count, rows):
+    script = f"""
+import sys, torch_sparsegrad as tsg
+sys.path.append("benchmarks")
+from resident import peak_during, resident
+tsg.nn.EmbeddingStack(dict(first=tsg.nn.EmbeddingBag(2**14, 8)))
+tables = {{str(i): tsg.nn.EmbeddingBag({rows}, 8) for i in range({count})}}
+before = resident()
+print(peak_during(lambda: tsg.nn.EmbeddingStack(tables)) - before)
+"""
+    modules_and_huge_pages = 2**23
+    assert int(python("-c", script).stdout) <= rows * 8 * 4 + modules_and_huge_pages
+
+
 @pytest.mark.parametrize(("rows", "width"), [(10**7, 1), (10**5, 128), (10, 2048)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_a_fused_step_needs_at_most_64_bytes_an_id(rows, width, dtype, tmp_path):

@@ -33,13 +33,13 @@ def with_head(table):
 def wrap_with_torchs(rank, world):
     model = with_head(six_rows())
     kept = data_parallel(model)  # which must not leave the table hidden from other wrappers
-    with pytest.raises(TypeError, match="0 is a sharded table.* tsg.distributed.data_parallel"):
+    with pytest.raises(TypeError, match=r"0 is a sharded table.* tsg.distributed.data_parallel"):
         DistributedDataParallel(model)
     assert flat(kept.module[0](every_id())) == [1, 2, 3, 4, 5, 6]
     wrapped = DistributedDataParallel(with_head(six_rows(tsg.nn.EmbeddingBag, fused=True)))
     with torch.no_grad():
         wrapped(every_id())
-    with pytest.raises(RuntimeError, match="fused table.* tsg.distributed.data_parallel"):
+    with pytest.raises(RuntimeError, match=r"fused table.* tsg.distributed.data_parallel"):
         wrapped(every_id())
 
 
@@ -200,7 +200,7 @@ def other_backward_passes(rank, world):
     table.weight.register_post_accumulate_grad_hook(lambda weight: seen.append(flat(weight.grad)))
     (table(every_id()) + other(every_id())).sum().backward(inputs=[table.weight])
     assert seen == [flat(table.weight.grad)] == [[3] * 3] and other.weight.grad is None
-    with pytest.raises(RuntimeError, match="torch.autograd.grad cannot return it"):
+    with pytest.raises(RuntimeError, match=r"torch.autograd.grad cannot return it"):
         torch.autograd.grad(other(every_id()).sum(), other.weight, allow_unused=True)
     assert other.weight.grad is None
 

@@ -142,12 +142,12 @@ def test_computed_weights():
     table, ids = five_rows(), torch.tensor([[1, 2]])
     parametrize.register_parametrization(table, "weight", torch.nn.Tanh())
     assert torch.equal(compact(table)(ids), table(ids))
-    with pytest.raises(TypeError, match="computed by a hook.*prune.remove"):
+    with pytest.raises(TypeError, match=r"computed by a hook.*prune.remove"):
         compact(prune.identity(five_rows(), "weight"))
 
 
 def test_reading_a_compacted_weight_says_what_to_use():
-    with pytest.raises(AttributeError, match="no 'weight'.* tsg.nn.Embedding"):
+    with pytest.raises(AttributeError, match=r"no 'weight'.* tsg.nn.Embedding"):
         tsg.gather(compact(five_rows()).weight, torch.tensor([1]))
 
 
@@ -198,6 +198,21 @@ def test_a_collection_follows_edits_of_its_tables_and_features():
 def test_an_option_of_torchs_that_would_be_ignored_is_refused(kind, name, value):
     with pytest.raises(ValueError, match=f"{name} is {value}, but {kind.__name__} has no such"):
         setattr(kind(5, 1), name, value)
+
+
+def test_torchs_max_mode_is_refused_as_an_attribute():
+    with pytest.raises(ValueError, match="mode is 'max'"):
+        five_rows().mode = "max"
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_torchs_quantization_leaves_our_tables():
+    from torch.ao.quantization import float_qparams_weight_only_qconfig, quantize_dynamic
+
+    settings = {torch.nn.EmbeddingBag: float_qparams_weight_only_qconfig}
+    (table,) = quantize_dynamic(torch.nn.Sequential(five_rows()), settings)
+    assert type(table) is EmbeddingBag and table(torch.tensor([[0, 1]])).item() == 1.5
 
 
 def compacted_lookup(count):

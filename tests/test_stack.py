@@ -347,7 +347,7 @@ def test_changes_that_would_not_reach_the_stack_are_refused():
     for name, value in {"weight": torch.nn.Parameter(torch.ones(3, 2)), "mode": "sum"}.items():
         with pytest.raises(AttributeError, match=f"the {name} of a stacked table"):
             setattr(table, name, value)
-    with pytest.raises(AttributeError, match="weight.data.copy_"):
+    with pytest.raises(AttributeError, match=r"weight.data.copy_"):
         table.weight.data = torch.ones(3, 2)
     for target in (table, table.weight):
         with pytest.raises(RuntimeError, match="Freeze it before you stack it"):

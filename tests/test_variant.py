@@ -28,7 +28,7 @@ def test_tensorflow_vectors(name, case):
         return tsg.ragged_tensor_to_variant(rt, batched)
 
     if not case["ok"]:
-        with pytest.raises(ValueError, match="row_splits|batched|flat_values must have at least 1"):
+        with pytest.raises(ValueError, match=r"row_splits|batched|flat_values must have"):
             encode()
         return
     values.requires_grad_("cotangent" in case)

@@ -23,7 +23,7 @@ def members(cls: type) -> Iterator[tuple[str, Any]]:
 
 
 def public_objects() -> Iterator[tuple[str, Any]]:
-    for module in (tsg, tsg.nn, tsg.optim, tsg.sparsecore, tsg.distributed):
+    for module in (tsg, tsg.nn, tsg.optim, tsg.features, tsg.sparsecore, tsg.distributed):
         prefix = module.__name__.replace("torch_sparsegrad", "tsg")
         for name in module.__all__:
             if not inspect.ismodule(found := getattr(module, name)):

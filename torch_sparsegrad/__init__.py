@@ -2,7 +2,7 @@
 
 from ._base.library import library_path  # isort: skip  (it checks torch's version first)
 
-from . import distributed, nn, optim, sparsecore
+from . import distributed, features, nn, optim, sparsecore
 from ._functional.csr import (
     sparse_dense_matmul_grad_with_adagrad_and_csr_input,
     sparse_dense_matmul_grad_with_adagrad_and_csr_input_,
@@ -40,6 +40,7 @@ __all__ = [
     "IndexedSlices",
     "RaggedTensor",
     "distributed",
+    "features",
     "gather",
     "library_path",
     "map_rows",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ._base.bags import Bags, require_mode
+from ._base.bags import UNPOOLED, Bags, require_mode
 from ._base.limits import MAX_ROWS
 from ._base.memory import Device, empty_table
 from ._base.torch_internals import is_transformed, tracing_state
@@ -111,6 +111,8 @@ class Table(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _LACKING and value != _LACKING[name]:
             raise ValueError(f"{name} is {value!r}, but {type(self).__name__} has no such option")
+        if name == "mode" and value != UNPOOLED:
+            require_mode(value)
         super().__setattr__(name, value)
 
     def _allocate(self, device: Device = None, dtype: torch.dtype | None = None) -> None:

@@ -1,5 +1,6 @@
 #include "ops/host_memory.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -18,6 +19,12 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t byt
     madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage,
             MADV_HUGEPAGE);
   }
+#endif
+}
+
+void release_freed_pages() {
+#ifdef __GLIBC__
+  malloc_trim(0);
 #endif
 }
 

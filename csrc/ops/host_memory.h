@@ -13,4 +13,7 @@ bool exceeds_host_memory(int64_t bytes);
 // small page at a time would take longer than most kernels.
 void advise_huge_pages(void* data, int64_t bytes);
 
+// Gives the system back the pages of freed blocks, which malloc keeps if the blocks were small.
+void release_freed_pages();
+
 }  // namespace tsg

@@ -43,6 +43,14 @@ struct Unbox<std::vector<std::string>> {
   }
 };
 
+template <>
+struct Unbox<std::optional<std::string>> {
+  static std::optional<std::string> from(StableIValue value) {
+    const auto inner = torch::stable::detail::to<std::optional<StableIValue>>(value);
+    return inner ? std::optional(Unbox<std::string>::from(*inner)) : std::nullopt;
+  }
+};
+
 template <class T>
 void push(StableIValue* stack, const T& result) {
   *stack = torch::stable::detail::from(result);
@@ -63,7 +71,7 @@ struct Kernel<kFunction> {
   static void run(StableIValue* stack, uint64_t arguments, uint64_t /*results*/) {
     try {
       require(arguments == sizeof...(Arguments), "the kernel does not fit the schema");
-      const auto values = [&]<size_t... kAt>(std::index_sequence<kAt...>) {
+      [[maybe_unused]] const auto values = [&]<size_t... kAt>(std::index_sequence<kAt...>) {
         return std::make_tuple(Unbox<std::decay_t<Arguments>>::from(stack[kAt])...);
       }(std::index_sequence_for<Arguments...>{});
       if constexpr (std::is_void_v<Result>) {

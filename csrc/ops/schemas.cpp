@@ -96,6 +96,16 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   define("compact_embedding_bag(Tensor rows, Tensor coarse, Tensor fine, SymInt num_embeddings, " +
          bags + ") -> Tensor");
 
+  // features.cpp
+  define("fingerprint(Tensor values, Tensor? row_splits=None) -> Tensor");
+  define(
+      "hash_bucket(Tensor values, Tensor? row_splits, SymInt num_bins, str? mask_value=None, "
+      "int[]? salt=None) -> Tensor");
+  define(
+      "cross(Tensor[] values, Tensor?[] row_splits, SymInt num_bins, int hash_key) -> (Tensor "
+      "values, Tensor row_splits)");
+  define("to_number(Tensor values, Tensor row_splits, str decimal='.') -> Tensor");
+
   // slices.cpp
   define("gather(Tensor params, Tensor indices, bool sparse_gradient=False) -> Tensor");
   define("densify(Tensor indices, Tensor values, SymInt num_rows) -> Tensor");

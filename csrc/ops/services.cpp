@@ -43,12 +43,14 @@ STABLE_TORCH_LIBRARY(_torch_sparsegrad, library) {
   library.def("describe_rule(str rule) -> str");
   library.def("check_settings(str rule, float[] settings, ScalarType dtype) -> ()");
   library.def("advise_huge_pages(Tensor table) -> ()");
+  library.def("release_freed_pages() -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_torch_sparsegrad, CompositeExplicitAutograd, library) {
   implement<describe_rule>(library, "describe_rule");
   implement<check_settings>(library, "check_settings", "a parameter group");
   implement<advise>(library, "advise_huge_pages");
+  implement<release_freed_pages>(library, "release_freed_pages");
 }
 
 }  // namespace tsg

@@ -93,7 +93,7 @@ class TracedGradient(DeferredGradient):
 
     def _stable_hash_for_caching(self) -> str:
         """The compiler's cache asks this of the anchor. Change it when the traced code changes."""
-        return "torch_sparsegrad anchor 3"
+        return "torch_sparsegrad anchor 4"
 
     def __tensor_flatten__(self) -> tuple[list[str], _Facts]:
         terms = self.ledger.terms

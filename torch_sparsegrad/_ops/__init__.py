@@ -3,6 +3,7 @@
 from . import (  # noqa: F401  (each registers itself)
     compact,
     csr,
+    features,
     lookup,
     ragged,
     segment,

@@ -43,6 +43,7 @@ for _name in (
     "embedding_stack",
     "compact_embedding_stack",
     "join_features",
+    "cross",
     "convert_to_csr",
     "ragged_tensor_to_variant_gradient",
 ):

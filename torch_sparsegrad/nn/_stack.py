@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._base.bags import require_mode
+from .._base.library import services
 from .._base.memory import empty_table
 from .._base.torch_internals import has_call_hooks
 from ._collection import check_features, check_tables
@@ -15,6 +16,8 @@ from ._embedding_bag import EmbeddingBag
 from ._rewriting import carry_over, require_replaceable
 from ._stack_input import Slice, Stack
 from ._stacked_table import FixedTables, Matrices, StackedTable, pool_matrices
+
+_RELEASED_AT_ONCE = 1 << 21  # bytes
 
 
 def _require_stackable(name: str, table: EmbeddingBag, first: Tensor) -> None:
@@ -119,11 +122,16 @@ class EmbeddingStack(Stack):
 
     @torch.no_grad()
     def _take_weights(self, tables: dict[str, EmbeddingBag]) -> None:
-        """Each is freed before the next is copied. The last goes first, so that a heap shrinks."""
-        for name, table in reversed(tables.items()):
+        """Each is freed before the next is copied."""
+        freed = 0
+        for name, table in tables.items():
             if not table.weight.is_meta:
                 self.tables[name].weight.copy_(table.weight)
+                freed += table.weight.nbytes
                 table.weight = Parameter(table.weight.to("meta"), table.weight.requires_grad)
+            if freed >= _RELEASED_AT_ONCE:
+                services.release_freed_pages()
+                freed = 0
 
     def parameter_of(self, name: str) -> Parameter:
         """The Parameter that holds this table's rows."""
@@ -139,14 +147,14 @@ class EmbeddingStack(Stack):
     def _pool(
         self, layouts: list[str], ids: Tensor, offsets: Tensor | None, weights: Tensor | None
     ) -> Tensor:
-        matrices = [matrix for matrix in self.weights]  # noqa: C416  (as TorchScript takes it)
+        matrices = [matrix for matrix in self.weights]
         read = [matrices[i] for i in self._read]
         return pool_matrices(read, self._kinds, layouts, ids, offsets, weights)
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, options: dict[str, Any], *rest: Any
     ) -> None:
-        """The tables copy their rows in. So ``assign`` first gives them the saved type and device."""
+        """The tables copy their rows in, so `assign` first gives them the saved type and device."""
         if options.get("assign_to_params_buffers"):
             saved: list[dict[str, Any]] = [{} for _ in self.weights]
             for child, table in self.tables.named_children():

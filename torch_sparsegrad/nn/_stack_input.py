@@ -13,7 +13,8 @@ from .._ragged.tensor import MaybeRagged
 from ._collection import require_among
 
 if TYPE_CHECKING:
-    Input = MaybeInput = Any
+    Input = Any
+    MaybeInput = Any
 else:  # as TorchScript takes them
     Input = Union[Tensor, dict[str, Tensor]]  # noqa: UP007
     MaybeInput = Union[Tensor, dict[str, Tensor], None]  # noqa: UP007
@@ -134,7 +135,7 @@ class Stack(torch.nn.Module):
                 _as_tensor("offsets", offsets),
                 _as_tensor("per_sample_weights", per_sample_weights),
             )
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # noqa: SIM102  (or TorchScript compiles both)
             if not isinstance(input, Mapping):
                 return self._pool_keyed(input, offsets, per_sample_weights)
         features = self._parse_dict(

@@ -45,9 +45,7 @@ class Matrices(ParameterList):
     def _save_to_state_dict(self, *args: Any) -> None:
         pass
 
-    def _load_from_state_dict(  # type: ignore[override]
-        self, state: dict[str, Any], prefix: str, *rest: Any
-    ) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         _, _, _, unexpected, _ = rest
         unexpected += [key for key in state if key.startswith(prefix)]
 
@@ -107,9 +105,9 @@ def _with_own_storage(matrix: Parameter, rows: Tensor) -> Tensor:
             _owners[owner.data_ptr()] = owner
             place = matrix.storage_offset(), matrix.shape, matrix.stride()
             with torch.inference_mode(matrix.is_inference()):
-                matrix.data = matrix.new_empty(0).set_(owner[:], *place)  # type: ignore[index]
+                matrix.data = matrix.new_empty(0).set_(owner[:], *place)
     start = rows.data_ptr() - owner.data_ptr()
-    return rows.new_empty(0).set_(owner[start : start + rows.nbytes], 0, rows.shape)
+    return rows.new_empty(0).set_(owner[start : start + rows.nbytes], 0, rows.shape, rows.stride())
 
 
 class StackedTable(EmbeddingBag):
@@ -162,7 +160,7 @@ class StackedTable(EmbeddingBag):
         destination[f"{prefix}weight"] = rows
         super()._save_to_state_dict(destination, prefix, keep)
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, options: dict[str, Any], *rest: Any
     ) -> None:
         rows = Parameter(self._rows_in(self._parameter().detach()), requires_grad=False)

@@ -1,0 +1,174 @@
+#include "kernels/features.h"
+
+#include <algorithm>
+
+#include "core/decimals.h"
+#include "core/limits.h"
+#include "kernels/device.h"
+#include "kernels/indexing.h"
+#include "launch.h"
+
+namespace tsg {
+namespace {
+
+constexpr int64_t kHashWork = 8;  // of one value, for sharing out
+
+// A division takes as long as a short string's hash, and most tables need none.
+TSG_HOST_DEVICE uint64_t modulo(uint64_t hash, uint64_t bins) {
+  return (bins & (bins - 1)) == 0 ? hash & (bins - 1) : hash % bins;
+}
+
+TSG_HOST_DEVICE Text text_at(const Column& strings, int64_t i) {
+  return {strings.bytes + strings.splits[i], strings.splits[i + 1] - strings.splits[i]};
+}
+
+struct Bucketer {
+  uint64_t bins;  // apart from the mask's
+  Text mask;      // its size is -1 if there is none
+  bool salted;
+  hashing::Pair salt;
+
+  TSG_HOST_DEVICE bool is_masked(Text text) const {
+    bool same = text.size == mask.size;
+    for (int64_t i = 0; same && i < text.size; ++i) {
+      same = text.bytes[i] == mask.bytes[i];
+    }
+    return same;
+  }
+
+  TSG_HOST_DEVICE int64_t operator()(Text text) const {
+    const uint64_t bin = modulo(salted ? sip_hash(text, salt) : fingerprint64(text), bins);
+    return static_cast<int64_t>(mask.size < 0 ? bin : is_masked(text) ? 0 : bin + 1);
+  }
+};
+
+// Calls `body(i)` for each value.
+template <class Body>
+void for_each_value(const Context& context, int64_t count, const Body& body) {
+  constexpr int64_t kRun = 256;
+  for_each_row(context, divide_up(count, kRun), count * kHashWork,
+               [=] TSG_HOST_DEVICE(int64_t run, Team team) {
+                 for (const int64_t i : team.share(run * kRun, smaller(count, (run + 1) * kRun))) {
+                   body(i);
+                 }
+               });
+}
+
+struct HashValue {
+  Column column;
+  Bucketer bucket;
+  int64_t* out;
+
+  TSG_HOST_DEVICE void operator()(int64_t i) const {
+    out[i] = column.integers.present() ? bucket(Digits(column.integers[i]).text())
+                                       : bucket(text_at(column, i));
+  }
+};
+
+struct ReadNumber {
+  Column strings;
+  uint8_t point;
+  double* out;
+
+  TSG_HOST_DEVICE void operator()(int64_t i) const {
+    out[i] = NumberReader(text_at(strings, i)).read(point);
+  }
+};
+
+struct CrossValue {
+  const Bags* columns;
+  int64_t num_columns;
+  const int64_t* splits;
+  const int32_t* row_of;  // null: each row has one value
+  uint64_t key;
+  uint64_t bins;
+  int64_t* out;
+
+  // The last column changes fastest.
+  TSG_HOST_DEVICE void operator()(int64_t i) const {
+    uint64_t hash = key;
+    if (row_of == nullptr) {
+      for (int64_t c = 0; c < num_columns; ++c) {
+        hash = extend_hash(hash, columns[c].ids[i]);
+      }
+    } else {
+      const int64_t row = row_of[i];
+      auto rest = static_cast<uint32_t>(i - splits[row]);
+      auto repeats = static_cast<uint32_t>(splits[row + 1] - splits[row]);
+      for (int64_t c = 0; c < num_columns; ++c) {
+        const int64_t begin = columns[c].begin(row);
+        repeats /= static_cast<uint32_t>(columns[c].end(row) - begin);
+        hash = extend_hash(hash, columns[c].ids[begin + rest / repeats]);
+        rest %= repeats;
+      }
+    }
+    out[i] = static_cast<int64_t>(modulo(hash, bins));
+  }
+};
+
+void count_products(const Context& context, const Bags* columns, int64_t num_columns, int64_t rows,
+                    int64_t* counts) {
+  for_each(context, rows + 1, [=] TSG_HOST_DEVICE(int64_t row) {
+    int64_t product = row < rows ? 1 : 0;
+    for (int64_t c = 0; product > 0 && c < num_columns; ++c) {
+      product = smaller(product * (columns[c].end(row) - columns[c].begin(row)), kMaxIds + 1);
+    }
+    counts[row] = product;
+  });
+}
+
+}  // namespace
+
+void hash_column(const Context& context, const Column& column, const Hashing& how, int64_t* out) {
+  Bucketer bucket{uint64_t(how.num_bins),
+                  {nullptr, -1},
+                  how.salt.has_value(),
+                  how.salt.value_or(hashing::Pair{})};
+  Scratch<uint8_t> mask;
+  if (how.mask && how.num_bins > 1) {
+    mask = upload(context, std::vector<uint8_t>(how.mask->begin(), how.mask->end()));
+    bucket.mask = {mask.get(), std::ssize(*how.mask)};
+    --bucket.bins;
+  }
+  for_each_value(context, column.count, HashValue{column, bucket, out});
+}
+
+void read_numbers(const Context& context, const Column& strings, char point, double* out) {
+  for_each_value(context, strings.count, ReadNumber{strings, uint8_t(point), out});
+}
+
+Cross::Cross(const Context& context, const std::vector<Bags>& columns)
+    : context_(&context),
+      columns_(upload(context, columns)),
+      num_columns_(std::ssize(columns)),
+      rows_(columns[0].num_bags),
+      one_a_row_(std::ranges::all_of(columns, [](const Bags& column) {
+        return !column.offsets.present() && column.bag_size == 1;
+      })) {}
+
+int64_t Cross::count(int64_t* splits) const {
+  if (one_a_row_) {
+    write_offsets(*context_, single_entry_bags(rows_), Indices(splits, rows_ + 1));
+    return rows_;
+  }
+  count_products(*context_, columns_.get(), num_columns_, rows_, splits);
+  exclusive_scan(*context_, splits, rows_ + 1);
+  return read_value(*context_, splits + rows_);
+}
+
+void Cross::write(const int64_t* splits, int64_t total, uint64_t key, int64_t num_bins,
+                  int64_t* out) const {
+  Scratch<int32_t> row_of;
+  if (!one_a_row_) {
+    row_of = context_->scratch<int32_t>(total);
+    Bags result = single_entry_bags(rows_);
+    result.num_ids = total;
+    result.offsets = Indices(const_cast<int64_t*>(splits), rows_ + 1);
+    bag_of_each_entry(*context_, result, Indices(row_of.get(), total));
+  }
+  const uint64_t bins = num_bins == 0 ? INT64_MAX : num_bins;
+  for_each_value(*context_, total,
+                 CrossValue{columns_.get(), num_columns_, splits, row_of.get(), key, bins, out});
+}
+
+}  // namespace tsg

@@ -1,0 +1,48 @@
+"""A column of raw values, as tensors."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base.library import ops
+from .._ragged.tensor import RaggedTensor
+
+
+class Piece(NamedTuple):
+    """Consecutive values, often in their owner's memory."""
+
+    values: Tensor  # bytes, or integers
+    splits: Tensor | None = None  # of the bytes
+    codes: Tensor | None = None  # if given, each is a value's position in the above
+
+
+class Column(NamedTuple):
+    pieces: list[Piece]  # one at least
+    levels: tuple[Tensor, ...] = ()  # the row splits of its lists, outermost first
+    shape: tuple[int, ...] | None = None  # of an array of strings, unless it is a vector
+
+    def is_text(self) -> bool:
+        return self.pieces[0].splits is not None
+
+    def map(self, function: Callable[[Tensor, Tensor | None], Tensor]) -> Any:
+        """The results for each piece's values and splits, with the column's structure."""
+        parts = []
+        for values, splits, codes in self.pieces:
+            result = function(values, splits)
+            parts.append(result if codes is None else ops.gather(result, codes))
+        flat = parts[0] if len(parts) == 1 else torch.cat(parts)
+        flat = flat if self.shape is None else flat.view(self.shape)
+        return RaggedTensor(flat, list(self.levels), False) if self.levels else flat
+
+
+def even_splits(rows: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(rows + 1, device=device) * length
+
+
+def refuse_type(name: str, found: object) -> TypeError:
+    return TypeError(
+        f"{name} holds {found}, but must hold strings, bytes or integers; bucket floats first, "
+        "with torch.bucketize"
+    )

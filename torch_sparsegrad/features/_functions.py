@@ -1,0 +1,155 @@
+"""The public functions, on any kind of column."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._base.library import ops
+from .._ragged.layout import take_rows
+from .._ragged.tensor import RaggedTensor
+from . import _scripted
+from ._column import Column, even_splits
+from ._reading import read_column
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _scripts(function: Function) -> Function:
+    twin = getattr(_scripted, function.__name__)
+    function.__prepare_scriptable__ = lambda: twin  # type: ignore[attr-defined]
+    return function
+
+
+def _word(name: str, value: Any, limit: int = 2**64) -> int:
+    """As the ops take 64 bits."""
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r}, but must be an int")
+    if not -(2**63) <= (value := operator.index(value)) < limit:
+        raise ValueError(f"{name} is {value}, but must be in [{-(2**63)}, {limit})")
+    return value - 2**64 if value >= 2**63 else value
+
+
+def _read_text(values: Any) -> Column:
+    column = read_column("values", values)
+    if not column.is_text():
+        raise TypeError("values holds integers, but must hold strings")
+    return column
+
+
+@_scripts
+def strings(values: Any) -> RaggedTensor:
+    """A column of strings as a uint8 RaggedTensor, with one row of UTF-8 bytes for each.
+
+    A column is a list of ``str`` or ``bytes``, a NumPy array, a pandas or Polars series, an Arrow
+    array, or what this returns. A null string is empty, and so is a null list. Lists add a level.
+
+    >>> tsg.features.strings(["hi", None, "é"]).to_list()
+    [[104, 105], [], [195, 169]]
+    """
+    if isinstance(values, RaggedTensor) and values.dtype == torch.uint8:
+        return values
+    column, texts, bounds, size = _read_text(values), [], [], 0
+    for text, splits, codes in column.pieces:
+        assert splits is not None
+        ops._check_row_splits(splits, len(text))
+        if codes is not None:
+            text, (splits,) = take_rows(text, [splits.long()], codes)
+        texts.append(text)
+        bounds.append(splits[1 if bounds else 0 :].long() + size)
+        size += len(text)
+    text, levels = torch.cat(texts), list(column.levels)  # a copy, as Arrow's memory is read-only
+    shape = column.shape or ()
+    for dim in range(1, len(shape)):
+        levels.append(even_splits(torch.Size(shape[:dim]).numel(), shape[dim], text.device))
+    return RaggedTensor(text, [*levels, torch.cat(bounds)], False)
+
+
+@_scripts
+def fingerprint(values: Any) -> Any:
+    """FarmHash's Fingerprint64 of each string, as the bits of an int64.
+
+    An integer is read as its decimal digits. A column of lists gives a RaggedTensor, and any other
+    a tensor of its shape.
+
+    >>> tsg.features.fingerprint(["7"]).equal(tsg.features.fingerprint([7]))
+    True
+    """
+    return read_column("values", values).map(ops.fingerprint)
+
+
+@_scripts
+def hash_bucket(
+    values: Any,
+    num_bins: int,
+    *,
+    mask_value: str | bytes | int | None = None,
+    salt: int | Sequence[int] | None = None,
+) -> Any:
+    """Keras's ``Hashing``: each value's `fingerprint`, modulo ``num_bins``.
+
+    ``mask_value`` gets bin 0 to itself. ``salt``, an int or two, keys SipHash in place of FarmHash.
+
+    >>> tsg.features.hash_bucket([["A", "B"], [], ["C"]], 3).to_list()
+    [[1, 0], [], [1]]
+    """
+    bins = _word("num_bins", num_bins, 2**63)
+    if mask_value is not None and not isinstance(mask_value, (str, bytes)):
+        mask_value = str(_word("mask_value", mask_value, 2**63))
+    if isinstance(mask_value, bytes) and mask_value.isascii():  # torch.export saves no bytes
+        mask_value = mask_value.decode()
+    if salt is not None:
+        salt = [
+            _word("salt", each) for each in (salt if isinstance(salt, Sequence) else [salt] * 2)
+        ]
+    column = read_column("values", values)
+    return column.map(lambda flat, splits: ops.hash_bucket(flat, splits, bins, mask_value, salt))
+
+
+@_scripts
+def to_number(values: Any, *, decimal: str = ".") -> Any:
+    """Each string as a float64, or NaN if it is not a plain number such as ``-1.5e3``.
+
+    ``decimal`` is ``"."`` or ``","``. Up to 15 digits, within 22 places of the point, the result
+    is the nearest float64. Beyond that its last four bits may differ.
+
+    >>> tsg.features.to_number(["1250,5", "n/a"], decimal=",").tolist()
+    [1250.5, nan]
+    """
+    return _read_text(values).map(lambda text, splits: ops.to_number(text, splits, decimal))
+
+
+def _rows_to_cross(name: str, values: Any) -> tuple[Tensor, Tensor | None]:
+    column = read_column(name, values)
+    ids = column.map(ops.fingerprint if column.is_text() else lambda integers, _: integers)
+    dims = len(ids.shape)
+    if dims not in (1, 2):
+        raise ValueError(f"{name} has {dims} dimensions, but must have a value or a list a row")
+    if isinstance(ids, RaggedTensor):
+        return ids.flat_values, ids.row_splits
+    is_vector = dims == 1 or ids.shape[1] == 1
+    return ids.reshape(-1), None if is_vector else even_splits(*ids.shape, ids.device)
+
+
+@_scripts
+def cross(columns: Sequence[Any], num_bins: int = 0, *, hash_key: int | None = None) -> Any:
+    """``tf.ragged.cross_hashed``: a hash for each way to take one value from each column of a row.
+
+    A string counts as its `fingerprint`, and an integer as itself. With ``num_bins=0`` the hashes
+    are taken modulo ``2**63 - 1``. The result is a vector, or a RaggedTensor if any column has
+    lists or is a matrix of several values a row.
+
+    >>> tsg.features.cross([["a", "b"], [[1, 2], []]], 100).row_lengths().tolist()
+    [2, 0]
+    """
+    if not isinstance(columns, (list, tuple)):
+        raise TypeError(f"columns is a {type(columns).__name__}, but must be a list of columns")
+    if not columns:
+        raise ValueError("columns is empty")
+    key = _scripted.default_key() if hash_key is None else _word("hash_key", hash_key)
+    rows = [_rows_to_cross(f"columns[{i}]", column) for i, column in enumerate(columns)]
+    values, splits = [each for each, _ in rows], [each for _, each in rows]
+    ids, row_splits = ops.cross(values, splits, _word("num_bins", num_bins, 2**63), key)
+    return ids if all(each is None for each in splits) else RaggedTensor(ids, [row_splits], False)

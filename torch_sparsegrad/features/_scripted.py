@@ -1,0 +1,66 @@
+"""The functions as TorchScript compiles them. It has no keyword-only arguments and one type for a
+result, so these take strings of ragged rank 1 or a tensor of integers, and return a tensor."""
+
+from typing import Union
+
+import torch
+from torch import Tensor
+
+from .._ragged.tensor import RaggedTensor
+
+Values = Union[Tensor, RaggedTensor]  # noqa: UP007
+
+
+def default_key() -> int:
+    """TorchScript cannot read a constant of a module."""
+    return 0xDECAFCAFFE
+
+
+def _parts(values: Values) -> tuple[Tensor, Tensor | None]:
+    if isinstance(values, Tensor):
+        return values, None
+    if len(values.nested_row_splits) != 1:
+        raise ValueError("values is a column of lists; under TorchScript pass its inner level")
+    return values.flat_values, values.nested_row_splits[0]
+
+
+def strings(values: RaggedTensor) -> RaggedTensor:
+    return values
+
+
+def fingerprint(values: Values) -> Tensor:
+    return torch.ops.torch_sparsegrad.fingerprint(*_parts(values))
+
+
+def hash_bucket(
+    values: Values,
+    num_bins: int,
+    mask_value: Union[str, int, None] = None,  # noqa: UP007
+    salt: Union[int, list[int], None] = None,  # noqa: UP007
+) -> Tensor:
+    flat, splits = _parts(values)
+    mask: str | None = None if mask_value is None else str(mask_value)
+    key: list[int] | None = None
+    if isinstance(salt, int):
+        key = [salt, salt]
+    elif salt is not None:
+        key = salt
+    return torch.ops.torch_sparsegrad.hash_bucket(flat, splits, num_bins, mask, key)
+
+
+def to_number(values: RaggedTensor, decimal: str = ".") -> Tensor:
+    flat, splits = _parts(values)
+    assert splits is not None
+    return torch.ops.torch_sparsegrad.to_number(flat, splits, decimal)
+
+
+def cross(columns: list[Values], num_bins: int = 0, hash_key: int | None = None) -> Tensor:
+    integers: list[Tensor] = []
+    for column in columns:
+        flat, splits = _parts(column)
+        if splits is not None:
+            flat = torch.ops.torch_sparsegrad.fingerprint(flat, splits)
+        integers.append(flat[:, 0] if flat.dim() == 2 and flat.shape[1] == 1 else flat)
+    no_splits = [torch.jit.annotate(Tensor | None, None) for _ in integers]
+    key = default_key() if hash_key is None else hash_key
+    return torch.ops.torch_sparsegrad.cross(integers, no_splits, num_bins, key)[0]
