@@ -11,6 +11,7 @@ import growth
 import layouts
 import models
 import ragged_ops
+import raw_logs
 import rules
 import sharding
 import steps
@@ -22,12 +23,13 @@ SUITES = {
     for suite in (
         *(models.models, models.more_tables, models.adagrad),
         *(steps.ftrl, steps.lookup, steps.grad_v2, steps.collection),
+        *(raw_logs.hashing, raw_logs.raw_log),
         *(rules.rules, rules.twice),
         *(growth.scaling, growth.memory, ragged_ops.ragged, ragged_ops.variant),
         *(layouts.csr, layouts.compact, sharding.sharded),
     )
 }
-CPU_ONLY = ("memory", "sharded")
+CPU_ONLY = ("memory", "sharded", "hashing", "raw_log")
 
 
 def describe_machine(settings: Settings) -> str:
@@ -37,7 +39,7 @@ def describe_machine(settings: Settings) -> str:
     elif (cpuinfo := Path("/proc/cpuinfo")).exists():
         names = [line for line in cpuinfo.read_text().splitlines() if line.startswith("model name")]
         hardware = names[0].split(": ")[1] if names else hardware
-    wanted = ("torch", "tensorflow_cpu", "fbgemm_gpu_cpu", "torchrec")
+    wanted = ("torch", "tensorflow_cpu", "fbgemm_gpu_cpu", "torchrec", "vowpalwabbit")
     found = {each.name.replace("-", "_"): each.version for each in metadata.distributions()}
     versions = ", ".join(f"{name} {found[name]}" for name in wanted if name in found)
     return f"{hardware}, {settings.threads} threads; {versions}"

@@ -41,6 +41,8 @@ def split(cells: RaggedTensor, separator: list[int]) -> tuple[RaggedTensor, Tens
     follows_gap = torch.nn.functional.pad(dropped, [1, 0]).narrow(0, 0, size)
     opens_part = ~dropped & (opens_cell.narrow(0, 0, size) | follows_gap)
     bounds = _totals(~dropped)[torch.cat([opens_part, opens_part.new_ones([1])])]
+    if not torch.jit.is_scripting():
+        torch._check(bounds.shape[0] >= 1)  # for torch.export
     return RaggedTensor(text[~dropped], [bounds], False), _totals(opens_part)[splits]
 
 
@@ -161,5 +163,8 @@ class Served(torch.nn.Module):
             columns.append(RaggedTensor(text[positions], [bounds], False))
         ids, bags, unreadable = self.hasher(columns)
         for name, marks in unreadable.items():
-            torch._assert_async(~marks.any(), f"a cell of column {name} is not a plain number")
+            if not torch.jit.is_scripting():
+                torch._check(marks.sum().item() == 0)  # as torch.export keeps it
+            elif bool(marks.any()):
+                raise ValueError(f"a cell of column {name} is not a plain number")
         return self.model(ids, bags).sigmoid()

@@ -179,5 +179,7 @@ def test_the_saved_model_scores_raw_strings(train, tmp_path, monkeypatch, export
     clicked = torch.tensor([float(int(label) > 0) for label in labels[4000:]])
     loss = torch.nn.functional.binary_cross_entropy(score(rows[4000:]), clicked)
     assert f"test log loss     {loss:.4f}" in output
-    with pytest.raises((RuntimeError, torch.jit.Error), match="is not a plain number"):
+    with pytest.raises(
+        (RuntimeError, torch.jit.Error), match="assertion" if exports else "a plain number"
+    ):
         score([[*rows[0][:-1], "many"]] * 2)

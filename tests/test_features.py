@@ -266,7 +266,7 @@ class Ids(torch.nn.Module):
         words = strings(RaggedTensor.from_row_splits(text, splits))
         bins = hash_bucket(words, 1000, mask_value="é", salt=3)
         numbers = to_number(words, decimal=",").nan_to_num().long()
-        crossed = cross([words, bins], 99, hash_key=5)
+        crossed = cross([words, bins], 99, hash_key=5) + cross([words, words], 9) + cross([bins], 9)
         return torch.stack([bins, fingerprint(numbers), crossed, hash_bucket(bins, 9, salt=[1, 2])])
 
 

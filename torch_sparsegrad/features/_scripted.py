@@ -9,6 +9,7 @@ from torch import Tensor
 from .._ragged.tensor import RaggedTensor
 
 Values = Union[Tensor, RaggedTensor]  # noqa: UP007
+Columns = Union[list[Tensor], list[RaggedTensor], list[Values]]  # noqa: UP007
 
 
 def default_key() -> int:
@@ -54,13 +55,21 @@ def to_number(values: RaggedTensor, decimal: str = ".") -> Tensor:
     return torch.ops.torch_sparsegrad.to_number(flat, splits, decimal)
 
 
-def cross(columns: list[Values], num_bins: int = 0, hash_key: int | None = None) -> Tensor:
-    integers: list[Tensor] = []
-    for column in columns:
-        flat, splits = _parts(column)
-        if splits is not None:
-            flat = torch.ops.torch_sparsegrad.fingerprint(flat, splits)
-        integers.append(flat[:, 0] if flat.dim() == 2 and flat.shape[1] == 1 else flat)
+def _to_cross(column: Values) -> Tensor:
+    flat, splits = _parts(column)
+    if splits is not None:
+        return torch.ops.torch_sparsegrad.fingerprint(flat, splits)
+    return flat[:, 0] if flat.dim() == 2 and flat.shape[1] == 1 else flat
+
+
+def cross(columns: Columns, num_bins: int = 0, hash_key: int | None = None) -> Tensor:
+    """Each type of list needs its own branch."""
+    if torch.jit.isinstance(columns, list[Tensor]):  # noqa: SIM114
+        integers = [_to_cross(column) for column in columns]
+    elif torch.jit.isinstance(columns, list[RaggedTensor]):
+        integers = [_to_cross(column) for column in columns]
+    else:
+        integers = [_to_cross(column) for column in columns]
     no_splits = [torch.jit.annotate(Tensor | None, None) for _ in integers]
     key = default_key() if hash_key is None else hash_key
     return torch.ops.torch_sparsegrad.cross(integers, no_splits, num_bins, key)[0]

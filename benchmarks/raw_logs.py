@@ -1,0 +1,157 @@
+"""From raw text: hashing beside TensorFlow, and the whole click example beside Vowpal Wabbit."""
+
+import importlib.util
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import peers
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+from timing import Contender, Row, Settings, race
+
+import torch_sparsegrad as tsg
+
+LONG = 4_000_000
+COUNTS, CATEGORIES = range(1, 14), range(14, 40)  # the columns of Criteo's format
+EXAMPLE = Path(__file__).parents[1] / "examples" / "train_click.py"
+OUR_OPTIONS = "--model wide --rows 4194304 --batch-size 4096 --sweep"
+VW_OPTIONS = "--ftrl --ftrl_alpha 0.1 --l1 1 --l2 1 -b 22 --loss_function logistic"
+_HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
+
+
+def _names(numbers: Any) -> Any:
+    """Eight hexadecimal digits for each."""
+    digits = _HEX[(numbers[:, None] >> np.arange(28, -1, -4)) & 15]
+    return pa.array(np.ascontiguousarray(digits).view("S8")[:, 0]).cast(pa.string())
+
+
+def hashing(settings: Settings) -> list[Row]:
+    """hash_bucket on an Arrow column of a million strings, in ms."""
+    random, rows = np.random.default_rng(0), []
+    short = _names(random.integers(2**32, size=10**6))
+    for name, repeats in (("8", np.ones(10**6, int)), ("8 to 96", random.integers(1, 13, 10**6))):
+        column = pc.binary_repeat(short, pa.array(repeats))
+        contenders = {"ours": _our_hashing(column)}
+        if tf := peers.optional("tensorflow"):
+            contenders["TensorFlow"] = _tensorflow_hashing(tf, column)
+        times = race(contenders)
+        row: Row = {"bytes a string": name, **times}
+        rows.append(row | ({"speed-up": times["TensorFlow"] / times["ours"]} if tf else {}))
+    return rows
+
+
+def _our_hashing(column: Any) -> Contender:
+    return lambda _: tsg.features.hash_bucket(column, 1_000_003)
+
+
+def _tensorflow_hashing(tf: Any, column: Any) -> Contender:
+    strings = tf.constant(column.to_pylist())
+    return lambda _: tf.strings.to_hash_bucket_fast(strings, 1_000_003)
+
+
+def _sample(path: Path | None) -> list[Any]:
+    """The columns of a log in Criteo's format, or of one with its shape and no signal."""
+    if path is None:
+        random, size = np.random.default_rng(0), 30_000
+        numbers = [random.random(size) < 0.25, *(random.zipf(1.5, size) % 10**4 for _ in COUNTS)]
+        texts = [pa.array(each.astype(int)).cast(pa.string()) for each in numbers]
+        return texts + [_names(random.zipf(1.3, size) % 2**32) for _ in CATEGORIES]
+    names = [str(i) for i in range(CATEGORIES.stop)]
+    table = pyarrow.csv.read_csv(
+        path,
+        pyarrow.csv.ReadOptions(column_names=names),
+        pyarrow.csv.ParseOptions(delimiter="\t"),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    )
+    return [column.combine_chunks() for column in table.columns]
+
+
+def _as_tokens(columns: list[Any]) -> list[Any]:
+    """Vowpal Wabbit gets counts by their bit length, which serves it far better than raw ones."""
+    tokens = [pc.if_else(pc.equal(columns[0], "1"), "1 |", "-1 |")]
+    for i in COUNTS:
+        counts = [text and int(float(text)) for text in columns[i].to_pylist()]
+        tokens.append(
+            pa.array([f"{i}={n if n == '' or n < 4 else f'b{n.bit_length()}'}" for n in counts])
+        )
+    return tokens
+
+
+def _write(path: Path, columns: list[Any], separator: str) -> None:
+    lines = pc.binary_join_element_wise(pc.binary_join_element_wise(*columns, separator), "", "\n")
+    with path.open("ab") as file:
+        file.write(lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()])
+
+
+def write_logs(sample: list[Any], rows: int | None, stem: Path) -> None:
+    """Rows of the sample are drawn again and again, and each value that occurs once in it gets a
+    fresh name every time, so the vocabulary keeps growing. Without `rows` it is the sample."""
+    random, tokens, size = np.random.default_rng(0), _as_tokens(sample), len(sample[0])
+    codes = [sample[i].dictionary_encode().indices.to_numpy() for i in CATEGORIES]
+    unique = [np.bincount(each)[each] == 1 for each in codes]
+    for _ in range(rows // 100_000 if rows else 1):
+        drawn = random.integers(size, size=100_000) if rows else np.arange(size)
+        columns, own_tokens = ([each.take(drawn) for each in both] for both in (sample, tokens))
+        for i, once in zip(CATEGORIES, unique, strict=True):
+            if rows:
+                fresh = _names(random.integers(2**32, size=int(once[drawn].sum())))
+                columns[i] = pc.replace_with_mask(columns[i], pa.array(once[drawn]), fresh)
+            own_tokens.append(pc.binary_join_element_wise(str(i), columns[i], "="))
+        _write(stem.with_suffix(".tsv"), columns, "\t")
+        _write(stem.with_suffix(".vw"), own_tokens, " ")
+
+
+class Run(NamedTuple):
+    seconds: float
+    megabytes: float
+    test_loss: float
+
+
+_MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print("peak", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def _run(*command: object) -> Run:
+    """Under a small parent, as a child's peak starts at its parent's size."""
+    start = time.perf_counter()
+    words = [sys.executable, "-S", "-c", _MEASURE, sys.executable, *map(str, command)]
+    result = subprocess.run(words, capture_output=True, text=True, check=True)
+    seconds, output = time.perf_counter() - start, result.stdout + result.stderr
+    loss, peak = (
+        float(re.findall(pattern, output)[-1])
+        for pattern in (r"(?:log loss|average loss =) +([\d.]+)", r"peak (\d+)")
+    )
+    return Run(seconds, peak / 1024, loss)
+
+
+def raw_log(settings: Settings) -> list[Row]:
+    """The whole command on a log, in seconds. Both train on four fifths, and test on the rest."""
+    sample, rows = _sample(settings.click_log), []
+    for size in (None, LONG // 10, LONG):
+        with tempfile.TemporaryDirectory() as folder:
+            write_logs(sample, size, stem := Path(folder, "log"))
+            options = OUR_OPTIONS if size else OUR_OPTIONS.replace("4096", "256")
+            ours = _run(EXAMPLE, "--data", f"{stem}.tsv", "--out", folder, *options.split())
+            count = size or len(sample[0])
+            row: Row = {"rows": count, "ours": ours.seconds, "our peak MB": ours.megabytes}
+            if importlib.util.find_spec("vowpalwabbit"):
+                files = "-d", f"{stem}.vw", "-f", f"{stem}.model", "--holdout_after", count * 4 // 5
+                theirs = _run("-m", "vowpalwabbit", *files, *VW_OPTIONS.split())
+                row |= {"Vowpal Wabbit": theirs.seconds, "speed-up": theirs.seconds / ours.seconds}
+                if size is None:  # the long logs repeat their rows, and are for timing alone
+                    row |= {
+                        "our test loss": f"{ours.test_loss:.4f}",
+                        "its": f"{theirs.test_loss:.4f}",
+                    }
+            rows.append(row)
+    return rows
