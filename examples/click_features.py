@@ -46,19 +46,15 @@ def split(cells: RaggedTensor, separator: list[int]) -> tuple[RaggedTensor, Tens
     return RaggedTensor(text[~dropped], [bounds], False), _totals(opens_part)[splits]
 
 
-def _level(numbers: Tensor, steps: int) -> Tensor:
-    """A whole number up to 5,000 for the sign and the power of two, in `steps` to the power."""
-    size = (numbers.abs().log2() * steps).floor().clamp(-2200, 2200) + 2201
-    return (size * numbers.sign()).nan_to_num(5000.0)
-
-
 def bucket_numbers(numbers: Tensor, median: float) -> Tensor:
-    """Keys that tell numbers apart at any scale.
+    """Keys that tell numbers apart at any scale, from the leading bits of a float64.
 
-    One part is their size, which suits long tails. The other is their distance from the median,
-    which suits values that lie close together far from zero.
+    One part is the power of two, which suits long tails. The other is the distance from the median,
+    to half a power of two, which suits values that lie close together far from zero.
     """
-    return (_level(numbers, 1) * 2**14 + _level(numbers - median, 2)).long()
+    size = torch.view_copy(numbers + 0.0, dtype=torch.int64)  # the sum turns -0.0 into 0.0
+    distance = torch.view_copy(numbers - median + 0.0, dtype=torch.int64)
+    return (distance >> 51).add_(size >> 52, alpha=2**13)
 
 
 class Hasher(torch.nn.Module):
@@ -84,10 +80,12 @@ class Hasher(torch.nn.Module):
     __annotations__ = {"separators": list[list[int]]}  # noqa: RUF012  (its lists may all be empty)
 
     def _read_numbers(self, cells: RaggedTensor, median: float) -> tuple[Tensor, Tensor]:
-        numbers = to_number(cells, decimal=self.decimal)
-        unreadable = ~numbers.isfinite() & (strings(cells).row_lengths() > 0)
+        absent = -1.7e308  # a number of its own, far from any other
+        numbers = to_number(cells, decimal=self.decimal, empty=absent)
+        unreadable = numbers * 0 != 0
         if torch.compiler.is_compiling() or bool(unreadable.any()):
-            unreadable &= ~torch.isin(fingerprint(cells), self.missing)
+            spelled_out = torch.isin(fingerprint(cells), self.missing)
+            numbers, unreadable = numbers.masked_fill(spelled_out, absent), unreadable & ~spelled_out
         return bucket_numbers(numbers, median), unreadable
 
     def _read_tokens(self, cells: RaggedTensor) -> tuple[Bags, Tensor]:

@@ -1,4 +1,4 @@
-"""Hashed batches from a log. One thread reads ahead while the caller hashes and trains."""
+"""Hashed batches from a log. One thread reads and another hashes, while the caller trains."""
 
 import argparse
 import collections
@@ -18,7 +18,7 @@ from torch import Tensor
 
 import torch_sparsegrad as tsg
 
-_HASHED_AT_ONCE = 1 << 14
+_HASHED_AT_ONCE = 1 << 15
 _SAMPLE = 10_000  # the first rows, which give the medians
 
 
@@ -39,7 +39,7 @@ class Examples(NamedTuple):
         )
 
 
-def _read_ahead(blocks: Iterator[Any], depth: int = 8) -> Iterator[Any]:
+def _read_ahead(blocks: Iterator[Any], depth: int) -> Iterator[Any]:
     with ThreadPoolExecutor(1) as reader:
         pending = collections.deque(reader.submit(next, blocks, None) for _ in range(depth))
         while (block := pending.popleft().result()) is not None:
@@ -101,7 +101,7 @@ class Stream:
         self.hasher = Hasher(self.recipe)
 
     def _rewind(self) -> None:
-        self._blocks, self._position = _read_ahead(self._checked_blocks()), 0
+        self._blocks, self._position = _read_ahead(self._checked_blocks(), 4), 0
         self._held: Any = None
 
     def _parse_label(self, text: str) -> int:
@@ -145,6 +145,7 @@ class Stream:
         return rows
 
     def _hash(self, rows: Any, first_row: int) -> Examples:
+        rows = rows.combine_chunks()
         ids, bags, unreadable = self.hasher([rows[name] for name in self.hasher.columns])
         for name, marks in unreadable.items():
             if marks.any():
@@ -156,7 +157,7 @@ class Stream:
                 raise self._bad_cell(name, rows[name], first_row, int(marks.byte().argmax()), why)
         return Examples(ids, torch.tensor(rows[self._label].to_numpy()), bags)
 
-    def batches(self, size: int, begin: int, end: int) -> Iterator[Examples]:
+    def _hashed_blocks(self, size: int, begin: int, end: int) -> Iterator[list[Examples]]:
         if begin < self._position:
             self._rewind()
         while self._position < begin:
@@ -164,5 +165,8 @@ class Stream:
         at_once = size * max(1, _HASHED_AT_ONCE // size)
         for first in range(begin, end, at_once):
             examples = self._hash(self._take(min(at_once, end - first)), first)
-            for start in range(0, len(examples.ids), size):
-                yield examples.part(slice(start, start + size))
+            yield [examples.part(slice(i, i + size)) for i in range(0, len(examples.ids), size)]
+
+    def batches(self, size: int, begin: int, end: int) -> Iterator[Examples]:
+        for block in _read_ahead(self._hashed_blocks(size, begin, end), 2):
+            yield from block

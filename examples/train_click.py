@@ -211,5 +211,5 @@ def main(words: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # the reader needs a core
+    torch.set_num_threads(max(1, torch.get_num_threads() - 2))  # reading and hashing need cores
     main()

@@ -205,6 +205,7 @@ def test_numbers():
     assert to_number(good).tolist() == list(map(float, good))
     bad = ["", "-", ".", "e5", "1e", "1e+", "1 ", "1,5", "1.2.3", "0x1", "nan", "+-1", "1_0"]
     assert to_number(bad).isnan().all()
+    assert to_number(bad, empty=7).nan_to_num().tolist() == [7] + [0] * (len(bad) - 1)
 
 
 def with_offsets(offsets, validity=None):

@@ -12,19 +12,33 @@ namespace tsg {
 namespace {
 
 constexpr int64_t kHashWork = 8;  // of one value, for sharing out
+constexpr int64_t kRun = 256;     // values that one team takes
 
-// A division takes as long as a short string's hash, and most tables need none.
-TSG_HOST_DEVICE uint64_t modulo(uint64_t hash, uint64_t bins) {
-  return (bins & (bins - 1)) == 0 ? hash & (bins - 1) : hash % bins;
-}
+// A division would take as long as a short string's hash. With no divisor, a hash stays whole.
+struct Modulus {
+  uint64_t divisor;
+  uint64_t inverse;
+
+  explicit Modulus(uint64_t bins) : divisor(bins), inverse(bins == 0 ? 0 : UINT64_MAX / bins) {}
+
+  TSG_HOST_DEVICE uint64_t operator()(uint64_t hash) const {
+#ifdef __CUDA_ARCH__
+    const uint64_t quotient = __umul64hi(hash, inverse);
+#else
+    const auto quotient = static_cast<uint64_t>(__uint128_t{hash} * inverse >> 64);
+#endif
+    const uint64_t rest = hash - quotient * divisor;  // the quotient is at most one short
+    return smaller(rest, rest - divisor);
+  }
+};
 
 TSG_HOST_DEVICE Text text_at(const Column& strings, int64_t i) {
   return {strings.bytes + strings.splits[i], strings.splits[i + 1] - strings.splits[i]};
 }
 
 struct Bucketer {
-  uint64_t bins;  // apart from the mask's
-  Text mask;      // its size is -1 if there is none
+  Modulus bins;  // apart from the mask's
+  Text mask;     // its size is -1 if there is none
   bool salted;
   hashing::Pair salt;
 
@@ -37,7 +51,7 @@ struct Bucketer {
   }
 
   TSG_HOST_DEVICE int64_t operator()(Text text) const {
-    const uint64_t bin = modulo(salted ? sip_hash(text, salt) : fingerprint64(text), bins);
+    const uint64_t bin = bins(salted ? sip_hash(text, salt) : fingerprint64(text));
     return static_cast<int64_t>(mask.size < 0 ? bin : is_masked(text) ? 0 : bin + 1);
   }
 };
@@ -45,7 +59,6 @@ struct Bucketer {
 // Calls `body(i)` for each value.
 template <class Body>
 void for_each_value(const Context& context, int64_t count, const Body& body) {
-  constexpr int64_t kRun = 256;
   for_each_row(context, divide_up(count, kRun), count * kHashWork,
                [=] TSG_HOST_DEVICE(int64_t run, Team team) {
                  for (const int64_t i : team.share(run * kRun, smaller(count, (run + 1) * kRun))) {
@@ -65,13 +78,29 @@ struct HashValue {
   }
 };
 
+// The same for the usual case, with every choice made outside the loop.
+template <class Offset>
+struct HashString {
+  const uint8_t* bytes;
+  const Offset* splits;
+  Modulus bins;
+  int64_t* out;
+
+  TSG_HOST_DEVICE void operator()(int64_t i) const {
+    out[i] =
+        static_cast<int64_t>(bins(fingerprint64({bytes + splits[i], splits[i + 1] - splits[i]})));
+  }
+};
+
 struct ReadNumber {
   Column strings;
   uint8_t point;
+  double empty;
   double* out;
 
   TSG_HOST_DEVICE void operator()(int64_t i) const {
-    out[i] = NumberReader(text_at(strings, i)).read(point);
+    const Text text = text_at(strings, i);
+    out[i] = text.size == 0 ? empty : NumberReader(text).read(point);
   }
 };
 
@@ -79,32 +108,44 @@ struct CrossValue {
   const Bags* columns;
   int64_t num_columns;
   const int64_t* splits;
-  const int32_t* row_of;  // null: each row has one value
+  const int32_t* row_of;
   uint64_t key;
-  uint64_t bins;
+  Modulus bins;
   int64_t* out;
 
   // The last column changes fastest.
   TSG_HOST_DEVICE void operator()(int64_t i) const {
     uint64_t hash = key;
-    if (row_of == nullptr) {
-      for (int64_t c = 0; c < num_columns; ++c) {
-        hash = extend_hash(hash, columns[c].ids[i]);
-      }
-    } else {
-      const int64_t row = row_of[i];
-      auto rest = static_cast<uint32_t>(i - splits[row]);
-      auto repeats = static_cast<uint32_t>(splits[row + 1] - splits[row]);
-      for (int64_t c = 0; c < num_columns; ++c) {
-        const int64_t begin = columns[c].begin(row);
-        repeats /= static_cast<uint32_t>(columns[c].end(row) - begin);
-        hash = extend_hash(hash, columns[c].ids[begin + rest / repeats]);
-        rest %= repeats;
-      }
+    const int64_t row = row_of[i];
+    auto rest = static_cast<uint32_t>(i - splits[row]);
+    auto repeats = static_cast<uint32_t>(splits[row + 1] - splits[row]);
+    for (int64_t c = 0; c < num_columns; ++c) {
+      const int64_t begin = columns[c].begin(row);
+      repeats /= static_cast<uint32_t>(columns[c].end(row) - begin);
+      hash = extend_hash(hash, columns[c].ids[begin + rest / repeats]);
+      rest %= repeats;
     }
-    out[i] = static_cast<int64_t>(modulo(hash, bins));
+    out[i] = static_cast<int64_t>(bins(hash));
   }
 };
+
+// With one value a row in each column. A run goes column by column, in loops that vectorise.
+void cross_rows(const Context& context, const Bags* columns, int64_t num_columns, int64_t rows,
+                uint64_t key, Modulus bins, int64_t* out) {
+  const int64_t work = rows * num_columns * kHashWork / 2;
+  for_each_row(context, divide_up(rows, kRun), work, [=] TSG_HOST_DEVICE(int64_t run, Team team) {
+    const Stride own = team.share(run * kRun, smaller(rows, (run + 1) * kRun));
+    for (int64_t c = 0; c < num_columns; ++c) {
+      const Indices values = columns[c].ids;
+      for (const int64_t i : own) {
+        out[i] = static_cast<int64_t>(extend_hash(c == 0 ? key : out[i], values[i]));
+      }
+    }
+    for (const int64_t i : own) {
+      out[i] = static_cast<int64_t>(bins(out[i]));
+    }
+  });
+}
 
 void count_products(const Context& context, const Bags* columns, int64_t num_columns, int64_t rows,
                     int64_t* counts) {
@@ -120,21 +161,28 @@ void count_products(const Context& context, const Bags* columns, int64_t num_col
 }  // namespace
 
 void hash_column(const Context& context, const Column& column, const Hashing& how, int64_t* out) {
-  Bucketer bucket{uint64_t(how.num_bins),
+  const bool masks = how.mask && how.num_bins > 1;
+  Bucketer bucket{Modulus(how.num_bins - (masks ? 1 : 0)),
                   {nullptr, -1},
                   how.salt.has_value(),
                   how.salt.value_or(hashing::Pair{})};
+  if (column.splits.present() && !masks && !how.salt) {
+    return column.splits.typed([&]<class Offset>(const Offset* splits) {
+      for_each_value(context, column.count,
+                     HashString<Offset>{column.bytes, splits, bucket.bins, out});
+    });
+  }
   Scratch<uint8_t> mask;
-  if (how.mask && how.num_bins > 1) {
+  if (how.mask && masks) {
     mask = upload(context, std::vector<uint8_t>(how.mask->begin(), how.mask->end()));
     bucket.mask = {mask.get(), std::ssize(*how.mask)};
-    --bucket.bins;
   }
   for_each_value(context, column.count, HashValue{column, bucket, out});
 }
 
-void read_numbers(const Context& context, const Column& strings, char point, double* out) {
-  for_each_value(context, strings.count, ReadNumber{strings, uint8_t(point), out});
+void read_numbers(const Context& context, const Column& strings, char point, double empty,
+                  double* out) {
+  for_each_value(context, strings.count, ReadNumber{strings, uint8_t(point), empty, out});
 }
 
 Cross::Cross(const Context& context, const std::vector<Bags>& columns)
@@ -158,15 +206,15 @@ int64_t Cross::count(int64_t* splits) const {
 
 void Cross::write(const int64_t* splits, int64_t total, uint64_t key, int64_t num_bins,
                   int64_t* out) const {
-  Scratch<int32_t> row_of;
-  if (!one_a_row_) {
-    row_of = context_->scratch<int32_t>(total);
-    Bags result = single_entry_bags(rows_);
-    result.num_ids = total;
-    result.offsets = Indices(const_cast<int64_t*>(splits), rows_ + 1);
-    bag_of_each_entry(*context_, result, Indices(row_of.get(), total));
+  const Modulus bins(num_bins == 0 ? INT64_MAX : num_bins);
+  if (one_a_row_) {
+    return cross_rows(*context_, columns_.get(), num_columns_, rows_, key, bins, out);
   }
-  const uint64_t bins = num_bins == 0 ? INT64_MAX : num_bins;
+  const auto row_of = context_->scratch<int32_t>(total);
+  Bags result = single_entry_bags(rows_);
+  result.num_ids = total;
+  result.offsets = Indices(const_cast<int64_t*>(splits), rows_ + 1);
+  bag_of_each_entry(*context_, result, Indices(row_of.get(), total));
   for_each_value(*context_, total,
                  CrossValue{columns_.get(), num_columns_, splits, row_of.get(), key, bins, out});
 }

@@ -27,7 +27,8 @@ struct Hashing {
 
 void hash_column(const Context& context, const Column& column, const Hashing& how, int64_t* out);
 
-void read_numbers(const Context& context, const Column& strings, char point, double* out);
+void read_numbers(const Context& context, const Column& strings, char point, double empty,
+                  double* out);
 
 // Each column is a Bags, with one bag a row.
 class Cross {

@@ -46,12 +46,14 @@ Tensor hash_bucket(const Tensor& values, const OptionalTensor& row_splits, int64
   return hash(values, row_splits, how);
 }
 
-Tensor to_number(const Tensor& values, const Tensor& row_splits, const std::string& decimal) {
+Tensor to_number(const Tensor& values, const Tensor& row_splits, const std::string& decimal,
+                 std::optional<double> empty) {
   require(decimal == "." || decimal == ",", "decimal is '", decimal, "', but must be '.' or ','");
   Call call("values", values);
   const Column strings = read_column(call, values, row_splits);
   Tensor out = call.empty({strings.count}, ScalarType::Double);
-  read_numbers(call, strings, decimal[0], static_cast<double*>(out.mutable_data_ptr()));
+  read_numbers(call, strings, decimal[0], empty.value_or(NAN),
+               static_cast<double*>(out.mutable_data_ptr()));
   return out;
 }
 

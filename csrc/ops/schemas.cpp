@@ -104,7 +104,8 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   define(
       "cross(Tensor[] values, Tensor?[] row_splits, SymInt num_bins, int hash_key) -> (Tensor "
       "values, Tensor row_splits)");
-  define("to_number(Tensor values, Tensor row_splits, str decimal='.') -> Tensor");
+  define(
+      "to_number(Tensor values, Tensor row_splits, str decimal='.', float? empty=None) -> Tensor");
 
   // slices.cpp
   define("gather(Tensor params, Tensor indices, bool sparse_gradient=False) -> Tensor");

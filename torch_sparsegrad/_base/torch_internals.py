@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -225,6 +226,11 @@ def script_text(name: str, source: str) -> Callable[..., object]:
 def script_as_op(function: Callable[..., object], op_name: str) -> None:
     """Makes TorchScript call the op wherever a program calls the function."""
     _register_builtin(function, op_name)
+
+
+def add_param_group(optimizer: Optimizer, group: dict[str, Any]) -> None:
+    """torch's method without its wrapper, which takes a second to import the compiler."""
+    inspect.unwrap(Optimizer.add_param_group)(optimizer, group)
 
 
 def is_profiling() -> bool:

@@ -109,16 +109,17 @@ def hash_bucket(
 
 
 @_scripts
-def to_number(values: Any, *, decimal: str = ".") -> Any:
+def to_number(values: Any, *, decimal: str = ".", empty: float | None = None) -> Any:
     """Each string as a float64, or NaN if it is not a plain number such as ``-1.5e3``.
 
-    ``decimal`` is ``"."`` or ``","``. Up to 15 digits, within 22 places of the point, the result
-    is the nearest float64. Beyond that its last four bits may differ.
+    ``decimal`` is ``"."`` or ``","``. An empty string gives ``empty``, if that is given. Up to 15
+    digits, within 22 places of the point, the result is the nearest float64. Beyond that its last
+    four bits may differ.
 
     >>> tsg.features.to_number(["1250,5", "n/a"], decimal=",").tolist()
     [1250.5, nan]
     """
-    return _read_text(values).map(lambda text, splits: ops.to_number(text, splits, decimal))
+    return _read_text(values).map(lambda text, splits: ops.to_number(text, splits, decimal, empty))
 
 
 def _rows_to_cross(name: str, values: Any) -> tuple[Tensor, Tensor | None]:

@@ -49,10 +49,10 @@ def hash_bucket(
     return torch.ops.torch_sparsegrad.hash_bucket(flat, splits, num_bins, mask, key)
 
 
-def to_number(values: RaggedTensor, decimal: str = ".") -> Tensor:
+def to_number(values: RaggedTensor, decimal: str = ".", empty: float | None = None) -> Tensor:
     flat, splits = _parts(values)
     assert splits is not None
-    return torch.ops.torch_sparsegrad.to_number(flat, splits, decimal)
+    return torch.ops.torch_sparsegrad.to_number(flat, splits, decimal, empty)
 
 
 def _to_cross(column: Values) -> Tensor:

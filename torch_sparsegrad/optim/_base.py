@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from .._base.bags import Bags, is_stacked, listed
 from .._base.library import ops
 from .._base.memory import raise_in_torchs_kind
-from .._base.torch_internals import direct_call, increment_versions, is_profiling, lean_step
+from .._base.torch_internals import add_param_group, direct_call, increment_versions, is_profiling, lean_step
 from .._gradient.deferred import DeferredGradient
 from .._gradient.terms import Term, term_of
 from .._table import require_float
@@ -76,7 +76,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         position = sum(len(group["params"]) for group in self.param_groups)
-        super().add_param_group(param_group)
+        add_param_group(self, param_group)
         group = self.param_groups.pop()
         self._check_group(group)
         states: list[State] = []

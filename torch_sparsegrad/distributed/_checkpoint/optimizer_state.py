@@ -50,6 +50,8 @@ def _require_shardable(inventory: Inventory, optimizer: Optimizer, small: Slots)
 
 def _require_plain_state(optimizer: Optimizer) -> None:
     """Some wrappers, such as ZeroRedundancyOptimizer, keep their state where we do not look."""
+    if type(optimizer).__module__.startswith("torch_sparsegrad."):
+        return  # state_dict() would import the compiler
     whole, by_parameter = (
         optimizer.state_dict(),
         all(isinstance(p, Tensor) for p in optimizer.state),
