@@ -64,6 +64,9 @@ class Hasher(torch.nn.Module):
     `crosses`, `decimal`, and `token_parts`. A checkpoint records it.
     """
 
+    separators: list[list[int]]  # TorchScript cannot tell, if all are empty
+    missing: Tensor
+
     def __init__(self, recipe: dict[str, Any]) -> None:
         super().__init__()
         self.rows, self.decimal = recipe["rows"], recipe["decimal"]
@@ -77,15 +80,16 @@ class Hasher(torch.nn.Module):
         spellings = [f(word) for word in _MISSING for f in (str, str.lower, str.upper, str.title)]
         self.register_buffer("missing", fingerprint(spellings), persistent=False)
 
-    __annotations__ = {"separators": list[list[int]]}  # noqa: RUF012  (its lists may all be empty)
-
     def _read_numbers(self, cells: RaggedTensor, median: float) -> tuple[Tensor, Tensor]:
         absent = -1.7e308  # a number of its own, far from any other
         numbers = to_number(cells, decimal=self.decimal, empty=absent)
         unreadable = numbers * 0 != 0
         if torch.compiler.is_compiling() or bool(unreadable.any()):
             spelled_out = torch.isin(fingerprint(cells), self.missing)
-            numbers, unreadable = numbers.masked_fill(spelled_out, absent), unreadable & ~spelled_out
+            numbers, unreadable = (
+                numbers.masked_fill(spelled_out, absent),
+                unreadable & ~spelled_out,
+            )
         return bucket_numbers(numbers, median), unreadable
 
     def _read_tokens(self, cells: RaggedTensor) -> tuple[Bags, Tensor]:

@@ -46,8 +46,9 @@ class Scores:
         if misses and clicks:
             return f"{self.auc:.4f}"
         return (
-            f"undefined, as all {misses + clicks:,} test examples have the label {int(clicks > 0)}. "
-            "They are the log's last fifth: if it is sorted by label, shuffle it"
+            f"undefined, as all {misses + clicks:,} test examples have the label "
+            f"{int(clicks > 0)}. They are the log's last fifth: if it is sorted by label, "
+            "shuffle it"
         )
 
 

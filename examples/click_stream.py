@@ -118,7 +118,7 @@ class Stream:
             yield pa.table(block | {self._label: labels.astype("f4")})
 
     def _refuse_grouped_digits(self, name: str, cells: Any, first_row: int) -> None:
-        """Semicolons come of locales that write a thousand as 1.000, and a count has no fraction."""
+        """Semicolons come of locales that write a thousand as 1.000, and counts are whole."""
         is_count = re.fullmatch(r"I\d+", name) and not isinstance(self.source, Parquet)
         if (self.source.separator == ";" or is_count) and (bytes_of(cells) == ord(".")).any():
             row = pc.index(

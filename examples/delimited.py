@@ -166,7 +166,7 @@ def read_blocks(layout: Layout) -> Iterator[dict[str, Any]]:
 def _numbered_rows(layout: Layout) -> Iterator[tuple[int, list[str]]]:
     """The data rows with their first lines' numbers, which Arrow does not keep. It is slow."""
     csv.field_size_limit(1 << 30)
-    quoting = csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE
     with io.TextIOWrapper(open_bytes(layout.path), layout.encoding, "replace", newline="") as file:
         lines = itertools.islice(file, layout.lines_before_data, None)
         reader, done = csv.reader(lines, delimiter=layout.separator, quoting=quoting), 0

@@ -4,6 +4,7 @@ Under torchrun its tables are sharded over the ranks.
 """
 
 import argparse
+import gc
 import os
 import sys
 import time
@@ -110,7 +111,9 @@ def resume(args: argparse.Namespace, log: Log, model: Wide, optimizers: Any) -> 
 def train(args: argparse.Namespace, log: Log, model: Wide) -> tuple[list[Any], float]:
     """Returns the learning curve and the examples a second, reading included."""
     optimizers = make_optimizers(model, 1.0 if args.l1 is None else args.l1)
-    state = resume(args, log, model, optimizers) if args.resume else {"seen": 0, "curve": []}
+    state: dict[str, Any] = {"seen": 0, "curve": []}
+    if args.resume:
+        state = resume(args, log, model, optimizers)
     state |= {"ids": log.recipe, "log": log.source.identity()}
     parallel = tsg.distributed.data_parallel(model) if RANKS > 1 else model
     begin = plotted = state["seen"]
@@ -212,4 +215,5 @@ def main(words: list[str] | None = None) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(max(1, torch.get_num_threads() - 2))  # reading and hashing need cores
+    gc.freeze()  # or each collection, and the exit, goes through all that was imported
     main()

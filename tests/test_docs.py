@@ -85,6 +85,20 @@ def test_links(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
+def test_the_keras_guide_on_a_real_log(request, tmp_path):
+    _, *guide = blocks(ROOT / "docs" / "keras.md", "python")
+    assert sum(bool(line) for line in guide[1].splitlines()) <= 15
+    if not (log := request.config.getoption("click_log")):
+        pytest.skip("needs --click-log")
+    data = f"""
+import numpy as np, pandas as pd
+log = pd.read_csv({str(Path(log).resolve())!r}, sep="\\t", header=None, dtype=str).fillna("")
+words, clicked = log.iloc[:, 14:].to_numpy(object), log[0].to_numpy("float32")
+counts = log.iloc[:, 1:14].replace("", "-1").to_numpy("float32")
+"""
+    run_python("\n".join([data, *guide]), tmp_path)
+
+
 def test_the_api_reference_is_current():
     assert python("tools/api_reference.py").stdout == (ROOT / "docs" / "api.md").read_text(), (
         "run make docs"

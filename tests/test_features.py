@@ -274,7 +274,7 @@ class Ids(torch.nn.Module):
 @needs_torchscript
 def test_a_saved_model_takes_raw_strings():
     example, other = (
-        (t.flat_values, t.row_splits) for t in map(strings, (["ab", "c"], "é 2,5 x".split()))
+        (t.flat_values, t.row_splits) for t in map(strings, (["ab", "c"], ["é", "2,5", "x"]))
     )
     file, sizes = io.BytesIO(), ({0: torch.export.Dim.DYNAMIC},) * 2
     torch.export.save(torch.export.export(Ids(), example, dynamic_shapes=sizes), file)

@@ -49,14 +49,18 @@ TSG_HOST_DEVICE inline Pair mix(uint64_t a, uint64_t b, uint64_t c, uint64_t d, 
   return {rotate_right(a + b, 43) + rotate_right(c, 30) + d, a + rotate_right(b + e, 18) + c};
 }
 
+TSG_HOST_DEVICE inline uint64_t of_two_words(uint64_t first, uint64_t last, uint64_t size) {
+  const uint64_t factor = kPrime2 + 2 * size;
+  const uint64_t head = first + kPrime2;
+  return merge({rotate_right(last, 37) * factor + head, (rotate_right(head, 25) + last) * factor},
+               factor);
+}
+
 TSG_HOST_DEVICE inline uint64_t up_to_16_bytes(Text text) {
   const int64_t size = text.size;
   const uint64_t factor = kPrime2 + 2 * size;
   if (size >= 8) {
-    const uint64_t head = text.word(0) + kPrime2;
-    const uint64_t tail = text.from_end(8);
-    return merge({rotate_right(tail, 37) * factor + head, (rotate_right(head, 25) + tail) * factor},
-                 factor);
+    return of_two_words(text.word(0), text.from_end(8), size);
   }
   if (size >= 4) {
     return merge({size + 8 * text.load<uint32_t>(0), text.load<uint32_t>(size - 4)}, factor);

@@ -56,10 +56,10 @@ struct Bucketer {
   }
 };
 
-// Calls `body(i)` for each value.
+// Calls `body(i)` for each value, or for each group of `each` values.
 template <class Body>
-void for_each_value(const Context& context, int64_t count, const Body& body) {
-  for_each_row(context, divide_up(count, kRun), count * kHashWork,
+void for_each_value(const Context& context, int64_t count, const Body& body, int64_t each = 1) {
+  for_each_row(context, divide_up(count, kRun), count * each * kHashWork,
                [=] TSG_HOST_DEVICE(int64_t run, Team team) {
                  for (const int64_t i : team.share(run * kRun, smaller(count, (run + 1) * kRun))) {
                    body(i);
@@ -78,17 +78,47 @@ struct HashValue {
   }
 };
 
-// The same for the usual case, with every choice made outside the loop.
+// The same for the usual case, some strings at a time. Most ids have 8 to 16 bytes, and those are
+// hashed side by side.
 template <class Offset>
-struct HashString {
+struct HashStrings {
+  static constexpr int kLanes = 32;
   const uint8_t* bytes;
   const Offset* splits;
+  int64_t count;
   Modulus bins;
   int64_t* out;
 
-  TSG_HOST_DEVICE void operator()(int64_t i) const {
-    out[i] =
-        static_cast<int64_t>(bins(fingerprint64({bytes + splits[i], splits[i + 1] - splits[i]})));
+  TSG_HOST_DEVICE static bool have_two_words(const Offset* own) {
+    int others = 0;
+    for (int i = 0; i < kLanes; ++i) {
+      others |= own[i + 1] - own[i] < 8 || own[i + 1] - own[i] > 16 ? 1 : 0;
+    }
+    return others == 0;
+  }
+
+  TSG_HOST_DEVICE void operator()(int64_t group) const {
+    const int64_t first = group * kLanes;
+    const Offset* own = splits + first;
+    if (first + kLanes > count || !have_two_words(own)) {
+      for (int64_t i = first; i < smaller(count, first + kLanes); ++i) {
+        out[i] = int64_t(bins(fingerprint64({bytes + splits[i], splits[i + 1] - splits[i]})));
+      }
+      return;
+    }
+    uint64_t words[kLanes];
+    uint64_t lasts[kLanes];
+    for (int i = 0; i < kLanes; ++i) {
+      words[i] = Text{bytes, 0}.word(own[i]);
+      lasts[i] = Text{bytes, own[i + 1]}.from_end(8);
+    }
+    TSG_EACH_LANE
+    for (int i = 0; i < kLanes; ++i) {
+      words[i] = hashing::of_two_words(words[i], lasts[i], own[i + 1] - own[i]);
+    }
+    for (int i = 0; i < kLanes; ++i) {
+      out[first + i] = int64_t(bins(words[i]));
+    }
   }
 };
 
@@ -168,8 +198,9 @@ void hash_column(const Context& context, const Column& column, const Hashing& ho
                   how.salt.value_or(hashing::Pair{})};
   if (column.splits.present() && !masks && !how.salt) {
     return column.splits.typed([&]<class Offset>(const Offset* splits) {
-      for_each_value(context, column.count,
-                     HashString<Offset>{column.bytes, splits, bucket.bins, out});
+      const HashStrings<Offset> hash{column.bytes, splits, column.count, bucket.bins, out};
+      for_each_value(context, divide_up(column.count, HashStrings<Offset>::kLanes), hash,
+                     HashStrings<Offset>::kLanes);
     });
   }
   Scratch<uint8_t> mask;

@@ -32,7 +32,8 @@ torch::Tensor parse_ids(const std::string& text) {
 }
 
 std::vector<std::string> split_cells(const std::string& row, char separator) {
-  TORCH_CHECK(row.find('"') == std::string::npos, "'", row, "' has quotes, which are not read here");
+  TORCH_CHECK(row.find('"') == std::string::npos, "'", row,
+              "' has quotes, which are not read here");
   std::vector<std::string> cells;
   std::istringstream all(row + separator);
   for (std::string cell; std::getline(all, cell, separator);) {

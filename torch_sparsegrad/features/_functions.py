@@ -51,7 +51,8 @@ def strings(values: Any) -> RaggedTensor:
     """
     if isinstance(values, RaggedTensor) and values.dtype == torch.uint8:
         return values
-    column, texts, bounds, size = _read_text(values), [], [], 0
+    column, texts, size = _read_text(values), [], 0
+    bounds: list[Tensor] = []
     for text, splits, codes in column.pieces:
         assert splits is not None
         ops._check_row_splits(splits, len(text))
@@ -131,7 +132,7 @@ def _rows_to_cross(name: str, values: Any) -> tuple[Tensor, Tensor | None]:
     if isinstance(ids, RaggedTensor):
         return ids.flat_values, ids.row_splits
     is_vector = dims == 1 or ids.shape[1] == 1
-    return ids.reshape(-1), None if is_vector else even_splits(*ids.shape, ids.device)
+    return ids.reshape(-1), None if is_vector else even_splits(len(ids), ids.shape[1], ids.device)
 
 
 @_scripts

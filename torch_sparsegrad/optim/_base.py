@@ -10,7 +10,13 @@ from torch.optim.optimizer import ParamsT
 from .._base.bags import Bags, is_stacked, listed
 from .._base.library import ops
 from .._base.memory import raise_in_torchs_kind
-from .._base.torch_internals import add_param_group, direct_call, increment_versions, is_profiling, lean_step
+from .._base.torch_internals import (
+    add_param_group,
+    direct_call,
+    increment_versions,
+    is_profiling,
+    lean_step,
+)
 from .._gradient.deferred import DeferredGradient
 from .._gradient.terms import Term, term_of
 from .._table import require_float
