@@ -9,11 +9,14 @@ export PATH := $(BIN):$(PATH)
 CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 NATIVE := $(MAKE) -s -j$(shell getconf _NPROCESSORS_ONLN) -f tests/native/build.mk PYTHON=$(BIN)/python
 
-.PHONY: example test test-slow bench build lint format sanitize fuzz test-cuda-build \
+.PHONY: example daily test test-slow bench build lint format sanitize fuzz test-cuda-build \
 	test-torch-versions test-install docs clean
 
 example: build $(VENV)/.examples
 	$(BIN)/python examples/train_click.py $(ARGS)
+
+daily: build $(VENV)/.examples
+	$(BIN)/python examples/train_daily.py $(ARGS)
 
 test: build $(VENV)/.examples $(VENV)/.test
 	$(BIN)/python -m pytest $(ARGS)

@@ -1,12 +1,15 @@
 """Runs the benchmark, and prints its tables. docs/performance.md has the method."""
 
 import argparse
+import multiprocessing
 import platform
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
 import chart
+import growing
 import growth
 import layouts
 import models
@@ -16,7 +19,7 @@ import rules
 import sharding
 import steps
 import torch
-from timing import Settings, markdown
+from timing import Row, Settings, markdown
 
 SUITES = {
     suite.__name__: suite
@@ -24,12 +27,13 @@ SUITES = {
         *(models.models, models.more_tables, models.adagrad),
         *(steps.ftrl, steps.lookup, steps.grad_v2, steps.collection),
         *(raw_logs.hashing, raw_logs.raw_log),
+        *(growing.hash_table, growing.collisions, growing.tracker),
         *(rules.rules, rules.twice),
         *(growth.scaling, growth.memory, ragged_ops.ragged, ragged_ops.variant),
         *(layouts.csr, layouts.compact, sharding.sharded),
     )
 }
-CPU_ONLY = ("memory", "sharded", "hashing", "raw_log")
+CPU_ONLY = ("memory", "sharded", "hashing", "raw_log", "collisions")
 
 
 def describe_machine(settings: Settings) -> str:
@@ -45,6 +49,12 @@ def describe_machine(settings: Settings) -> str:
     return f"{hardware}, {settings.threads} threads; {versions}"
 
 
+def run_suite(name: str, settings: Settings) -> list[Row]:
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))  # for its reader of click logs
+    torch.set_num_threads(settings.threads)
+    return SUITES[name](settings)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"default: all of {', '.join(SUITES)}")
@@ -58,11 +68,11 @@ def main() -> None:
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {sorted(unknown)}; choose among {list(SUITES)}")
     settings = Settings(args.device, args.threads, args.batch_scale, args.click_log, args.only)
-    sys.path.append(str(Path(__file__).parents[1] / "examples"))  # for its reader of click logs
-    torch.set_num_threads(args.threads)
     print(describe_machine(settings))
     for name in args.suites or [s for s in SUITES if args.device == "cpu" or s not in CPU_ONLY]:
-        rows = SUITES[name](settings)
+        # In a process of its own, as the peers keep memory that the next suite needs.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            rows = process.submit(run_suite, name, settings).result()
         print(f"\n{name}: {SUITES[name].__doc__}\n\n{markdown(rows)}", flush=True)
         if name == "ftrl" and args.chart:
             chart.draw(rows, describe_machine(settings), args.chart)

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 _FOR_FILES = ("label", "numeric")
@@ -33,20 +34,25 @@ def crossed_columns(text: str) -> list[str]:
     return columns
 
 
-def parse_arguments(description: str | None, words: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
+def add_column_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
 
-    def add_many(name: str, metavar: str, help: str, type: object = str) -> None:
-        add(name, nargs="+", action="extend", default=[], metavar=metavar, help=help, type=type)  # type: ignore[arg-type]
+    def add_many(name: str, metavar: str, help: str, type: Callable[[str], object] = str) -> None:
+        add(name, nargs="+", action="extend", default=[], metavar=metavar, help=help, type=type)
 
-    add("--data", type=Path, help="CSV, TSV, Parquet, libsvm or libffm; its name gives the format")
     add("--label", help="the label's column (default: label)")
     add_many("--numeric", "COLUMN", "numbers, at any scale; other columns are categories")
     add_many("--ignore", "COLUMN", "columns to leave out")
     add_many("--list", "COLUMN=SEPARATOR", "columns with several values a cell", list_column)
     add_many("--cross", "A,B", "columns whose combinations are one more feature", crossed_columns)
     add("--decimal", choices=[".", ","], help="the decimal mark of the numeric columns")
+
+
+def parse_arguments(description: str | None, words: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("--data", type=Path, help="CSV, TSV, Parquet, libsvm or libffm; its name gives the format")
+    add_column_options(parser)
     add("--model", default="wide-and-deep", choices=["wide-and-deep", "wide"])
     add("--examples", type=positive, help="the size of the generated log (default: 200000)")
     add("--out", type=Path, default=Path("runs/click"), help="default: runs/click")

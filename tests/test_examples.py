@@ -116,6 +116,18 @@ def test_two_hosts_made_of_network_namespaces(click_run, tmp_path):
 
 
 @pytest.mark.toolchain
+def test_the_daily_example_learns_and_forgets(tmp_path):
+    output = python("examples/train_daily.py", "--days", 6, "--out", tmp_path).stdout
+    days = [
+        [float(n.replace(",", "")) for n in re.findall(r"\d[\d,.]*\d|\d", line)]
+        for line in output.splitlines()[:6]
+    ]
+    _, held, evicted, _, losses = zip(*days, strict=True)
+    assert losses[-1] < losses[0] < 0.65 and min(evicted) > 0 and held[-1] < 1.2 * held[-3]
+    assert (tmp_path / "report.png").stat().st_size > 10_000
+
+
+@pytest.mark.toolchain
 def test_the_history_example_learns():
     assert figure("AUC", python("examples/train_history.py", "--steps", 150).stdout) > 0.6
 

@@ -28,6 +28,7 @@ OPTIONS = {"freeze": False, "padding_idx": PADDING}
 class Kind(NamedTuple):
     build: object  # from the rows, and the options for the gradient
     pool: object = lambda module, ids: module(ids)  # the sum of each bag's rows
+    takes: object = lambda world, gradient: True
 
 
 def bag(rows, kind=tsg.nn.EmbeddingBag, **gradient):
@@ -54,6 +55,16 @@ KINDS = {
     "stack": Kind(
         partial(collection, tsg.nn.EmbeddingStack, tsg.nn.EmbeddingBag),
         lambda module, ids: sum(module({"x": ids[:, :1], "y": ids[:, 1:]}).split(WIDTH, 1)),
+    ),
+    "hash": Kind(
+        partial(
+            tsg.nn.HashEmbeddingBag.from_items,
+            range(ROWS),
+            mode="sum",
+            freeze=False,
+            padding_key=PADDING,
+        ),
+        takes=lambda world, gradient: world == 1 and "sparse" not in gradient,
     ),
     "sharded": Kind(partial(bag, kind=ShardedEmbeddingBag)),
     "sharded collection": Kind(
@@ -135,7 +146,10 @@ class Run:
         self._random, self._path, self._rank, self._world = random.Random(seed), folder, rank, world
         torch.manual_seed(seed)
         rows, bias = (torch.randn(count, WIDTH, dtype=torch.float64) for count in (ROWS, 2))
-        rule, gradient = self._random.choice(RULES), self._random.choice(GRADIENTS)
+        rule, gradient = (
+            self._random.choice(RULES),
+            self._random.choice([each for each in GRADIENTS if KINDS[kind].takes(world, each)]),
+        )
         self._stock, self._saved = Stock(rows, bias, rule, "sparse" in gradient), None
         model = Ours(kind, rows, bias, gradient)
         self._adopt(model, rule[0](model.parameters(), lr=0.1, **rule[2]))
@@ -288,6 +302,8 @@ def run_sequences(rank, world, kind, seeds, folder):
 )
 @pytest.mark.filterwarnings("ignore:FTRL got a dense gradient")
 def test_ordinary_actions_in_any_order(kind, world, seeds, tmp_path):
+    if not KINDS[kind].takes(world, {}):
+        pytest.skip("it trains on one rank")
     if world == 1:
         run_sequences(0, 1, kind, seeds, tmp_path)
     else:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._base.bags import UNPOOLED, Bags, require_mode
+from ._base.library import ops
 from ._base.limits import MAX_ROWS
 from ._base.memory import Device, empty_table
 from ._base.torch_internals import is_transformed, tracing_state
@@ -64,6 +65,7 @@ class Table(torch.nn.Module):
         _peers: Peers | None  # the ranks that share out the rows, if any do
     else:
         _peers = None
+    _is_keyed = False  # whether its rows come and go with their keys
 
     def __new__(cls, *args: object, **kwargs: object) -> "Self":
         table = super().__new__(cls)
@@ -138,13 +140,36 @@ class Table(torch.nn.Module):
         self, input: MaybeRagged, offsets: Tensor | None, weights: MaybeRagged | None
     ) -> Bags:
         """Parses and resolves. The result's ids are rows."""
-        bags = Bags(input, offsets, weights, self.mode, self.include_last_offset, self.padding_idx)
+        return self._resolve(self._parse(input, offsets, weights))
+
+    def _parse(
+        self, input: MaybeRagged, offsets: Tensor | None, weights: MaybeRagged | None
+    ) -> Bags:
+        bags = Bags(
+            input, offsets, weights, self.mode, self.include_last_offset, self._skipped_id()
+        )
         if not torch.jit.is_scripting():
             is_plain = type(input) is Tensor and weights is None
             bags = bags if is_plain else plain_bags(bags)
+        return bags
+
+    def _resolve(self, bags: Bags) -> Bags:
         if self._row_index is not None:
             bags = Bags(self._row_index(bags.ids), *bags[1:])
         return bags
+
+    def _skipped_id(self) -> int | None:
+        return self.padding_idx
+
+    def _changes_on_lookup(self) -> bool:
+        """Whether `_resolve` would now change the table."""
+        return False
+
+    def _check(self, bags: Bags) -> None:
+        """Raises now for parsed bags that the lookup would refuse."""
+        if bags.ids.device != (device := next(self.parameters(), bags.ids).device):
+            raise ValueError(f"input is on {bags.ids.device}, but the table is on {device}")
+        ops._check_bags(self.num_embeddings if self._row_index is None else None, *bags)
 
     def _pool(self, bags: Bags) -> Tensor:
         weight = self.weight
@@ -174,6 +199,14 @@ class Table(torch.nn.Module):
     def _rows_in(self, values: Tensor) -> Tensor:
         """This table's part of `_parameter()`, or of state that has its rows."""
         return values
+
+    def _saved_rows(self) -> int:
+        """How many rows `_blocks` gives, over all ranks."""
+        return self.num_embeddings
+
+    def _finish_loading(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        """A checkpoint has given the table, and these optimizers, all their rows."""
+        self._trust_weight()
 
     def _trust_weight(self) -> None:
         """We have just written the whole of `weight`."""

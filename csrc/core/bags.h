@@ -14,6 +14,9 @@ inline constexpr int64_t kNoPadding = -1;
 // The padding id of bags that were put together from several, each with a padding id of its own.
 inline constexpr int64_t kSkippedId = -2;
 
+// Beside that padding id: a key without a row. It counts in a divisor, and is otherwise skipped.
+inline constexpr int64_t kAbsentId = -1;
+
 // What one weight adds to the total that its bag is divided by.
 template <class S>
 TSG_HOST_DEVICE S divisor_term(Mode mode, S weight) {
@@ -63,6 +66,9 @@ struct Bags {
     }
     return first_reaching(num_bags, [&](int64_t bag) { return end(bag) > position; });
   }
+
+  // Whether an entry reads no row.
+  TSG_HOST_DEVICE bool skips(int64_t id) const { return id == padding_id || id < 0; }
 
   TSG_HOST_DEVICE Mode mode_of(int64_t bag) const { return modes != nullptr ? modes[bag] : mode; }
 

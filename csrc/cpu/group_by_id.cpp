@@ -137,7 +137,7 @@ std::vector<int32_t> split_entries(const Context& context, const Bags& bags, con
   const auto item = [ids, packing, padding = bags.padding_id](int64_t j, uint32_t payload) {
     const auto id = static_cast<uint64_t>(ids[j]);
     const uint64_t low = id & ((uint64_t{1} << packing.low_bits) - 1);
-    return Item<Word>{ids[j] == padding ? packing.buckets : id >> packing.low_bits,
+    return Item<Word>{ids[j] == padding || ids[j] < 0 ? packing.buckets : id >> packing.low_bits,
                       static_cast<Word>(low << packing.payload_bits | payload)};
   };
   const auto count_range = [&](int64_t begin, int64_t end, int32_t* sizes) {

@@ -54,6 +54,21 @@ inline void atomic_max(int64_t* target, int64_t value) {
   }
 }
 
+inline int64_t atomic_read(const int64_t* source) {
+  return __atomic_load_n(source, __ATOMIC_RELAXED);
+}
+
+inline void atomic_write(int64_t* target, int64_t value) {
+  __atomic_store_n(target, value, __ATOMIC_RELAXED);
+}
+
+// Writes `value` if the target holds `expected`. Returns what it held.
+inline int64_t atomic_replace(int64_t* target, int64_t expected, int64_t value) {
+  __atomic_compare_exchange_n(target, &expected, value, /*weak=*/false, __ATOMIC_RELAXED,
+                              __ATOMIC_RELAXED);
+  return expected;
+}
+
 // Calls `body(row, team)` for each row. `work` estimates the elements that all of them touch.
 template <class Body>
 void for_each_row(const Context& context, int64_t rows, int64_t work, const Body& body) {

@@ -50,7 +50,7 @@ struct AnyEntries {
   int64_t padding_id;
 
   int64_t id(int64_t position) const { return ids.or_position(position); }
-  bool skips(int64_t id) const { return id == padding_id; }
+  bool skips(int64_t id) const { return id == padding_id || id < 0; }
 
   template <class S>
   S weight(const Bags& bags, int64_t position) const {

@@ -15,7 +15,7 @@ void list_entries(const Context& context, const Bags& bags, int64_t num_rows, Ke
                   int32_t* payloads) {
   for_each(context, bags.num_ids, [=] __device__(int64_t j) {
     const int64_t id = bags.ids[j];
-    keys[j] = static_cast<Key>(id == bags.padding_id ? num_rows : id);
+    keys[j] = static_cast<Key>(bags.skips(id) ? num_rows : id);
     payloads[j] = static_cast<int32_t>(bags.weights != nullptr ? j : bags.bag_containing(j));
   });
 }

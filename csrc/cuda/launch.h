@@ -50,6 +50,31 @@ TSG_HOST_DEVICE inline void atomic_max([[maybe_unused]] int64_t* target,
   (void)TSG_ON_DEVICE(atomicMax(reinterpret_cast<Word*>(target), static_cast<Word>(value)));
 }
 
+// A GPU moves an aligned word whole.
+TSG_HOST_DEVICE inline int64_t atomic_read(const int64_t* source) {
+#ifdef __CUDA_ARCH__
+  return *static_cast<const volatile int64_t*>(source);
+#else
+  return __atomic_load_n(source, __ATOMIC_RELAXED);
+#endif
+}
+
+TSG_HOST_DEVICE inline void atomic_write(int64_t* target, int64_t value) {
+#ifdef __CUDA_ARCH__
+  *static_cast<volatile int64_t*>(target) = value;
+#else
+  __atomic_store_n(target, value, __ATOMIC_RELAXED);
+#endif
+}
+
+TSG_HOST_DEVICE inline int64_t atomic_replace([[maybe_unused]] int64_t* target,
+                                              [[maybe_unused]] int64_t expected,
+                                              [[maybe_unused]] int64_t value) {
+  using Word = unsigned long long;
+  return static_cast<int64_t>(TSG_ON_DEVICE(atomicCAS(
+      reinterpret_cast<Word*>(target), static_cast<Word>(expected), static_cast<Word>(value))));
+}
+
 // Gives each row 2^lane_bits neighbouring threads, and calls `body(row, lane)` on each.
 template <class Body>
 struct RowLanes {

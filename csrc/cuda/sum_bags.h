@@ -73,7 +73,7 @@ struct BagSummer {
         ids[i] = first + i < end ? bags.ids.or_position(first + i) : bags.padding_id;
       }
       for (int i = 0; i < kInFlight; ++i) {
-        const bool counts = ids[i] != bags.padding_id;
+        const bool counts = !bags.skips(ids[i]);
         rows[i] = counts ? pack_at<T, kPack>(source, ids[i], pack) : Pack<T, kPack>{};
         gains[i] = counts ? bags.weight<S>(first + i) : S{0};
       }

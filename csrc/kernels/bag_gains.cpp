@@ -62,11 +62,11 @@ void weight_gradient_as(const Context& context, const Term& term, const Matrix& 
     for (int64_t j = bags.begin(bag); j < bags.end(bag); ++j) {
       const int64_t id = bags.ids[j];
       S dot = 0;
-      for (const int64_t column : team.share(0, id == bags.padding_id ? 0 : table.width)) {
+      for (const int64_t column : team.share(0, bags.skips(id) ? 0 : table.width)) {
         dot += S(grad.at<T>(grad_row, column)) * S(table.at<T>(id, column));
       }
       dot = team.sum(dot);
-      weighted_dots += id == bags.padding_id ? 0 : bags.weight<S>(j) * dot;
+      weighted_dots += bags.skips(id) ? 0 : bags.weight<S>(j) * dot;
       if (team.leads()) {
         out[j] = dot;
       }

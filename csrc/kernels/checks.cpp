@@ -16,22 +16,23 @@ void find_uneven(const Context& context, const Id* offsets, int64_t count, int64
 }
 
 template <class Id, class Copy>
-void copy_and_find_outside(const Context& context, const Id* values, int64_t count, int64_t limit,
-                           Copy* copy, int64_t* found) {
+void copy_and_find_outside(const Context& context, const Id* values, int64_t count, int64_t lowest,
+                           int64_t limit, Copy* copy, int64_t* found) {
   find_first(context, count, found, [=] TSG_HOST_DEVICE(int64_t i) {
     const int64_t value = values[i];
     copy[i] = static_cast<Copy>(value);
-    return static_cast<uint64_t>(value) >= static_cast<uint64_t>(limit);
+    return uint64_t(value) - uint64_t(lowest) >= uint64_t(limit - lowest);
   });
 }
 
 // Even offsets are in order, so that search is skipped if `uneven` points to a 0.
 template <class Id>
 void find_violation(const Context& context, Kind kind, const Id* values, int64_t count,
-                    int64_t limit, int64_t* found, const int64_t* uneven) {
+                    int64_t lowest, int64_t limit, int64_t* found, const int64_t* uneven) {
   if (kind == Kind::kRange) {
-    find_first(context, count, found,
-               [=] TSG_HOST_DEVICE(int64_t i) { return (values[i] < 0) | (values[i] >= limit); });
+    find_first(context, count, found, [=] TSG_HOST_DEVICE(int64_t i) {
+      return (values[i] < lowest) | (values[i] >= limit);
+    });
     return;
   }
   if (count == 0) {
@@ -69,6 +70,12 @@ int64_t read_index(const Context& context, Indices values, int64_t position) {
 void Checks::in_range(Name name, Indices values, int64_t limit, const char* limit_name,
                       Indices copy) {
   pending_.push_back({Kind::kRange, name, values, limit, limit_name, nullptr, nullptr, copy});
+}
+
+void Checks::in_range_or_hole(Name name, Indices values, int64_t limit, const char* limit_name,
+                              Indices copy) {
+  in_range(name, values, limit, limit_name, copy);
+  pending_.back().lowest = kSkippedId;
 }
 
 void Checks::sorted_in_range(Name name, Indices values, int64_t limit, const char* limit_name) {
@@ -117,15 +124,15 @@ void Checks::run() {
         check.values.typed([&](const auto* values) {
           if (check.copy.present()) {
             return check.copy.typed([&]<class Copy>(const Copy* copy) {
-              copy_and_find_outside(*context_, values, check.values.size, check.limit,
+              copy_and_find_outside(*context_, values, check.values.size, check.lowest, check.limit,
                                     const_cast<Copy*>(copy), violation);
             });
           }
           if (uneven != nullptr) {
             find_uneven(*context_, values, check.values.size, check.may_be_even->bag_size, uneven);
           }
-          find_violation(*context_, check.kind, values, check.values.size, check.limit, violation,
-                         uneven);
+          find_violation(*context_, check.kind, values, check.values.size, check.lowest,
+                         check.limit, violation, uneven);
         });
       });
   const auto from_end = download(*context_, Indices(found.get(), 2 * count));

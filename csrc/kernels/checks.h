@@ -20,7 +20,11 @@ class Checks {
   void in_range(Name name, Indices values, int64_t limit, const char* limit_name,
                 Indices copy = {});
 
-  // The same, and no value is below the one before it.
+  // The same, but a value may also be kAbsentId or kSkippedId.
+  void in_range_or_hole(Name name, Indices values, int64_t limit, const char* limit_name,
+                        Indices copy);
+
+  // In range, and no value is below the one before it.
   void sorted_in_range(Name name, Indices values, int64_t limit, const char* limit_name);
 
   // The values start at 0, never decrease and stay within `total`. With `include_last_offset`
@@ -53,6 +57,7 @@ class Checks {
     bool* answer = nullptr;
     Bags* may_be_even = nullptr;
     Indices copy = {};
+    int64_t lowest = 0;
   };
 
   [[noreturn]] void explain(const Check& check, int64_t position) const;

@@ -26,6 +26,13 @@ Matrix span_gradients(const std::vector<Term>& terms) {
   return all;
 }
 
+// Whether 32 bits hold the term's rows of `all`.
+bool has_small_rows(const Term& term, const Matrix& all) {
+  const int64_t first = (address_of(term.grad) - address_of(all)) / all.element_bytes;
+  const int64_t last = first + term.grad.rows * term.grad.row_stride;
+  return !term.grad_rows.present() && last / all.row_stride <= INT32_MAX;
+}
+
 template <class From, class To>
 void copy_ids(const Context& context, const Bags& bags, const From* from, To* to) {
   const int64_t padding = bags.padding_id;
@@ -51,7 +58,7 @@ template <class S>
 struct Place {
   int64_t first_bag;
   int64_t first_id;
-  int64_t* grad_rows;
+  Indices grad_rows;
   int32_t* offsets;
   S* scales;
   S* weights;
@@ -66,7 +73,7 @@ void place_term(const Context& context, const Term& term, const Matrix& all, Pla
   const Indices own_rows = term.grad_rows;
   const int64_t row_step = term.grad.row_stride / all.row_stride;
   for_each(context, bags.num_bags, [=] TSG_HOST_DEVICE(int64_t bag) {
-    place.grad_rows[place.first_bag + bag] = first_row + own_rows.or_position(bag) * row_step;
+    place.grad_rows.set(place.first_bag + bag, first_row + own_rows.or_position(bag) * row_step);
     if (place.offsets != nullptr) {
       place.offsets[place.first_bag + bag] = static_cast<int32_t>(place.first_id + bags.begin(bag));
     }
@@ -116,10 +123,13 @@ JoinedTerms join_terms(const Context& context, std::span<const Term> given) {
                         joined.memory.emplace_back(context.allocate(count, sizeof(T))).get())
                   : nullptr;
   };
+  const bool is_near = std::ranges::all_of(
+      terms, [&](const Term& term) { return has_small_rows(term, joined.term.grad); });
   with_sum_type(joined.term.grad.dtype, [&]<class S>() {
     Place<S> place{0,
                    0,
-                   array(true, all.num_bags, int64_t{}),
+                   is_near ? Indices(array(true, all.num_bags, int32_t{}), all.num_bags)
+                           : Indices(array(true, all.num_bags, int64_t{}), all.num_bags),
                    array(uneven, all.num_bags, int32_t{}),
                    array(scaled, all.num_bags, S{}),
                    array(weighted, all.num_ids, S{})};
@@ -128,7 +138,7 @@ JoinedTerms join_terms(const Context& context, std::span<const Term> given) {
       place.first_bag += term.bags.num_bags;
       place.first_id += term.bags.num_ids;
     }
-    joined.term.grad_rows = Indices(place.grad_rows, all.num_bags);
+    joined.term.grad_rows = place.grad_rows;
     all.offsets = uneven ? Indices(place.offsets, all.num_bags) : Indices();
     all.scales = place.scales;
     all.weights = place.weights;

@@ -45,7 +45,9 @@ const Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t
     require_shape(name, *weights, shape_of(ids));
     bags.weights = call.gains(name, *weights, dtype);
   }
-  if (padding_idx) {
+  if (mode && padding_idx == kHasHoles) {
+    bags.padding_id = kSkippedId;
+  } else if (padding_idx) {
     require_count("padding_idx", *padding_idx, num_rows - 1);
     bags.padding_id = *padding_idx;
   }
@@ -55,7 +57,8 @@ const Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t
 const Bags& BagArguments::read(Call& call, Checks& checks, int64_t num_rows, DType dtype,
                                Indices own_ids) const {
   const Bags& bags = read_but_trust_ids(call, checks, num_rows, dtype);
-  checks.in_range({"ids", index}, bags.ids, num_rows, "the table's rows", own_ids);
+  const auto check = bags.padding_id == kSkippedId ? &Checks::in_range_or_hole : &Checks::in_range;
+  (checks.*check)({"ids", index}, bags.ids, num_rows, "the table's rows", own_ids);
   return bags;
 }
 

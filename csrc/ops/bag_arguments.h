@@ -9,6 +9,9 @@ namespace tsg {
 
 Mode parse_mode(Name name, const std::string& text);
 
+// In place of a padding_idx: the ids come from find_rows, and may be kAbsentId or kSkippedId.
+inline constexpr int64_t kHasHoles = INT32_MIN;
+
 struct BagArguments {
   const Tensor& ids;  // [ids] with offsets, or [bags, ids a bag] without
   const OptionalTensor& offsets;

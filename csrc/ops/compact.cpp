@@ -17,6 +17,7 @@ Tensor compact_embedding_bag(const Tensor& rows, const Tensor& coarse, const Ten
   Checks checks(call);
   const Matrix source = call.float_rows("rows", rows);
   require_dims("rows", rows, 2);
+  require_count("padding_idx", padding.value_or(0), INT64_MAX);
   const BagArguments arguments{
       ids, offsets, weights, parse_mode("mode", mode), include_last_offset, padding};
   const Bags& bags = arguments.read_but_trust_ids(call, checks, num_embeddings, source.dtype);

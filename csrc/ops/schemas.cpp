@@ -107,6 +107,21 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   define(
       "to_number(Tensor values, Tensor row_splits, str decimal='.', float? empty=None) -> Tensor");
 
+  // key_index.cpp
+  define("find_rows(Tensor slots, Tensor keys, int? padding_key=None) -> Tensor");
+  define(
+      "_see_keys_(Tensor(a!) slots, Tensor keys, int? padding_key, int now) -> (Tensor rows, "
+      "Tensor absent)");
+  define("_new_keys(Tensor keys, Tensor rows, bool counted) -> (Tensor keys, Tensor? counts)");
+  define("_count_keys_(Tensor(a!) counters, Tensor keys, Tensor counts, int min_count) -> Tensor");
+  define("_insert_keys_(Tensor(a!) slots, Tensor keys, Tensor places) -> ()");
+  define(
+      "_draw_rows_(Tensor(a!) table, Tensor rows, Tensor keys, int seed, float deviation) -> ()");
+  define("_check_bags(SymInt? num_rows, " + bags + ") -> ()");
+
+  // checksums.cpp
+  define("_row_checksums(Tensor table, Tensor? ids, int first_id, int id_step) -> Tensor");
+
   // slices.cpp
   define("gather(Tensor params, Tensor indices, bool sparse_gradient=False) -> Tensor");
   define("densify(Tensor indices, Tensor values, SymInt num_rows) -> Tensor");

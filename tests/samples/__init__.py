@@ -1,6 +1,17 @@
 """Generated calls of every op, each with its float64 result and with ways to spoil it."""
 
-from . import csr, features, lookup, ragged, stack, updates
+from . import csr, features, key_index, lookup, ragged, stack, updates
 from .sample import MAKERS, Draw, Sample
 
-__all__ = ["MAKERS", "Draw", "Sample", "csr", "features", "lookup", "ragged", "stack", "updates"]
+__all__ = [
+    "MAKERS",
+    "Draw",
+    "Sample",
+    "csr",
+    "features",
+    "key_index",
+    "lookup",
+    "ragged",
+    "stack",
+    "updates",
+]

@@ -9,6 +9,7 @@ MODES = ("sum", "mean", "sqrt_n")
 UNPOOLED = "unpooled"  # each id is a bag of its own, and the ids have any shape
 STACKED = "stack "  # how a stack's layout starts, which stands in for a mode: each feature has one
 NO_PADDING = -1  # in a list of numbers, which cannot hold None
+HAS_HOLES = -(2**31)  # as a padding_idx: the ids are a hash table's rows, or stand for none
 _MODE_NUMBERS = {mode: number for number, mode in enumerate((*MODES, UNPOOLED, STACKED))}
 
 
@@ -60,7 +61,7 @@ def listed(features: Iterable[tuple[int, Bags | None]]) -> tuple[list[Tensor | N
             mode = STACKED
         if padding is None:
             padding = NO_PADDING
-        elif padding < 0:
+        elif padding < 0 and padding != HAS_HOLES:
             raise ValueError(f"padding_idx is {padding}, but must be at least 0")
         arrays += ids, offsets, weights
         layouts += table, _MODE_NUMBERS[mode], 1 if include_last_offset else 0, padding

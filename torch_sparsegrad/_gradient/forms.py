@@ -13,6 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._base.bags import Bags
 from .._base.memory import private_copy
+from .._base.reserved import Reservation, reservation_of
 from .._base.torch_internals import is_being_traced, is_exporting, is_leaf, is_transformed
 from .deferred import DeferredGradient, Ledger
 from .modes import last_derivative
@@ -29,16 +30,27 @@ class Form(NamedTuple):
     sparse: bool
     fused: bool
     traced: bool = False
+    numbering: tuple[Reservation, int] | None = None  # of a hash table's rows, at the lookup
+
+
+def _numbering(table: Tensor) -> tuple[Reservation, int] | None:
+    reservation = reservation_of(table)
+    return None if reservation is None else (reservation, reservation.renumberings)
 
 
 def form_of(table: Tensor, sparse: bool, fused: bool) -> Form:
     """Only a leaf can take a gradient that is not dense."""
-    return Form(table.shape, table.dtype, sparse and table.is_leaf, fused, False)
+    return Form(table.shape, table.dtype, sparse and table.is_leaf, fused, False, _numbering(table))
 
 
 def table_gradient(form: Form, terms: Sequence[Term]) -> Tensor:
     """A deferred gradient keeps the terms, so nobody else may write to their bags."""
-    shape, dtype, sparse, fused, traced = form
+    shape, dtype, sparse, fused, traced, numbering = form
+    if numbering and numbering[0].renumberings != numbering[1]:
+        raise RuntimeError(
+            "a hash table has evicted or loaded keys since this lookup, so its gradient would "
+            "reach other keys' rows; call backward() first"
+        )
     if not sparse:
         return sum_to_dense(terms, shape)
     if traced:
@@ -154,6 +166,8 @@ def announce_lookup(table: Tensor, sparse: bool, fused: bool = False) -> None:
 def announced_form(table: Tensor, sparse: bool) -> Form:
     """`form_of`, for an op's gradient formula, which may run while the compiler traces it."""
     if not _announced or table not in _announced:
-        return Form(table.shape, table.dtype, sparse and is_leaf(table), False)
+        return Form(
+            table.shape, table.dtype, sparse and is_leaf(table), False, False, _numbering(table)
+        )
     leaf, fused = _announced.pop(table)
     return Form(table.shape, table.dtype, sparse and leaf, fused, is_being_traced(table))

@@ -4,6 +4,7 @@ from . import (  # noqa: F401  (each registers itself)
     compact,
     csr,
     features,
+    key_index,
     lookup,
     ragged,
     segment,

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .._base.bags import Bags
+from .._base.library import ops
 from .._base.memory import sum_dtype
 from .._base.torch_internals import (
     hidden_from_ddp,
@@ -45,14 +46,20 @@ class _Replicas:
         self.peers, self.number = peers, next(_wrappers_built)
         self.sharded: list[ShardedEmbeddingBag] = []
         self.replicated: dict[Tensor, bool] = {}  # whether each is fused
-        for table in tables(model).values():
-            if isinstance(table, ShardedEmbeddingBag):
+        self.keyed: dict[str, Any] = {}
+        for path, table in tables(model).items():
+            if table._is_keyed:
+                self.keyed[path] = table
+            elif isinstance(table, ShardedEmbeddingBag):
                 self.sharded.append(table)
             elif table.sparse and isinstance(table._parameter(), torch.nn.Parameter):
                 self.replicated[table._parameter()] = table.fused
         for parameter in sparse:
             self.replicated.setdefault(parameter, False)
-        self.apart = {*self.replicated, *(table.weight for table in self.sharded)}
+        self.apart = {
+            *self.replicated,
+            *(table.weight for table in (*self.sharded, *self.keyed.values())),
+        }
         hidden = {name.removeprefix(".") for name in hidden_from_ddp(model)}
         self.dense = [
             p for n, p in model.named_parameters() if p not in self.apart and n not in hidden
@@ -67,6 +74,14 @@ class _Replicas:
         vars(twin).update(copy.deepcopy(vars(self), memo))
         twin.number, twin._unwatched = next(_wrappers_built), [*twin.replicated, *twin.dense]
         return twin
+
+    def require_frozen_keys(self) -> None:
+        for path, table in self.keyed.items():
+            if self.peers.size > 1 and table.weight.requires_grad:
+                raise TypeError(
+                    f"{path or 'the model'} is a hash table that trains, whose replicas would give "
+                    "their rows to different keys; freeze it, or train on one rank"
+                )
 
     def watch_parameters(self, wrapper: torch.nn.Module) -> None:
         """A frozen one takes no hook, so it waits for a later call."""
@@ -83,6 +98,7 @@ class _Replicas:
 
     @outside_compiler
     def before_call(self, wrapper: Any, inputs: object) -> None:
+        self.require_frozen_keys()
         if (
             self.apart
             and isinstance(wrapper, DistributedDataParallel)
@@ -214,6 +230,11 @@ def data_parallel(
     """
     peers = Peers(ddp_arguments.get("process_group"))
     replicas = _Replicas(model, peers, sparse_parameters)
+    replicas.require_frozen_keys()
+    for path, table in replicas.keyed.items() if peers.size > 1 else ():
+        keys, rows = table.items()
+        digest = int(ops._row_checksums(rows, keys, 0, 0).sum())
+        peers.meet(f"data_parallel over the hash table {path}, whose items hash to {digest:x}")
     has_ddp = bool(peers.name) and any(p.requires_grad for p in replicas.dense)
     to_broadcast = [*replicas.replicated, *(() if has_ddp else (*replicas.dense, *model.buffers()))]
     peers.meet(f"data_parallel over {_describe([*to_broadcast, *replicas.dense])}")

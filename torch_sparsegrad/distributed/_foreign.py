@@ -31,6 +31,11 @@ def _check_wrapping(wrapper: torch.nn.Module, name: str, model: torch.nn.Module 
             or table._parameter() in hidden
         ):
             continue
+        if table._is_keyed:
+            raise TypeError(
+                f"{path or 'the model'} is a hash table, whose rows DistributedDataParallel would "
+                f"mix with those of other keys; {_USE_OURS}"
+            )
         if table._peers is not None and table._peers.size > 1:
             raise TypeError(
                 f"{path or 'the model'} is a sharded table, whose rows DistributedDataParallel "

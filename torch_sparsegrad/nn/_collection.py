@@ -112,8 +112,23 @@ class Collection(torch.nn.Module):
         bags: dict[str, Bags] = {}
         for position, table in enumerate(self.tables.values()):
             for name in by_table[position]:
-                bags[name] = table._bags(inputs[name], _entry(offsets, name), _entry(weights, name))
+                bags[name] = table._parse(
+                    inputs[name], _entry(offsets, name), _entry(weights, name)
+                )
+        if not torch.jit.is_scripting():
+            self._check_before_changing(bags)
+        for position, table in enumerate(self.tables.values()):
+            for name in by_table[position]:
+                bags[name] = table._resolve(bags[name])
         return [Feature(self._table_of[name], bags[name]) for name in inputs.keys()]  # noqa: SIM118
+
+    def _changes_on_lookup(self) -> bool:
+        return any(table._is_keyed and table._changes_on_lookup() for table in self.tables.values())
+
+    def _check_before_changing(self, parsed: dict[str, Bags]) -> None:
+        if self._changes_on_lookup():
+            for name, bags in parsed.items():
+                self.tables[self.features[name]]._check(bags)
 
     def _call_tables(
         self,
@@ -191,7 +206,8 @@ class EmbeddingBagCollection(Collection):
         In an error, ``ids[2]`` is the third entry of ``inputs``.
         """
         if not torch.jit.is_scripting():
-            if self._must_call_tables() or (not torch.compiler.is_compiling() and in_torch_func()):
+            apart = self._changes_on_lookup() if torch.compiler.is_compiling() else in_torch_func()
+            if apart or self._must_call_tables():
                 return self._call_tables(inputs, offsets, per_sample_weights)
             return self._look_up_together(inputs, offsets, per_sample_weights)
         if self._calls_tables:
@@ -228,7 +244,7 @@ class EmbeddingBagCollection(Collection):
         padding: list[int] = []
         sparse: list[bool] = []
         for table in self.tables.values():
-            padding_idx: int | None = table.padding_idx
+            padding_idx: int | None = table._skipped_id()
             weights.append(table.weight)
             modes.append(table.mode)
             padding.append(-1 if padding_idx is None else padding_idx)

@@ -11,6 +11,7 @@ from .._base.bags import Bags
 from .._ragged.layout import splits_from_lengths
 from .._table import Table, TorchTable, UnpooledTable, block_rows, tables
 from ._collection import EmbeddingBagCollection
+from ._hash_embedding_bag import HashEmbeddingBag, serving_copy
 from ._rewriting import copy_with, require_replaceable
 from ._stack import EmbeddingStack
 from ._stack_input import Stack
@@ -28,6 +29,13 @@ def _index_level(present: Tensor) -> tuple[Tensor, Tensor]:
     return marks | (splits[1:] + 1) << 32, numbers
 
 
+def _marked(words: Tensor, numbers: Tensor) -> Tensor:
+    """The inverse of `_index_level`."""
+    bits = 1 << torch.arange(_MARKS_A_WORD - 1, -1, -1, device=words.device)
+    which, mark = (words[:, None] & bits).nonzero(as_tuple=True)
+    return numbers[which] * _MARKS_A_WORD + mark
+
+
 class CompactEmbeddingBag(Table):
     """What `compact` puts in place of a table that pools."""
 
@@ -42,20 +50,32 @@ class CompactEmbeddingBag(Table):
         super().__init__(like.num_embeddings, like.embedding_dim, padding_idx=like.padding_idx)
         self.mode, self.include_last_offset = like.mode, like.include_last_offset
         self._row_index = copy.deepcopy(like._row_index)
-        kept_ids = [torch.tensor([-1], device=device)]  # sorts the row of zeros first
-        kept_rows = [torch.zeros(1, self.embedding_dim, dtype=like.weight.dtype, device=device)]
+        kept_ids = [torch.empty(0, dtype=torch.int64, device=device)]
+        kept_rows = [torch.empty(0, self.embedding_dim, dtype=like.weight.dtype, device=device)]
         for numbers, rows in blocks:
             non_zero = (rows != 0).any(1).nonzero()[:, 0]
             kept_ids.append((numbers.start + numbers.step * non_zero).to(device))
             kept_rows.append(rows[non_zero].to(device))
-        ids, order = torch.cat(kept_ids).sort()
-        fine, runs = _index_level(ids[1:])
+        for name, buffer in self._buffers_for(torch.cat(kept_ids), torch.cat(kept_rows)).items():
+            self.register_buffer(name, buffer)
+        self.register_load_state_dict_pre_hook(_take_saved_sizes)
+
+    def _buffers_for(self, ids: Tensor, rows: Tensor) -> dict[str, Tensor]:
+        """They hold those of the rows that are not zero, after one that is."""
+        order = ids.argsort()
+        order = order[(rows != 0).any(1)[order]]
+        fine, runs = _index_level(ids[order])
         words, positions = _index_level(runs)
         coarse = ids.new_zeros(-(-self.num_embeddings // _MARKS_A_WORD**2))
-        self.register_buffer("rows", torch.cat(kept_rows)[order])
-        self.register_buffer("coarse", coarse.index_put_((positions,), words))
-        self.register_buffer("fine", torch.cat([fine.new_zeros(1), fine]))
-        self.register_load_state_dict_pre_hook(_take_saved_sizes)
+        stored = rows.new_zeros(len(order) + 1, self.embedding_dim)
+        torch.index_select(rows, 0, order, out=stored[1:])
+        fine = torch.cat([fine.new_zeros(1), fine])
+        return {"rows": stored, "coarse": coarse.index_put_((positions,), words), "fine": fine}
+
+    def _stored_ids(self) -> Tensor:
+        """Those of `rows[1:]`, which ascend."""
+        (words,) = self.coarse.nonzero(as_tuple=True)
+        return _marked(self.fine[1:], _marked(self.coarse[words], words))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -120,9 +140,7 @@ class CompactStack(Stack):
 
         self.matrices = torch.nn.ModuleList()
         for i in self._read:
-            whole = Table(*like.weights[i].shape)
-            whole.weight = like.weights[i]
-            self.matrices.append(CompactEmbeddingBag(whole, blocks(i), device))
+            self.matrices.append(CompactEmbeddingBag(like._matrix(i), blocks(i), device))
 
     def _pool(
         self, layouts: list[str], ids: Tensor, offsets: Tensor | None, weights: Tensor | None
@@ -178,5 +196,8 @@ def compact(model: torch.nn.Module) -> Any:
             )
         if not isinstance(table, (TorchTable, StackedTable)) and table not in replacements:
             require_replaceable(path, table)
-            replacements[table] = compacted(table, _own_blocks(table), table.weight.device)
+            if isinstance(table, HashEmbeddingBag):
+                replacements[table] = serving_copy(table, *table.items(), compact=True)
+            else:
+                replacements[table] = compacted(table, _own_blocks(table), table.weight.device)
     return copy_with(model, replacements).eval().requires_grad_(False)

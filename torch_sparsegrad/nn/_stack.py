@@ -11,6 +11,7 @@ from .._base.bags import require_mode
 from .._base.library import services
 from .._base.memory import empty_table
 from .._base.torch_internals import has_call_hooks
+from .._table import Table
 from ._collection import check_features, check_tables
 from ._embedding_bag import EmbeddingBag
 from ._rewriting import carry_over, require_replaceable
@@ -138,6 +139,12 @@ class EmbeddingStack(Stack):
         if name not in self._slices:
             raise ValueError(f"name is {name!r}, but the tables are {list(self._slices)}")
         return self.weights[self._slices[name].matrix]
+
+    def _matrix(self, index: int) -> Table:
+        """One of the Parameters, as a table of all its rows."""
+        whole = Table(*self.weights[index].shape)
+        whole.weight = self.weights[index]
+        return whole
 
     def reset_parameters(self) -> None:
         """Initialises each table as `EmbeddingBag` does."""

@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 from .._base.bags import Bags, is_stacked, listed
 from .._base.library import ops
 from .._base.memory import raise_in_torchs_kind
+from .._base.reserved import copy_rows, reservation_of
 from .._base.torch_internals import (
     add_param_group,
     direct_call,
@@ -59,6 +60,13 @@ class RowOptimizer(torch.optim.Optimizer):
         if settings.get("seed", 0) is None:
             settings["seed"] = torch.initial_seed()
         super().__init__(params, settings)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if reservation_of(parameter) and parameter in self.state:
+                    self._rule.follow(parameter, self.state[parameter], self._settings(group))
 
     def _settings(self, group: Group) -> list[float]:
         """The group's values for the rule's settings, in the rule's order."""
@@ -180,6 +188,7 @@ class RowOptimizer(torch.optim.Optimizer):
             self.state = own_state
             for parameter, values in saved.items():
                 self._put_state(parameter, values)
+            RowOptimizer.__setstate__(self, {})
 
         with (
             self.register_load_state_dict_pre_hook(take_state),
@@ -191,7 +200,7 @@ class RowOptimizer(torch.optim.Optimizer):
     def _put_state(self, parameter: Tensor, matched: State) -> None:
         own = self.state[parameter]
         for name, value in matched.items():
-            own[name] = value if name in _COUNTERS else own[name].copy_(value)
+            own[name] = value if name in _COUNTERS else copy_rows(own[name], value)
 
     def _match_saved(self, state_dict: dict[str, Any]) -> tuple[list[Group], dict[Tensor, State]]:
         """Checks a state dict whole. Returns its groups, and its state by parameter."""

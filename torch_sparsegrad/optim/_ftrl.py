@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._base.memory import row_blocks
+from .._base.reserved import in_use
 from .._gradient.terms import Term
 from .._table import tables_by_weight
 from ._base import Group, RowOptimizer
@@ -32,7 +33,7 @@ _TRAPS = {
 
 
 def _has_non_zero(tensor: Tensor) -> bool:
-    blocks = row_blocks(tensor.detach(), 1 << 14)
+    blocks = row_blocks(in_use(tensor).detach(), 1 << 14)
     return not tensor.is_meta and any(torch.count_nonzero(block) for block in blocks)
 
 

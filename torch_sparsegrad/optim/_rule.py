@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._base.library import services
 from .._base.memory import empty_table, sum_dtype
+from .._base.reserved import reservation_of, zeros_on_demand
 
 
 class Slot(NamedTuple):
@@ -39,14 +40,24 @@ class Rule:
     def new_state(self, parameter: Tensor, values: list[float]) -> dict[str, Tensor]:
         """Each slot, at its initial value."""
         settings = dict(zip(self.settings, values, strict=True))
-        state = {}
+        state, is_reserved = {}, reservation_of(parameter) is not None
+        allocate = zeros_on_demand if is_reserved else empty_table
         for per_row in (False, True):
             if slots := [slot for slot in self.slots if slot.per_row == per_row]:
                 # A row's slots lie side by side, so that they share cache lines and pages.
                 shape = slots[0].shape_for(parameter)
                 together = (*shape[:1], len(slots), *shape[1:])
-                memory = empty_table(together, sum_dtype(parameter.dtype), parameter.device)
+                memory = allocate(together, sum_dtype(parameter.dtype), parameter.device)
                 for i, slot in enumerate(slots):
-                    start = settings.get(slot.initial, 0)
-                    state[slot.name] = memory.select(len(shape[:1]), i).fill_(start)
+                    state[slot.name] = memory.select(len(shape[:1]), i)
+                    if not is_reserved:
+                        state[slot.name].fill_(settings.get(slot.initial, 0))
+        self.follow(parameter, state, values)
         return state
+
+    def follow(self, parameter: Tensor, state: dict[str, Tensor], values: list[float]) -> None:
+        """A hash table starts a row's state when it hands the row out."""
+        settings = dict(zip(self.settings, values, strict=True))
+        if reservation := reservation_of(parameter):
+            for slot in self.slots:
+                reservation.add_follower(state[slot.name], settings.get(slot.initial, 0))

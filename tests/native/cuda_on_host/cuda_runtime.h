@@ -58,6 +58,12 @@ inline unsigned long long atomicAdd(unsigned long long* target, unsigned long lo
   return __atomic_fetch_add(target, value, __ATOMIC_RELAXED);
 }
 
+inline unsigned long long atomicCAS(unsigned long long* target, unsigned long long expected,
+                                    unsigned long long value) {
+  __atomic_compare_exchange_n(target, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  return expected;
+}
+
 inline long long atomicMax(long long* target, long long value) {
   long long seen = __atomic_load_n(target, __ATOMIC_RELAXED);
   while (seen < value && !__atomic_compare_exchange_n(target, &seen, value, true, __ATOMIC_RELAXED,

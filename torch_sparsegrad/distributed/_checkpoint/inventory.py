@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._table import Table, tables
+from ...nn._hash_state import NAMES
 from .._data_parallel import unwrapped
 
 
@@ -17,6 +18,7 @@ class Inventory:
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self.tables: dict[str, Table] = {}  # by the name of the weight
         self.parts: dict[Tensor, dict[str, Table]] = {}  # the same, by the Parameter that has them
+        self.keyed: set[str] = set()  # the state of hash tables, whose sizes change
         apart: set[str] = set()  # of the state dict's keys
         for path, table in tables(model).items():
             parameter, key = table._parameter(), f"{path}.weight".removeprefix(".")
@@ -25,6 +27,8 @@ class Inventory:
                 name = self.names[parameter] if table.weight is parameter else key
                 self.tables[name] = self.parts.setdefault(parameter, {})[name] = table
                 apart.add(key)
+                if table._is_keyed:
+                    self.keyed.update(key.removesuffix("weight") + each for each in NAMES)
             elif table._peers is not None and table._peers.size > 1:
                 raise TypeError(
                     f"the weight of the sharded table {path} is computed; make it a Parameter"

@@ -113,7 +113,7 @@ class Restoration:
         self, inventory: Inventory, optimizer: Optimizer, saved: dict[str, Any], slots: Slots
     ) -> None:
         _require_shardable(inventory, optimizer, saved["state"])
-        self._optimizer = optimizer
+        self.optimizer = optimizer
         self._groups: list[Group] = []
         self._states: dict[Tensor, State] = {}
         self.fills: list[Fill] = []
@@ -141,8 +141,8 @@ class Restoration:
         return state
 
     def _memory_for(self, stored: Stored, parameter: Tensor, key: str) -> Tensor:
-        old = self._optimizer.state.get(parameter, {}).get(key)
-        if isinstance(old, Tensor) and _has_rows(old, parameter, self._optimizer):
+        old = self.optimizer.state.get(parameter, {}).get(key)
+        if isinstance(old, Tensor) and _has_rows(old, parameter, self.optimizer):
             return old
         return torch.empty_like(
             parameter, dtype=getattr(torch, stored.dtype.removeprefix("torch."))
@@ -150,7 +150,7 @@ class Restoration:
 
     def apply(self) -> None:
         """Everything but `fills`."""
-        optimizer = self._optimizer
+        optimizer = self.optimizer
         for own_group, group in zip(optimizer.param_groups, self._groups, strict=True):
             own_group.update(group)
         for parameter, state in self._states.items():

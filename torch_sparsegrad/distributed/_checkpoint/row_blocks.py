@@ -28,7 +28,7 @@ class Stored(NamedTuple):
     @classmethod
     def describing(cls, key: str, table: Table, values: Tensor) -> "Stored":
         width, shards = _as_matrix(values).shape[1], table._own_rows().step
-        return cls(key, table.num_embeddings, width, str(values.dtype), shards, block_rows(width))
+        return cls(key, table._saved_rows(), width, str(values.dtype), shards, block_rows(width))
 
     def _key_of(self, ids: range) -> str:
         return f"{self.key}/shard{ids.start % self.shards}/row{ids.start // self.shards}"

@@ -10,6 +10,7 @@ from ..._base.memory import empty_table
 from ..._table import Table
 from ...nn import EmbeddingBag, EmbeddingBagCollection
 from ...nn._compact import Blocks, compacted, compacted_stacks
+from ...nn._hash_embedding_bag import HashEmbeddingBag, serving_copy
 from ...nn._rewriting import copy_with, require_replaceable
 from .._modules import ShardedEmbeddingBagCollection
 from .folder import reading
@@ -31,6 +32,12 @@ def _whole(checkpoint: Checkpoint, parts: dict[str, Table]) -> torch.Tensor:
 
 
 def _servable_table(checkpoint: Checkpoint, name: str, table: Table, compact: bool) -> Table:
+    if isinstance(table, HashEmbeddingBag):
+        keys = checkpoint.rest["model"][name.removesuffix("weight") + "keys"]
+        none = torch.empty(0, table.embedding_dim, dtype=table.weight.dtype, device="cpu")
+        blocks = [block for _, block in checkpoint.tables[name].read(checkpoint.reader)]
+        rows = torch.cat([none, *blocks]) if table.embedding_dim else none.new_empty(len(keys), 0)
+        return serving_copy(table, keys, rows, compact)
     if compact:
         return compacted(
             table, checkpoint.tables[name].read(checkpoint.reader), torch.device("cpu")
@@ -56,7 +63,11 @@ def _replacements(checkpoint: Checkpoint, inventory: Inventory, compact: bool) -
             name = inventory.names[parameter]
             if parameter not in inventory.parts or parameter in replaced:
                 continue
-            if isinstance(module, Table) and role == "weight" and (compact or module._peers):
+            if (
+                isinstance(module, Table)
+                and role == "weight"
+                and (compact or module._peers or module._is_keyed)
+            ):
                 require_replaceable(path, module)
                 new[module] = _servable_table(checkpoint, name, module, compact)
             elif parameter not in new:  # of any other table, or a layer tied to one
@@ -85,5 +96,6 @@ def load_for_serving(
         checkpoint.check_model(inventory)
         replacements = _replacements(checkpoint, inventory, compact)
     served = copy_with(inventory.model, replacements)
-    served.load_state_dict(checkpoint.rest["model"], strict=False, assign=True)
+    rest = {n: value for n, value in checkpoint.rest["model"].items() if n not in inventory.keyed}
+    served.load_state_dict(rest, strict=False, assign=True)
     return served.cpu().eval().requires_grad_(False)

@@ -130,14 +130,18 @@ class Checkpoint:
             )
 
     def check_model(self, inventory: Inventory) -> None:
-        def outline(value: object) -> str:
-            return f"{list(value.shape)} {value.dtype}" if isinstance(value, Tensor) else "present"
+        def outline(name: str, value: object) -> str:
+            has_shape = isinstance(value, Tensor) and name not in inventory.keyed
+            return f"{list(value.shape)} {value.dtype}" if has_shape else "present"  # type: ignore[attr-defined]
 
-        saved = {name: outline(value) for name, value in self.rest["model"].items()}
-        saved |= {n: f"a table of {[t.rows, t.width]} {t.dtype}" for n, t in self.tables.items()}
-        own = {name: outline(value) for name, value in inventory.rest.items()}
+        def table(name: str, rows: int, width: int, dtype: object) -> str:
+            return f"a table of [{'keys' if name in inventory.keyed else rows}, {width}] {dtype}"
+
+        saved = {name: outline(name, value) for name, value in self.rest["model"].items()}
+        saved |= {name: table(name, t.rows, t.width, t.dtype) for name, t in self.tables.items()}
+        own = {name: outline(name, value) for name, value in inventory.rest.items()}
         for name, t in inventory.tables.items():
-            own[name] = f"a table of {[t.num_embeddings, t.embedding_dim]} {t.weight.dtype}"
+            own[name] = table(name, t.num_embeddings, t.embedding_dim, t.weight.dtype)
         for name in sorted(saved.keys() | own.keys()):
             self._require_same(name, saved.get(name, "missing"), own.get(name, "missing"))
 
@@ -187,10 +191,10 @@ class _Load:
             stored, table, values = self._fills[-1]
             stored.read_into(table, values, self.checkpoint.reader)
             self._fills.pop()
-        for table in self._inventory.tables.values():
-            table._trust_weight()
         for each in self._optimizers:
             each.apply()
+        for table in self._inventory.tables.values():
+            table._finish_loading([each.optimizer for each in self._optimizers])
 
     def finish(self) -> None:
         """There is no room for the old rows, so after an interrupt or a read error it goes on."""
