@@ -88,10 +88,10 @@ def _(draw, sample):
 
 @maker("_count_keys_")
 def _(draw, sample):
-    """With so few keys, no two share all their counters."""
-    keys, enough = _draw_keys(draw)[0].unique()[:300], draw.pick([2, 255, 70_000])
-    counts = draw.ids(2 * enough, len(keys))
-    counters = torch.zeros(16 * len(keys) + 1, 8, dtype=torch.int64)
+    """Each key has a line of counters to itself, so none comes in early."""
+    by_line = {scramble(~key) % 500: key for key in _draw_keys(draw)[0].tolist()}
+    keys, enough = torch.tensor(list(by_line.values())).long(), draw.pick([2, 255, 70_000])
+    counts, counters = draw.ids(2 * enough, len(keys)), torch.zeros(500, 8, dtype=torch.int64)
     sample.given(
         lambda: counts >= enough, counters=counters, keys=keys, counts=counts, min_count=enough
     )

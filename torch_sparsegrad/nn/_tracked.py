@@ -125,7 +125,8 @@ def _rows_of(path: str, table: Table) -> Rows:
 
 def _matrices_of(path: str, stack: Any) -> Iterator[tuple[str, Rows]]:
     for position, i in enumerate(stack._read):
-        table = stack.matrices[position] if isinstance(stack, CompactStack) else stack._matrix(i)
+        is_compact = isinstance(stack, CompactStack)
+        table = stack.matrices[position] if is_compact else stack._matrix(i)
         rows = _rows_of(path, table)
         rows.outline += f" {stack._layouts[position]}"
         yield f"{path}.weights.{i}", rows
