@@ -6,15 +6,14 @@ import torch
 from torch import Tensor
 from torch import device as Device  # TorchScript resolves no dotted name on a property
 from torch import dtype as DType
+from typing_extensions import Self
 
-from ._base.torch_internals import make_coo, pytree
+from ._base.library import ops
+from ._base.torch_internals import make_coo, register_container
 from ._gradient.deferred import DeferredGradient
 from ._gradient.forms import announce_lookup
 from ._gradient.terms import term_of
 from ._ragged.tensor import MaybeRagged, RaggedTensor
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 
 def gather(params: Tensor, indices: MaybeRagged) -> MaybeRagged:
@@ -30,7 +29,7 @@ def gather(params: Tensor, indices: MaybeRagged) -> MaybeRagged:
         if isinstance(indices, RaggedTensor):
             return indices.with_flat_values(gather(params, indices.flat_values))
         announce_lookup(params, True)
-    return torch.ops.torch_sparsegrad.gather(params, indices, True)
+    return ops.gather(params, indices, True)
 
 
 class _PythonOnly:
@@ -48,7 +47,7 @@ class _PythonOnly:
         def _known_shape(self) -> list[int]: ...
 
     @classmethod
-    def from_sparse(cls, coo: Tensor) -> "Self":
+    def from_sparse(cls, coo: Tensor) -> Self:
         """From a COO tensor that is sparse in its rows alone. It shares the memory."""
         if not coo.is_sparse:
             raise TypeError(f"coo has the layout {coo.layout}, but must be sparse COO")
@@ -59,15 +58,15 @@ class _PythonOnly:
         return cls(term.rows(), term.grad, coo.shape)
 
     @classmethod
-    def from_dense(cls, tensor: Tensor) -> "Self":
+    def from_dense(cls, tensor: Tensor) -> Self:
         """The rows of ``tensor`` that are not all zero."""
         if tensor.dim() == 0:
             raise ValueError("tensor is a scalar, but must have rows")
         rows = (tensor[..., None] != 0).flatten(1).any(1).nonzero()[:, 0]
-        return cls(rows, torch.ops.torch_sparsegrad.gather(tensor, rows), tensor.shape, False)
+        return cls(rows, ops.gather(tensor, rows), tensor.shape, False)
 
     @classmethod
-    def from_grad(cls, parameter: Tensor) -> "Self":
+    def from_grad(cls, parameter: Tensor) -> Self:
         """From ``parameter.grad``, whether that is sparse, deferred or dense."""
         gradient = parameter.grad
         if gradient is None:
@@ -80,12 +79,12 @@ class _PythonOnly:
         """A sparse COO tensor, fit for ``parameter.grad``. Repeated rows stay apart."""
         shape = self._known_shape()
         ids, values = self._flat()
-        torch.ops.torch_sparsegrad._check_indices(ids, shape[0])  # torch's kernels would not
+        ops._check_indices(ids, shape[0])  # torch's kernels would not
         if 0 in values.stride():  # torch reads such a value as zero, if it is the only one
             values = values.clone(memory_format=torch.contiguous_format)
         return make_coo(ids.long()[None], values, shape, coalesced=False)
 
-    def to(self, *args: Any, **kwargs: Any) -> "Self":
+    def to(self, *args: Any, **kwargs: Any) -> Self:
         """As ``Tensor.to``. The indices follow the device and keep their type."""
         values = self.values.to(*args, **kwargs)
         return type(self)(self.indices.to(values.device), values, self.dense_shape, False)
@@ -94,10 +93,10 @@ class _PythonOnly:
         row_shape = self.values.shape[self.indices.dim() :]
         return self.indices.reshape(-1), self.values.reshape(self.indices.numel(), *row_shape)
 
-    def _with_values(self, values: Tensor) -> "Self":
+    def _with_values(self, values: Tensor) -> Self:
         return type(self)(self.indices, values, self.dense_shape, False)
 
-    def __add__(self, other: Any) -> "Self":
+    def __add__(self, other: Any) -> Self:
         if not isinstance(other, _PythonOnly):
             return self if isinstance(other, int) and other == 0 else NotImplemented  # for sum()
         (ids, values), (other_ids, other_values) = self._flat(), other._flat()
@@ -111,16 +110,16 @@ class _PythonOnly:
         ids, values = torch.cat([ids, other_ids]), torch.cat([values, other_values])
         return type(self)(ids, values, shapes[0] if shapes else None, len(shapes) == 1)
 
-    def __neg__(self) -> "Self":
+    def __neg__(self) -> Self:
         return self._with_values(-self.values)
 
-    def __sub__(self, other: "Self") -> "Self":
+    def __sub__(self, other: Self) -> Self:
         return self + -other
 
-    def __mul__(self, scalar: float | Tensor) -> "Self":
+    def __mul__(self, scalar: float | Tensor) -> Self:
         return self._with_values(self.values * _as_scalar(scalar))
 
-    def __truediv__(self, scalar: float | Tensor) -> "Self":
+    def __truediv__(self, scalar: float | Tensor) -> Self:
         return self._with_values(self.values / _as_scalar(scalar))
 
     __radd__ = __add__
@@ -185,13 +184,13 @@ class IndexedSlices(_PythonOnly):
 
     def to_dense(self) -> Tensor:
         """Adds the rows into zeros of ``dense_shape``."""
-        return torch.ops.torch_sparsegrad.densify(self.indices, self.values, self._known_shape()[0])
+        return ops.densify(self.indices, self.values, self._known_shape()[0])
 
     def coalesce(self) -> "IndexedSlices":
         """The same tensor with distinct, ascending indices."""
         shape = self.dense_shape
         rows = None if shape is None else shape[0]
-        values, indices = torch.ops.torch_sparsegrad.coalesce(self.indices, self.values, rows)
+        values, indices = ops.coalesce(self.indices, self.values, rows)
         return IndexedSlices(indices, values, shape, False)
 
     def _known_shape(self) -> list[int]:
@@ -225,21 +224,11 @@ def _check_slices(indices: Tensor, values: Tensor, dense_shape: list[int] | None
                 f"dense_shape is {list(dense_shape)}, but the rows have shape {row_shape}"
             )
         rows = dense_shape[0]
-    torch.ops.torch_sparsegrad._check_indices(indices, rows)
+    ops._check_indices(indices, rows)
 
 
 def _context(slices: IndexedSlices) -> list[int] | None:
     return None if slices.dense_shape is None else list(slices.dense_shape)
 
 
-torch.serialization.add_safe_globals([IndexedSlices])  # the kernels check whatever is loaded
-pytree.register_pytree_node(
-    IndexedSlices,
-    lambda slices: ([slices.indices, slices.values], _context(slices)),
-    lambda children, shape: IndexedSlices(*children, shape, False),  # type: ignore[call-arg]
-    serialized_type_name="torch_sparsegrad.IndexedSlices",
-    flatten_with_keys_fn=lambda slices: (
-        [(pytree.GetAttrKey(name), getattr(slices, name)) for name in ("indices", "values")],
-        _context(slices),
-    ),
-)
+register_container(IndexedSlices, ("indices", "values"), _context)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from ._base.bags import UNPOOLED, Bags, require_mode
 from ._base.library import ops
@@ -19,8 +20,6 @@ from ._ragged.as_bags import map_ids, plain_bags
 from ._ragged.tensor import MaybeRagged
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
-
     from .distributed._peers import Peers
 
 _BLOCK_ELEMENTS = 1 << 20
@@ -67,7 +66,7 @@ class Table(torch.nn.Module):
         _peers = None
     _is_keyed = False  # whether its rows come and go with their keys
 
-    def __new__(cls, *args: object, **kwargs: object) -> "Self":
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         table = super().__new__(cls)
         _alive.add(table)  # here, as copies and unpickled tables skip __init__
         return table
@@ -76,7 +75,6 @@ class Table(torch.nn.Module):
         self,
         num_embeddings: int,
         embedding_dim: int,
-        *,
         mode: str = "mean",
         padding_idx: int | None = None,
         include_last_offset: bool = False,
@@ -186,7 +184,7 @@ class Table(torch.nn.Module):
 
     def _public_op(self, weight: Tensor, bags: Bags) -> Tensor:
         """What a scripted, exported or compiled model holds."""
-        return torch.ops.torch_sparsegrad.embedding_bag(weight, *bags, self.sparse)
+        return ops.embedding_bag(weight, *bags, self.sparse)
 
     def _own_rows(self) -> range:
         """Which rows of the whole table `weight` holds."""
@@ -246,14 +244,14 @@ class UnpooledTable(Table):
         return self._pool(self._bags(ids, None, None))
 
     def _public_op(self, weight: Tensor, bags: Bags) -> Tensor:
-        return torch.ops.torch_sparsegrad.embedding(weight, bags.ids, bags.padding_idx, self.sparse)
+        return ops.embedding(weight, bags.ids, bags.padding_idx, self.sparse)
 
 
 class TorchTable(Table):
     """How one of torch's own tables appears in `tables`. It shares that module's weight."""
 
     def __init__(self, module: torch.nn.Embedding | torch.nn.EmbeddingBag) -> None:
-        super().__init__(*module.weight.shape, sparse=module.sparse)
+        super().__init__(len(module.weight), module.weight.shape[1], sparse=module.sparse)
         self.weight = module.weight
 
 

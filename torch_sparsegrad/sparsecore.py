@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _ops  # noqa: F401  (registers the fake kernels)
+from ._base.library import ops
 from ._base.limits import MAX_SHARDS
 
 __all__ = ["CsrInput", "TableStack", "convert_to_csr", "shard_table", "unshard_table"]
@@ -74,17 +75,10 @@ class TableStack:
         bucket_cuts: Sequence[int] = (),
     ) -> CsrInput:
         """Packs one replica's samples. Each argument has one entry for each feature."""
-        arrays = torch.ops.torch_sparsegrad.convert_to_csr(
-            ids,
-            offsets,
-            [None] * len(ids) if weights is None else weights,
-            self._feature_tables,
-            self._table_rows,
-            self._combiners,
-            self._replicas,
-            self._cores,
-            list(bucket_cuts),
-        )
+        gains = [None] * len(ids) if weights is None else weights
+        tables = self._feature_tables, self._table_rows, self._combiners
+        layout = self._replicas, self._cores, list(bucket_cuts)
+        arrays = ops.convert_to_csr(ids, offsets, gains, *tables, *layout)
         return CsrInput(arrays[0], arrays[1], arrays[2], arrays[3], len(bucket_cuts) + 1)
 
     def _rows_on(self, by_shard: Tensor, table: int, remainder: int) -> Tensor:
@@ -148,6 +142,10 @@ class TableStack:
         return [n // self._cores for n in samples]
 
 
+def _one_table(rows: Sequence[int], replicas: int, cores: int, mode: str = "sum") -> TableStack:
+    return TableStack(rows, combiners=mode, num_replicas=replicas, num_sparsecores_per_device=cores)
+
+
 def convert_to_csr(
     ids: Tensor,
     offsets: Tensor,
@@ -170,12 +168,7 @@ def convert_to_csr(
     >>> csr.row_pointers[0].item(), csr.sorted_token_ids[:2].tolist()
     (2, [2, 5])
     """
-    stack = TableStack(
-        [num_embeddings],
-        combiners=combiner,
-        num_replicas=num_replicas,
-        num_sparsecores_per_device=num_sparsecores_per_device,
-    )
+    stack = _one_table([num_embeddings], num_replicas, num_sparsecores_per_device, combiner)
     return stack.convert_to_csr([ids], [offsets], [weights], bucket_cuts=bucket_cuts)
 
 
@@ -183,11 +176,7 @@ def shard_table(
     table: Tensor, num_replicas: int, num_sparsecores_per_device: int, padding_value: float = 0
 ) -> Tensor:
     """``[replicas, rows a replica, dim]``, after padding to a multiple of 8 times the shards."""
-    stack = TableStack(
-        table.shape[:1],
-        num_replicas=num_replicas,
-        num_sparsecores_per_device=num_sparsecores_per_device,
-    )
+    stack = _one_table(table.shape[:1], num_replicas, num_sparsecores_per_device)
     return stack.shard([table], padding_value)
 
 
@@ -195,9 +184,4 @@ def unshard_table(shards: Tensor, num_embeddings: int, num_sparsecores_per_devic
     """The inverse of `shard_table`."""
     if shards.dim() < 2:
         raise ValueError(f"shards has shape {list(shards.shape)}, but needs replicas and rows")
-    stack = TableStack(
-        [num_embeddings],
-        num_replicas=len(shards),
-        num_sparsecores_per_device=num_sparsecores_per_device,
-    )
-    return stack.unshard(shards)[0]
+    return _one_table([num_embeddings], len(shards), num_sparsecores_per_device).unshard(shards)[0]

@@ -125,6 +125,23 @@ def jagged_like(nested: Any, values: Tensor) -> Tensor:
     )
 
 
+def register_container(kind: type, fields: Sequence[str], context: Any = None) -> None:
+    """For torch.load and tracing. `kind` takes its fields, any context, and whether to validate."""
+
+    def flatten(value: object, keyed: bool = False) -> tuple[list[object], object]:
+        parts = [(pytree.GetAttrKey(name), getattr(value, name)) for name in fields]
+        return [each if keyed else each[1] for each in parts], context and context(value)
+
+    torch.serialization.add_safe_globals([kind])  # the kernels check whatever is loaded
+    pytree.register_pytree_node(
+        kind,
+        flatten,
+        lambda parts, facts: kind(*parts, facts, False) if context else kind(*parts, False),
+        serialized_type_name=f"torch_sparsegrad.{kind.__name__}",
+        flatten_with_keys_fn=functools.partial(flatten, keyed=True),
+    )
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python preamble, which serves only torch.func."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -2,7 +2,6 @@
 
 from inspect import Signature
 
-import torch
 from torch import Tensor
 
 from .._base.library import ops
@@ -29,15 +28,10 @@ def sparse_dense_matmul_with_csr_input(
     The four arrays come from `sparsecore.convert_to_csr`, and the table from
     `sparsecore.shard_table`. The table's gradient is dense; the gains have none.
     """
-    return torch.ops.torch_sparsegrad.sparse_dense_matmul_with_csr_input(
-        row_pointers,
-        sorted_sample_ids,
-        sorted_token_ids,
-        sorted_gains,
-        embedding_table,
-        num_minibatches_per_physical_sparse_core,
-        input_size,
-        num_sparsecores_per_device=num_sparsecores_per_device,
+    arrays = row_pointers, sorted_sample_ids, sorted_token_ids, sorted_gains
+    sizes = num_minibatches_per_physical_sparse_core, input_size
+    return ops.sparse_dense_matmul_with_csr_input(
+        *arrays, embedding_table, *sizes, num_sparsecores_per_device=num_sparsecores_per_device
     )
 
 

@@ -1,8 +1,8 @@
 """TensorFlow's sparse segment reductions."""
 
-import torch
 from torch import Tensor
 
+from .._base.library import ops
 from .._gradient.forms import announce_lookup
 
 
@@ -23,11 +23,8 @@ def sparse_segment_sum(
     >>> tsg.sparse_segment_sum(data, torch.tensor([0, 2, 1]), torch.tensor([0, 0, 2])).tolist()
     [[5.0], [0.0], [2.0]]
     """
-    if not torch.jit.is_scripting():
-        announce_lookup(data, sparse_gradient)
-    return torch.ops.torch_sparsegrad.sparse_segment_sum(
-        data, indices, segment_ids, num_segments, sparse_gradient
-    )
+    announce_lookup(data, sparse_gradient)
+    return ops.sparse_segment_sum(data, indices, segment_ids, num_segments, sparse_gradient)
 
 
 def sparse_segment_mean(
@@ -38,11 +35,8 @@ def sparse_segment_mean(
     sparse_gradient: bool = False,
 ) -> Tensor:
     """`sparse_segment_sum`, divided by each segment's length."""
-    if not torch.jit.is_scripting():
-        announce_lookup(data, sparse_gradient)
-    return torch.ops.torch_sparsegrad.sparse_segment_mean(
-        data, indices, segment_ids, num_segments, sparse_gradient
-    )
+    announce_lookup(data, sparse_gradient)
+    return ops.sparse_segment_mean(data, indices, segment_ids, num_segments, sparse_gradient)
 
 
 def sparse_segment_sqrt_n(
@@ -53,62 +47,47 @@ def sparse_segment_sqrt_n(
     sparse_gradient: bool = False,
 ) -> Tensor:
     """`sparse_segment_sum`, divided by the square root of each segment's length."""
-    if not torch.jit.is_scripting():
-        announce_lookup(data, sparse_gradient)
-    return torch.ops.torch_sparsegrad.sparse_segment_sqrt_n(
-        data, indices, segment_ids, num_segments, sparse_gradient
-    )
+    announce_lookup(data, sparse_gradient)
+    return ops.sparse_segment_sqrt_n(data, indices, segment_ids, num_segments, sparse_gradient)
 
 
 def sparse_segment_sum_grad(
     grad: Tensor, indices: Tensor, segment_ids: Tensor, output_dim0: int
 ) -> Tensor:
     """The dense gradient of `sparse_segment_sum`. ``segment_ids`` need not be sorted."""
-    return torch.ops.torch_sparsegrad.sparse_segment_sum_grad(
-        grad, indices, segment_ids, output_dim0
-    )
+    return ops.sparse_segment_sum_grad(grad, indices, segment_ids, output_dim0)
 
 
 def sparse_segment_sum_grad_v2(
     grad: Tensor, indices: Tensor, segment_ids: Tensor, dense_output_dim0: int
 ) -> tuple[Tensor, Tensor]:
     """The rows of `sparse_segment_sum_grad` that ``indices`` names, and their sorted indices."""
-    return torch.ops.torch_sparsegrad.sparse_segment_sum_grad_v2(
-        grad, indices, segment_ids, dense_output_dim0
-    )
+    return ops.sparse_segment_sum_grad_v2(grad, indices, segment_ids, dense_output_dim0)
 
 
 def sparse_segment_mean_grad(
     grad: Tensor, indices: Tensor, segment_ids: Tensor, output_dim0: int
 ) -> Tensor:
     """The dense gradient of `sparse_segment_mean`. ``segment_ids`` need not be sorted."""
-    return torch.ops.torch_sparsegrad.sparse_segment_mean_grad(
-        grad, indices, segment_ids, output_dim0
-    )
+    return ops.sparse_segment_mean_grad(grad, indices, segment_ids, output_dim0)
 
 
 def sparse_segment_mean_grad_v2(
     grad: Tensor, indices: Tensor, segment_ids: Tensor, dense_output_dim0: int
 ) -> tuple[Tensor, Tensor]:
     """The rows of `sparse_segment_mean_grad` that ``indices`` names, and their sorted indices."""
-    return torch.ops.torch_sparsegrad.sparse_segment_mean_grad_v2(
-        grad, indices, segment_ids, dense_output_dim0
-    )
+    return ops.sparse_segment_mean_grad_v2(grad, indices, segment_ids, dense_output_dim0)
 
 
 def sparse_segment_sqrt_n_grad(
     grad: Tensor, indices: Tensor, segment_ids: Tensor, output_dim0: int
 ) -> Tensor:
     """The dense gradient of `sparse_segment_sqrt_n`. ``segment_ids`` need not be sorted."""
-    return torch.ops.torch_sparsegrad.sparse_segment_sqrt_n_grad(
-        grad, indices, segment_ids, output_dim0
-    )
+    return ops.sparse_segment_sqrt_n_grad(grad, indices, segment_ids, output_dim0)
 
 
 def sparse_segment_sqrt_n_grad_v2(
     grad: Tensor, indices: Tensor, segment_ids: Tensor, dense_output_dim0: int
 ) -> tuple[Tensor, Tensor]:
     """The rows of `sparse_segment_sqrt_n_grad` that ``indices`` names, and their sorted indices."""
-    return torch.ops.torch_sparsegrad.sparse_segment_sqrt_n_grad_v2(
-        grad, indices, segment_ids, dense_output_dim0
-    )
+    return ops.sparse_segment_sqrt_n_grad_v2(grad, indices, segment_ids, dense_output_dim0)

@@ -1,19 +1,17 @@
 """The gradient of a fused table: a tensor with no storage, which holds its terms unsummed."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from .._base.memory import sum_dtype
 from .._base.torch_internals import without_memory
 from .dense_reads import Storageless, read_densely, refuse
 from .modes import last_derivative
 from .terms import Term, any_dense, merge_rows, sum_terms, sum_to_coo, sum_to_dense, term_of
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 # By op; deferred_ops.py fills it. A handler returns NotImplemented to leave an op to a dense copy.
 HANDLERS: dict[object, Callable[..., object]] = {}
@@ -47,7 +45,7 @@ class DeferredGradient(Storageless):
     @classmethod
     def of(
         cls, ledger: Ledger, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> "Self":
+    ) -> Self:
         gradient = without_memory(cls, shape, None, dtype, device)
         gradient.ledger = ledger
         return gradient

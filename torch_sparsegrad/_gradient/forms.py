@@ -158,9 +158,10 @@ _markers.impl("mark", _mark, "CompositeImplicitAutograd")
 
 def announce_lookup(table: Tensor, sparse: bool, fused: bool = False) -> None:
     """Call this before an op that reads `table`. It does something only under torch.compile."""
-    compiling = torch.compiler.is_dynamo_compiling() and not is_exporting()
-    if compiling and sparse and torch.is_grad_enabled() and table.requires_grad:
-        torch.ops._torch_sparsegrad_tracing.mark(table, _ANCHOR, table.is_leaf, fused)
+    if not torch.jit.is_scripting():
+        compiling = torch.compiler.is_dynamo_compiling() and not is_exporting()
+        if compiling and sparse and torch.is_grad_enabled() and table.requires_grad:
+            torch.ops._torch_sparsegrad_tracing.mark(table, _ANCHOR, table.is_leaf, fused)
 
 
 def announced_form(table: Tensor, sparse: bool) -> Form:

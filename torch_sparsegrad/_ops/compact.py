@@ -4,13 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from .lookup import pooled_shape
+from .._base.bags import Bags
+from .lookup import result_like
 from .registration import fake, no_gradient
 
 
 @fake("compact_embedding_bag")
 def _(rows: Tensor, coarse: Tensor, fine: Tensor, num_embeddings: int, *bags: Any) -> Tensor:
-    return pooled_shape(rows, *bags)
+    return result_like(rows, Bags(*bags))
 
 
 no_gradient("compact_embedding_bag")

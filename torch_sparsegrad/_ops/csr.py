@@ -18,6 +18,7 @@ from .registration import (
     gradient,
     no_gradient,
     unknown_size,
+    without_results,
 )
 
 
@@ -33,7 +34,7 @@ def _register_update(update: UpdateOp) -> None:
         results = tuple(tensor.new_empty(tensor.shape) for tensor in args[update.written])
         return results if len(results) > 1 else results[0]
 
-    fake(f"{update.name}_", any_device=(LEARNING_RATE,))(lambda *args, **kwargs: None)
+    without_results(f"{update.name}_", any_device=(LEARNING_RATE,))
     no_gradient(update.name)
     bumps_versions(f"{update.name}_", update.written)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .registration import fake, outside_autograd, unknown_size
+from .registration import fake, outside_autograd, unknown_size, without_results
 
 
 @fake("find_rows")
@@ -27,9 +27,7 @@ def _(counters: Tensor, keys: Tensor, *rest: object) -> Tensor:
     return keys.new_empty(keys.shape, dtype=torch.bool)
 
 
-@fake("_insert_keys_", "_draw_rows_", "_check_bags")
-def _(*args: object) -> None:
-    return None
+without_results("_insert_keys_", "_draw_rows_", "_check_bags")
 
 
 @fake("_row_checksums")

@@ -13,27 +13,16 @@ from .._gradient.lookup import look_up, look_up_many
 from .registration import differentiable_form, fake, no_gradient, outside_autograd, unknown_size
 
 
-@fake("embedding_bag")
-def pooled_shape(
-    table: Tensor,
-    ids: Tensor,
-    offsets: Tensor | None = None,
-    weights: Tensor | None = None,
-    mode: str = "mean",
-    include_last_offset: bool = False,
-    *rest: object,
-) -> Tensor:
-    bags = ids.shape[0] if offsets is None else offsets.shape[0] - int(include_last_offset)
-    return table.new_empty(bags, table.shape[1])
+def result_like(table: Tensor, bags: Bags) -> Tensor:
+    ids, offsets = bags[:2]
+    if bags.mode == UNPOOLED:
+        return table.new_empty((*ids.shape, table.shape[1]))
+    count = ids.shape[0] if offsets is None else offsets.shape[0] - int(bags.include_last_offset)
+    return table.new_empty(count, table.shape[1])
 
 
-@fake("embedding")
-def _unpooled_shape(table: Tensor, ids: Tensor, *rest: object) -> Tensor:
-    return table.new_empty((*ids.shape, table.shape[1]))
-
-
-def _shape_of(table: Tensor, bags: Bags) -> Tensor:
-    return (_unpooled_shape if bags.mode == UNPOOLED else pooled_shape)(table, *bags)
+fake("embedding_bag")(lambda table, *rest: result_like(table, Bags(*rest[:-1])))
+fake("embedding")(lambda table, ids, *rest: result_like(table, Bags(ids)))
 
 
 @fake("_look_up")
@@ -43,7 +32,7 @@ def _(table: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
         None if each is None or id_type is None else each.new_empty(each.shape, dtype=id_type)
         for each in (bags.ids, bags.offsets)
     ]
-    return _shape_of(table, bags), *copies
+    return result_like(table, bags), *copies
 
 
 @fake("_look_up_many")
@@ -55,18 +44,15 @@ def _(
         ids, offsets, weights = arrays[3 * i : 3 * i + 3]
         table, mode, last = layouts[4 * i : 4 * i + 3]
         bags = Bags(ids, offsets, weights, (*MODES, UNPOOLED)[mode], bool(last))
-        outputs.append(_shape_of(tables[table], bags))
+        outputs.append(result_like(tables[table], bags))
         copied += ids.numel() + (0 if offsets is None else offsets.numel())
     return outputs, None if id_type is None else arrays[0].new_empty(copied, dtype=id_type)
 
 
 @fake("embedding_bag_grad")
 def _(grad: Tensor, num_rows: int, ids: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    keep_precision = len(rest) == 6 and rest[5]
-    rows = unknown_size(on_meta=0)
-    values = grad.new_empty(
-        rows, grad.shape[1], dtype=sum_dtype(grad.dtype) if keep_precision else None
-    )
+    rows, dtype = unknown_size(on_meta=0), sum_dtype(grad.dtype) if rest[-1] else grad.dtype
+    values = grad.new_empty(rows, grad.shape[1], dtype=dtype)
     return values, ids.new_empty(rows, dtype=torch.int64)
 
 
@@ -85,23 +71,14 @@ outside_autograd("_look_up", "_look_up_many")
 
 
 @differentiable_form("embedding_bag")
-def _(
-    table: Tensor,
-    ids: Tensor,
-    offsets: Tensor | None = None,
-    weights: Tensor | None = None,
-    mode: str = "mean",
-    include_last_offset: bool = False,
-    padding_idx: int | None = None,
-    sparse: bool = False,
-) -> Tensor:
-    require_mode(mode)
-    bags = Bags(ids, offsets, weights, mode, include_last_offset, padding_idx)
+def _(table: Tensor, *rest: Any) -> Tensor:
+    bags, sparse = Bags(*rest[:-1]), rest[-1]
+    require_mode(bags.mode)
     return look_up(table, announced_form(table, sparse), bags)
 
 
 @differentiable_form("embedding")
-def _(table: Tensor, ids: Tensor, padding_idx: int | None = None, sparse: bool = False) -> Tensor:
+def _(table: Tensor, ids: Tensor, padding_idx: int | None, sparse: bool) -> Tensor:
     bags = Bags(ids, mode=UNPOOLED, padding_idx=padding_idx)
     return look_up(table, announced_form(table, sparse), bags)
 
@@ -112,26 +89,12 @@ def require_length(length: int, **lists: Sized) -> None:
             raise ValueError(f"{name} has {len(values)} entries, but must have {length}")
 
 
-def _features_of(
-    tables: list[Tensor],
-    feature_tables: list[int],
-    ids: list[Tensor],
-    offsets: list[Tensor | None],
-    weights: list[Tensor | None],
-    modes: list[str],
-    with_last: list[bool],
-    padding: list[int],
-    sparse: list[bool],
-) -> list[Feature]:
+def _features_of(tables: list[Tensor], feature_tables: list[int], *rest: list) -> list[Feature]:
     """From the arguments of embedding_bag_collection."""
+    ids, offsets, weights, modes, with_last, padding, sparse = rest
     require_length(len(tables), modes=modes, padding_idx=padding, sparse_gradient=sparse)
-    require_length(
-        len(feature_tables),
-        ids=ids,
-        offsets=offsets,
-        weights=weights,
-        include_last_offset=with_last,
-    )
+    require_length(len(feature_tables), ids=ids, offsets=offsets, weights=weights)
+    require_length(len(feature_tables), include_last_offset=with_last)
     features = []
     for i, t in enumerate(feature_tables):
         if not 0 <= t < len(tables):
@@ -146,7 +109,7 @@ def _features_of(
 
 @fake("embedding_bag_collection")
 def _(tables: list[Tensor], *rest: list) -> list[Tensor]:
-    return [pooled_shape(tables[table], *bags) for table, bags in _features_of(tables, *rest)]
+    return [result_like(tables[table], bags) for table, bags in _features_of(tables, *rest)]
 
 
 @differentiable_form("embedding_bag_collection")

@@ -6,12 +6,9 @@ import torch
 from torch import Tensor
 
 from .._base.library import ops
-from .registration import fake, gradient, no_gradient, unknown_size
+from .registration import fake, gradient, no_gradient, unknown_size, without_results
 
-
-@fake("_check_row_splits")
-def _(row_splits: Tensor, num_values: int) -> None:
-    return None
+without_results("_check_row_splits")
 
 
 @fake("_common_row_splits", "ragged_softmax", "_ragged_softmax_grad")
@@ -30,24 +27,24 @@ def _(values: Tensor, row_splits: Tensor, reduction: str) -> Tensor:
 
 
 @fake("ragged_expand")
-def _(rows: Tensor, row_splits: Tensor, num_values: int, average: bool = False) -> Tensor:
+def _(rows: Tensor, row_splits: Tensor, num_values: int, average: bool) -> Tensor:
     return rows.new_empty(num_values, *rows.shape[1:])
 
 
 @fake("ragged_to_padded")
-def _(values: Tensor, row_splits: Tensor, length: int | None = None, *rest: object) -> Tensor:
+def _(values: Tensor, row_splits: Tensor, length: int | None, *rest: object) -> Tensor:
     longest = unknown_size(on_meta=values.shape[0]) if length is None else length
     return values.new_empty(row_splits.shape[0] - 1, longest, *values.shape[1:])
 
 
 @fake("ragged_from_padded")
-def _(padded: Tensor, row_splits: Tensor, num_values: int | None = None) -> Tensor:
+def _(padded: Tensor, row_splits: Tensor, num_values: int | None) -> Tensor:
     rows = unknown_size(on_meta=0) if num_values is None else num_values
     return padded.new_empty(rows, *padded.shape[2:])
 
 
 @fake("ragged_row_splits")
-def _(value_rowids: Tensor, num_rows: int | None = None) -> Tensor:
+def _(value_rowids: Tensor, num_rows: int | None) -> Tensor:
     return value_rowids.new_empty(unknown_size(1, at_least=1) if num_rows is None else num_rows + 1)
 
 
@@ -72,10 +69,8 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (ops.ragged_expand(grad, splits, ctx.num_values, ctx.reduction == "mean"),)
 
 
-def _save_expand(
-    ctx: Any, output: Tensor, rows: Tensor, splits: Tensor, _: int, average: bool
-) -> None:
-    ctx.reduction = "mean" if average else "sum"
+def _save_expand(ctx: Any, out: Tensor, rows: Tensor, splits: Tensor, _: int, mean: bool) -> None:
+    ctx.reduction = "mean" if mean else "sum"
     ctx.save_for_backward(splits)
 
 
@@ -84,9 +79,7 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (ops.ragged_reduce(grad, *ctx.saved_tensors, ctx.reduction),)
 
 
-@gradient(
-    "ragged_softmax", lambda ctx, output, values, splits: ctx.save_for_backward(output, splits)
-)
+@gradient("ragged_softmax", lambda ctx, out, values, splits: ctx.save_for_backward(out, splits))
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (ops._ragged_softmax_grad(grad, *ctx.saved_tensors),)
 

@@ -23,6 +23,12 @@ from .._gradient.modes import refuse_derivative, require_no_tangent, require_pla
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def _in_full(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The dispatcher leaves out final arguments that have their defaults."""
+    rest = arguments_of(getattr(ops, name).default)[len(args) :]
+    return (*args, *(each.default_value for each in rest if not each.kwarg_only))
+
+
 def fake(*names: str, any_device: tuple[int, ...] = ()) -> Callable[[Function], Function]:
     """Registers the kernel that works out shapes, for tracing and for the meta device.
 
@@ -41,7 +47,7 @@ def fake(*names: str, any_device: tuple[int, ...] = ()) -> Callable[[Function], 
                     raise RuntimeError(
                         f"{_name}: the tensors must be on one device, but are on {sorted(devices)}"
                     )
-                return shapes(*args, **kwargs)
+                return shapes(*_in_full(_name, args), **kwargs)
 
             torch.library.register_fake(f"torch_sparsegrad::{name}", kernel, lib=registrations)
             explain_missing_cuda(name)
@@ -49,6 +55,10 @@ def fake(*names: str, any_device: tuple[int, ...] = ()) -> Callable[[Function], 
         return shapes
 
     return register
+
+
+def without_results(*names: str, any_device: tuple[int, ...] = ()) -> None:
+    fake(*names, any_device=any_device)(lambda *args, **kwargs: None)
 
 
 def _explain_missing_vmap(name: str) -> None:
@@ -135,7 +145,7 @@ def differentiable_form(name: str) -> Callable[[Function], Function]:
     def register(record: Function) -> Function:
         def kernel(keys: object, *args: Any) -> Any:
             if torch.is_grad_enabled() and any_requires_grad(*args):
-                return record(*args)
+                return record(*_in_full(name, args))
             with below_autograd():
                 return op(*args)
 

@@ -16,13 +16,7 @@ _NAMES = [f"sparse_segment_{mode}" for mode in MODES]
 
 
 @fake(*_NAMES)
-def _(
-    data: Tensor,
-    indices: Tensor,
-    segment_ids: Tensor,
-    num_segments: int | None = None,
-    *rest: object,
-) -> Tensor:
+def _(data: Tensor, indices: Tensor, _: Tensor, num_segments: int | None, sparse: bool) -> Tensor:
     rows = unknown_size(on_meta=indices.shape[0]) if num_segments is None else num_segments
     return data.new_empty(rows, *data.shape[1:])
 
@@ -38,22 +32,14 @@ def _(grad: Tensor, indices: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
     return grad.new_empty(rows, *grad.shape[1:]), indices.new_empty(rows)
 
 
-def _save_forward(
-    ctx: Any,
-    output: Tensor,
-    data: Tensor,
-    indices: Tensor,
-    segment_ids: Tensor,
-    _: object,
-    sparse: bool,
-) -> None:
+def _save_forward(ctx: Any, output: Tensor, *inputs: Any) -> None:
+    data, indices, segment_ids, _, sparse = inputs
     ctx.form = announced_form(data, sparse)
     ctx.save_for_backward(indices, segment_ids)
 
 
-def _save_grad(
-    ctx: Any, output: Any, grad: Tensor, indices: Tensor, segment_ids: Tensor, _: int
-) -> None:
+def _save_grad(ctx: Any, output: Any, *inputs: Any) -> None:
+    grad, indices, segment_ids, _ = inputs
     ctx.num_segments = grad.shape[0]
     ctx.save_for_backward(indices, segment_ids, output[1] if isinstance(output, tuple) else None)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .registration import fake, unknown_size
+from .registration import fake, unknown_size, without_results
 
 
 @fake("_route_ids")
@@ -12,6 +12,4 @@ def _(table_rows: list[int], arrays: list[Tensor], *rest: object) -> tuple[Tenso
     return keys, [ids.new_empty(ids.shape, dtype=torch.int32) for ids in arrays[::3]]
 
 
-@fake("_normal_rows_")
-def _(*args: object) -> None:
-    return None
+without_results("_normal_rows_")

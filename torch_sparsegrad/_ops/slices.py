@@ -9,16 +9,13 @@ from .._base.bags import Bags
 from .._base.library import ops
 from .._gradient.forms import announced_form, table_gradient
 from .._gradient.terms import Term
-from .registration import fake, gradient, unknown_size
+from .registration import fake, gradient, unknown_size, without_results
 
-
-@fake("_check_indices")
-def _(indices: Tensor, num_rows: int | None) -> None:
-    return None
+without_results("_check_indices")
 
 
 @fake("gather")
-def _(params: Tensor, indices: Tensor, sparse_gradient: bool = False) -> Tensor:
+def _(params: Tensor, indices: Tensor, sparse_gradient: bool) -> Tensor:
     return params.new_empty((*indices.shape, *params.shape[1:]))
 
 
@@ -28,7 +25,7 @@ def _(indices: Tensor, values: Tensor, num_rows: int) -> Tensor:
 
 
 @fake("coalesce")
-def _(indices: Tensor, values: Tensor, num_rows: int | None = None) -> tuple[Tensor, Tensor]:
+def _(indices: Tensor, values: Tensor, num_rows: int | None) -> tuple[Tensor, Tensor]:
     rows = unknown_size(on_meta=0)
     return values.new_empty(rows, *values.shape[indices.dim() :]), indices.new_empty(rows)
 

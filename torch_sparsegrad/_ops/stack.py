@@ -67,10 +67,8 @@ def _(
     ids: list[Tensor], offsets: list[Tensor | None], with_last: list[bool], names: object
 ) -> tuple[Tensor, Tensor]:
     batch = ids[0].shape[0] if offsets[0] is None else offsets[0].shape[0] - int(with_last[0])
-    sizes = sum(each.numel() for each in ids), len(ids) * batch + 1
-    return ids[0].new_empty(sizes[0], dtype=torch.int64), ids[0].new_empty(
-        sizes[1], dtype=torch.int64
-    )
+    joined = ids[0].new_empty(sum(each.numel() for each in ids), dtype=torch.int64)
+    return joined, joined.new_empty(len(ids) * batch + 1)
 
 
 no_gradient("compact_embedding_stack", "_embedding_stack_weights_grad")

@@ -1,12 +1,7 @@
 """The private ops that apply a rule in place."""
 
-from .registration import fake, outside_autograd
+from .registration import outside_autograd, without_results
 
-
-@fake("_update_")
-@fake("_csr_update_rows_", any_device=(3,))
-def _(*args: object) -> None:
-    return None
-
-
+without_results("_update_")
+without_results("_csr_update_rows_", any_device=(3,))
 outside_autograd("_update_", "_csr_update_rows_")

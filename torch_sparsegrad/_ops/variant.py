@@ -22,9 +22,7 @@ def _(values: Tensor, splits: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]
 
 
 @fake("ragged_tensor_from_variant")
-def _(
-    parts: list[Tensor], splits: list[Tensor], stack: bool = False
-) -> tuple[Tensor, list[Tensor]]:
+def _(parts: list[Tensor], splits: list[Tensor], stack: bool) -> tuple[Tensor, list[Tensor]]:
     first = parts[0]
     if stack:
         return first.new_empty(len(parts), *first.shape), []
@@ -86,9 +84,7 @@ def _(grads: list[Tensor | None], row_splits: Tensor, *facts: Any) -> Tensor:
     return _JoinedGradients.apply(row_splits, facts, *grads)
 
 
-def _save_decoding(
-    ctx: Any, output: Any, parts: list[Tensor], splits: list[Tensor], stack: bool
-) -> None:
+def _save_decoding(ctx: Any, _: Any, parts: list[Tensor], splits: list, stack: bool) -> None:
     ctx.lengths = None if stack else [part.shape[0] for part in parts]
     ctx.num_splits = len(splits)
 

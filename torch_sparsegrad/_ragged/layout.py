@@ -26,9 +26,7 @@ def check_levels(values: Tensor, splits: list[Tensor], max_rank: int = MAX_RAGGE
             raise ValueError(
                 f"row_splits is on {splits[level].device}, but values is on {values.device}"
             )
-        torch.ops.torch_sparsegrad._check_row_splits(
-            splits[level], rows_below(values, splits, level)
-        )
+        ops._check_row_splits(splits[level], rows_below(values, splits, level))
 
 
 def splits_from_lengths(lengths: Tensor) -> Tensor:
@@ -42,7 +40,7 @@ def splits_from_lengths(lengths: Tensor) -> Tensor:
 
 def pad(values: Tensor, splits: list[Tensor], padding: Tensor, length: int | None) -> Tensor:
     for level in range(len(splits) - 1, -1, -1):
-        values = torch.ops.torch_sparsegrad.ragged_to_padded(
+        values = ops.ragged_to_padded(
             values, splits[level], length if level == 0 else None, padding
         )
     return values
@@ -99,8 +97,16 @@ def common_splits(first: Tensor, second: Tensor) -> Tensor:
     return checked if torch.compiler.is_compiling() else first
 
 
-def concatenate(parts: Sequence[Parts], dim: int) -> Parts:
+def common_rank(name: str, parts: Sequence[Parts]) -> int:
     rank = len(parts[0][1])
+    for i, (_, splits) in enumerate(parts):
+        if len(splits) != rank:
+            raise ValueError(f"{name}[{i}] has ragged rank {len(splits)}, but {name}[0] has {rank}")
+    return rank
+
+
+def concatenate(parts: Sequence[Parts], dim: int) -> Parts:
+    rank = common_rank("tensors", parts)
     if dim > 1 and rank > 0:  # the outermost level is shared
         outer = parts[0][1][0]
         for _, splits in parts[1:]:

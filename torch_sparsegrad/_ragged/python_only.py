@@ -3,18 +3,30 @@
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from .._base.library import ops
 from . import layout
 from .broadcast import broadcast
 from .from_lists import parts_of_lists
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
+Ragged = TypeVar("Ragged", bound="PythonOnly")
+
+
+def _elementwise(function: Callable[[Any, Any], Tensor]) -> Callable[[Ragged, Any], Ragged]:
+    def method(self: Ragged, other: Any) -> Ragged:
+        if isinstance(other, (int, float)):
+            return self._wrap(function(self.flat_values, other), self.nested_row_splits)
+        if not isinstance(other, (Tensor, PythonOnly)):
+            return NotImplemented
+        mine, theirs, splits = broadcast(parts_of(self), parts_of(other))
+        return self._wrap(function(mine, theirs), splits)
+
+    return method
 
 
 class PythonOnly:
@@ -39,7 +51,7 @@ class PythonOnly:
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
         ragged_rank: int | None = None,
-    ) -> "Self":
+    ) -> Self:
         """From nested lists, or a list of tensors. Levels past ``ragged_rank`` are dense."""
         return cls(*parts_of_lists(rows, ragged_rank, dtype, device))
 
@@ -49,7 +61,7 @@ class PythonOnly:
         padded: Tensor,
         lengths: Tensor | Sequence[int] | None = None,
         padding_value: float | None = None,
-    ) -> "Self":
+    ) -> Self:
         """Keeps ``lengths[i]`` values of row ``i``, or drops its trailing ``padding_value``."""
         if padded.dim() < 2:
             raise ValueError(f"padded has shape {list(padded.shape)}, but needs 2 dimensions")
@@ -61,15 +73,11 @@ class PythonOnly:
             lengths = (kept.flip(1).cumsum(1) > 0).sum(1)
         elif lengths is None:
             lengths = torch.full(padded.shape[:1], padded.shape[1], device=padded.device)
-        elif not isinstance(lengths, Tensor):
-            lengths = torch.tensor(
-                lengths, dtype=None if lengths else torch.int64, device=padded.device
-            )
-        splits = layout.splits_from_lengths(lengths)
+        splits = layout.splits_from_lengths(as_index(lengths, padded))
         return cls(ops.ragged_from_padded(padded, splits), [splits], False)
 
     @classmethod
-    def from_nested(cls, nested: Tensor) -> "Self":
+    def from_nested(cls, nested: Tensor) -> Self:
         """From a jagged ``torch.nested`` tensor, sharing its memory."""
         if not isinstance(nested, Tensor) or nested.layout != torch.jagged:
             found = getattr(nested, "layout", type(nested).__name__)
@@ -84,18 +92,11 @@ class PythonOnly:
         return cls(jagged.values(), [jagged.offsets()])
 
     @classmethod
-    def cat(cls, tensors: Sequence["Self"], dim: int = 0) -> "Self":
+    def cat(cls, tensors: Sequence[Self], dim: int = 0) -> Self:
         """Concatenates along any dimension: 0 appends rows, and 1 joins them row by row."""
         if len(tensors) == 0:
             raise ValueError("tensors is empty")
-        rank = len(tensors[0].nested_row_splits)
-        for i, tensor in enumerate(tensors):
-            if len(tensor.nested_row_splits) != rank:
-                raise ValueError(
-                    f"tensors[{i}] has ragged rank {len(tensor.nested_row_splits)}, but "
-                    f"tensors[0] has {rank}"
-                )
-        parts = [(tensor.flat_values, tensor.nested_row_splits) for tensor in tensors]
+        parts = list(map(parts_of, tensors))
         return tensors[0]._wrap(*layout.concatenate(parts, tensors[0]._axis(dim)))
 
     def to_list(self) -> list[Any]:
@@ -113,23 +114,23 @@ class PythonOnly:
             )
         return torch.nested.nested_tensor_from_jagged(self.flat_values, self.nested_row_splits[0])
 
-    def map_flat_values(self, function: Callable[[Tensor], Tensor]) -> "Self":
+    def map_flat_values(self, function: Callable[[Tensor], Tensor]) -> Self:
         """Applies a function that keeps the first dimension, such as a layer or ``torch.exp``."""
         return self.with_flat_values(function(self.flat_values))  # type: ignore[attr-defined]
 
-    def to(self, *args: Any, **kwargs: Any) -> "Self":
+    def to(self, *args: Any, **kwargs: Any) -> Self:
         """As ``Tensor.to``. The splits follow the device and keep their type."""
         values = self.flat_values.to(*args, **kwargs)
         non_blocking = kwargs.get("non_blocking", False)
         splits = [s.to(values.device, non_blocking=non_blocking) for s in self.nested_row_splits]
         return self._wrap(values, splits)
 
-    def pin_memory(self) -> "Self":
+    def pin_memory(self) -> Self:
         """A copy in pinned memory. ``DataLoader(pin_memory=True)`` calls this."""
         splits = [level.pin_memory() for level in self.nested_row_splits]
         return self._wrap(self.flat_values.pin_memory(), splits)
 
-    def detach(self) -> "Self":
+    def detach(self) -> Self:
         """The same values, outside autograd."""
         return self.map_flat_values(Tensor.detach)
 
@@ -146,7 +147,7 @@ class PythonOnly:
                 return self._wrap(*layout.narrow_rows(values, splits, begin, max(begin, end)))
             key = range(begin, end, step)
         if isinstance(key, (list, range)):
-            key = torch.tensor(key, dtype=None if key else torch.int64)
+            key = as_index(key, values)
         if isinstance(key, Tensor) and key.dim() > 0:
             return self._wrap(*layout.take_rows(values, splits, self._row_index(key)))
         row = operator.index(key)
@@ -197,52 +198,18 @@ class PythonOnly:
             f"shape={self.shape}, dtype={values.dtype}{device})"  # type: ignore[attr-defined]
         )
 
-    def _elementwise(self, function: Callable[[Any, Any], Tensor], other: Any) -> Any:
-        if isinstance(other, (int, float)):
-            return self._wrap(function(self.flat_values, other), self.nested_row_splits)
-        if not isinstance(other, (Tensor, PythonOnly)):
-            return NotImplemented
-        mine, theirs, splits = broadcast(parts_of(self), parts_of(other))
-        return self._wrap(function(mine, theirs), splits)
-
-    def __neg__(self) -> "Self":
+    def __neg__(self) -> Self:
         return self._wrap(-self.flat_values, self.nested_row_splits)
 
-    def __abs__(self) -> "Self":
+    def __abs__(self) -> Self:
         return self._wrap(self.flat_values.abs(), self.nested_row_splits)
 
-    def __add__(self, other: Any) -> "Self":
-        return self._elementwise(lambda a, b: a + b, other)
-
-    def __sub__(self, other: Any) -> "Self":
-        return self._elementwise(lambda a, b: a - b, other)
-
-    def __rsub__(self, other: Any) -> "Self":
-        return self._elementwise(lambda a, b: b - a, other)
-
-    def __mul__(self, other: Any) -> "Self":
-        return self._elementwise(lambda a, b: a * b, other)
-
-    def __truediv__(self, other: Any) -> "Self":
-        return self._elementwise(lambda a, b: a / b, other)
-
-    def __rtruediv__(self, other: Any) -> "Self":
-        return self._elementwise(lambda a, b: b / a, other)
-
-    def __floordiv__(self, other: Any) -> "Self":
-        return self._elementwise(lambda a, b: a // b, other)
-
-    def __mod__(self, other: Any) -> "Self":
-        return self._elementwise(lambda a, b: a % b, other)
-
-    def __pow__(self, other: Any) -> "Self":
-        return self._elementwise(lambda a, b: a**b, other)
-
-    def __rpow__(self, other: Any) -> "Self":
-        return self._elementwise(lambda a, b: b**a, other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+    __add__ = __radd__ = _elementwise(operator.add)
+    __mul__ = __rmul__ = _elementwise(operator.mul)
+    __sub__, __rsub__ = _elementwise(operator.sub), _elementwise(lambda a, b: b - a)
+    __truediv__, __rtruediv__ = _elementwise(operator.truediv), _elementwise(lambda a, b: b / a)
+    __pow__, __rpow__ = _elementwise(operator.pow), _elementwise(lambda a, b: b**a)
+    __floordiv__, __mod__ = _elementwise(operator.floordiv), _elementwise(operator.mod)
 
 
 def parts_of(tensor: Tensor | PythonOnly) -> layout.Parts:
@@ -252,3 +219,10 @@ def parts_of(tensor: Tensor | PythonOnly) -> layout.Parts:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"expected a Tensor or a RaggedTensor, but got {type(tensor).__name__}")
     return tensor, []
+
+
+def as_index(index: Any, values: Any) -> Tensor:
+    if isinstance(index, Tensor):
+        return index
+    dtype = None if len(index) else torch.int64
+    return torch.tensor(index, dtype=dtype, device=parts_of(values)[0].device)

@@ -8,10 +8,11 @@ from torch import device as Device  # TorchScript resolves no dotted name on a p
 from torch import dtype as DType
 
 from .. import _ops  # noqa: F401  (registers the gradients)
-from .._base.torch_internals import pytree
+from .._base.library import ops
+from .._base.torch_internals import register_container
 from .across import reduce_across, softmax_across
 from .layout import check_levels, pad, splits_from_lengths
-from .python_only import PythonOnly, parts_of
+from .python_only import PythonOnly, as_index, parts_of
 
 if TYPE_CHECKING:
     MaybeRagged = Any
@@ -50,7 +51,7 @@ class RaggedTensor(PythonOnly):
     def from_nested_row_splits(flat_values: Tensor, splits: list[Tensor]) -> "RaggedTensor":
         """From the values and each level's splits, outermost first."""
         if not torch.jit.is_scripting():
-            splits = [_as_index(level, flat_values) for level in splits]
+            splits = [as_index(level, flat_values) for level in splits]
         return RaggedTensor(flat_values, splits, True)
 
     @staticmethod
@@ -58,14 +59,14 @@ class RaggedTensor(PythonOnly):
         """Row ``i`` is ``values[row_splits[i]:row_splits[i + 1]]``. ``values`` may be ragged."""
         if not torch.jit.is_scripting():
             flat_values, inner = parts_of(values)
-            return RaggedTensor(flat_values, [_as_index(row_splits, values), *inner], True)
+            return RaggedTensor(flat_values, [as_index(row_splits, values), *inner], True)
         return RaggedTensor(values, [row_splits], True)
 
     @staticmethod
     def from_row_lengths(values: MaybeRagged, row_lengths: Tensor) -> "RaggedTensor":
         """Row ``i`` is the next ``row_lengths[i]`` values."""
         if not torch.jit.is_scripting():
-            row_lengths = _as_index(row_lengths, values)
+            row_lengths = as_index(row_lengths, values)
             _require_counts(row_lengths)
         return RaggedTensor.from_row_splits(values, splits_from_lengths(row_lengths))
 
@@ -75,8 +76,8 @@ class RaggedTensor(PythonOnly):
     ) -> "RaggedTensor":
         """Value ``j`` is in row ``value_rowids[j]``. The ids are sorted."""
         if not torch.jit.is_scripting():
-            value_rowids = _as_index(value_rowids, values)
-        splits = torch.ops.torch_sparsegrad.ragged_row_splits(value_rowids, nrows)
+            value_rowids = as_index(value_rowids, values)
+        splits = ops.ragged_row_splits(value_rowids, nrows)
         return RaggedTensor.from_row_splits(values, splits)
 
     @property
@@ -150,7 +151,7 @@ class RaggedTensor(PythonOnly):
         if dim > len(splits):
             values = values.softmax(dim - len(splits))
         elif dim == len(splits):
-            values = torch.ops.torch_sparsegrad.ragged_softmax(values, splits[-1])
+            values = ops.ragged_softmax(values, splits[-1])
         elif torch.jit.is_scripting():
             raise ValueError(f"dim is {dim}, but TorchScript has no softmax across ragged rows")
         else:
@@ -170,7 +171,7 @@ class RaggedTensor(PythonOnly):
             return self._wrap(*_reduce_any(values, splits, dim, reduction))
         if dim != 1 or len(splits) != 1:
             raise ValueError(f"dim is {dim}, but TorchScript reduces only dim 1 at ragged rank 1")
-        return torch.ops.torch_sparsegrad.ragged_reduce(values, splits[0], reduction)
+        return ops.ragged_reduce(values, splits[0], reduction)
 
 
 def _reduce_any(values: Tensor, splits: list[Tensor], dim: int, reduction: str) -> Any:
@@ -180,7 +181,7 @@ def _reduce_any(values: Tensor, splits: list[Tensor], dim: int, reduction: str) 
             dense = Tensor.sum  # zeros, as for an empty row
         return dense(values, dim - len(splits)), splits  # type: ignore[operator]
     if dim == len(splits):
-        return torch.ops.torch_sparsegrad.ragged_reduce(values, splits[-1], reduction), splits[:-1]
+        return ops.ragged_reduce(values, splits[-1], reduction), splits[:-1]
     return reduce_across(values, splits, dim, reduction)
 
 
@@ -200,23 +201,4 @@ def _require_counts(lengths: Tensor) -> None:
         raise ValueError(f"row_lengths[{at}] = {int(lengths[at])}, but must be at least 0")
 
 
-def _as_index(index: Any, values: Any) -> Tensor:
-    if isinstance(index, Tensor):
-        return index
-    dtype = None if len(index) else torch.int64
-    return torch.tensor(index, dtype=dtype, device=parts_of(values)[0].device)
-
-
-def _flatten_with_keys(tensor: RaggedTensor) -> tuple[list[Any], None]:
-    names = ("flat_values", "nested_row_splits")
-    return [(pytree.GetAttrKey(name), getattr(tensor, name)) for name in names], None
-
-
-torch.serialization.add_safe_globals([RaggedTensor])  # the kernels check whatever is loaded
-pytree.register_pytree_node(
-    RaggedTensor,
-    lambda tensor: ([tensor.flat_values, tensor.nested_row_splits], None),
-    lambda children, _: RaggedTensor(*children, False),  # type: ignore[call-arg]
-    serialized_type_name="torch_sparsegrad.RaggedTensor",
-    flatten_with_keys_fn=_flatten_with_keys,
-)
+register_container(RaggedTensor, ("flat_values", "nested_row_splits"))

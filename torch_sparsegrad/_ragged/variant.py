@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base.library import ops
+from .layout import common_rank
 from .python_only import parts_of
 from .tensor import RaggedTensor
 
@@ -46,11 +47,8 @@ def ragged_tensor_from_variant(
             raise ValueError(f"ragged_rank is {ragged_rank}, but must be at least 0")
         empty = torch.empty(0)
         return empty if ragged_rank == 0 else RaggedTensor.from_list([], ragged_rank=ragged_rank)
-    values, splits = zip(*map(parts_of, parts), strict=True)
-    rank = len(splits[0])
-    for i, levels in enumerate(splits):
-        if len(levels) != rank:
-            raise ValueError(f"parts[{i}] has ragged rank {len(levels)}, but parts[0] has {rank}")
+    pairs = list(map(parts_of, parts))
+    (values, splits), rank = zip(*pairs, strict=True), common_rank("parts", pairs)
     stack = rank == 0 and ragged_rank == 0
     if not stack and ragged_rank not in (None, rank + batched_input):
         raise ValueError(
@@ -75,7 +73,7 @@ def ragged_tensor_to_variant_gradient(
 
     Part ``i`` owns rows ``row_splits[i]:row_splits[i + 1]`` of the *flat* values.
     """
-    return torch.ops.torch_sparsegrad.ragged_tensor_to_variant_gradient(
+    return ops.ragged_tensor_to_variant_gradient(
         encoded_ragged_grad, row_splits, dense_values_shape, dtype
     )
 

@@ -1,10 +1,11 @@
 """Sharded tables as modules."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from .._base.bags import Feature
 from .._base.library import ops
@@ -12,15 +13,12 @@ from .._base.memory import Device, empty_table
 from .._base.torch_internals import outside_compiler
 from .._ragged.tensor import MaybeRagged
 from .._table import Table, require_matrix
-from ..nn._collection import Collection
+from ..nn._collection import Collection, check_tables
 from ._exchange.lookup import sharded_lookup
 from ._exchange.stack import number_table
 from ._foreign import check_shard_leaving
 from ._peers import Group, Peers
 from ._tampering import Witness
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 
 class ShardedEmbeddingBag(Table):
@@ -52,13 +50,7 @@ class ShardedEmbeddingBag(Table):
         average_gradients: bool = True,
     ) -> None:
         super().__init__(
-            num_embeddings,
-            embedding_dim,
-            mode=mode,
-            padding_idx=padding_idx,
-            include_last_offset=include_last_offset,
-            sparse=sparse,
-            fused=fused,
+            num_embeddings, embedding_dim, mode, padding_idx, include_last_offset, sparse, fused
         )
         self.average_gradients = average_gradients
         self._peers = Peers(group)
@@ -76,7 +68,7 @@ class ShardedEmbeddingBag(Table):
         return {name: value for name, value in super().__getstate__().items() if name != "_witness"}
 
     @classmethod
-    def from_pretrained(cls, full_table: Tensor, *, freeze: bool = True, **options: Any) -> "Self":
+    def from_pretrained(cls, full_table: Tensor, *, freeze: bool = True, **options: Any) -> Self:
         """Copies this rank's rows of ``full_table``, which may be memory-mapped."""
         require_matrix("full_table", full_table)
         device = options.pop("device", None) or full_table.device
@@ -183,13 +175,11 @@ class ShardedEmbeddingBagCollection(Collection):
     def __init__(
         self, tables: Mapping[str, ShardedEmbeddingBag], features: Mapping[str, str] | None = None
     ) -> None:
+        check_tables(tables, lambda t: isinstance(t, ShardedEmbeddingBag), "ShardedEmbeddingBag")
         super().__init__(tables, features)
         groups = {name: table._peers.name for name, table in tables.items()}
         if len(set(groups.values())) > 1:
             raise ValueError(f"the tables must share one process group, but theirs are {groups}")
-
-    def _table_type(self) -> type[Table]:
-        return ShardedEmbeddingBag
 
     @outside_compiler
     def forward(

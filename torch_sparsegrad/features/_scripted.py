@@ -6,6 +6,7 @@ from typing import Union
 import torch
 from torch import Tensor
 
+from .._base.library import ops
 from .._ragged.tensor import RaggedTensor
 
 Values = Union[Tensor, RaggedTensor]  # noqa: UP007
@@ -30,7 +31,7 @@ def strings(values: RaggedTensor) -> RaggedTensor:
 
 
 def fingerprint(values: Values) -> Tensor:
-    return torch.ops.torch_sparsegrad.fingerprint(*_parts(values))
+    return ops.fingerprint(*_parts(values))
 
 
 def hash_bucket(
@@ -46,19 +47,19 @@ def hash_bucket(
         key = [salt, salt]
     elif salt is not None:
         key = salt
-    return torch.ops.torch_sparsegrad.hash_bucket(flat, splits, num_bins, mask, key)
+    return ops.hash_bucket(flat, splits, num_bins, mask, key)
 
 
 def to_number(values: RaggedTensor, decimal: str = ".", empty: float | None = None) -> Tensor:
     flat, splits = _parts(values)
     assert splits is not None
-    return torch.ops.torch_sparsegrad.to_number(flat, splits, decimal, empty)
+    return ops.to_number(flat, splits, decimal, empty)
 
 
 def _to_cross(column: Values) -> Tensor:
     flat, splits = _parts(column)
     if splits is not None:
-        return torch.ops.torch_sparsegrad.fingerprint(flat, splits)
+        return ops.fingerprint(flat, splits)
     return flat[:, 0] if flat.dim() == 2 and flat.shape[1] == 1 else flat
 
 
@@ -72,4 +73,4 @@ def cross(columns: Columns, num_bins: int = 0, hash_key: int | None = None) -> T
         integers = [_to_cross(column) for column in columns]
     no_splits = [torch.jit.annotate(Tensor | None, None) for _ in integers]
     key = default_key() if hash_key is None else hash_key
-    return torch.ops.torch_sparsegrad.cross(integers, no_splits, num_bins, key)[0]
+    return ops.cross(integers, no_splits, num_bins, key)[0]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base.bags import Bags, Feature
+from .._base.library import ops
 from .._base.torch_internals import in_torch_func
 from .._gradient.forms import announce_lookup, form_of
 from .._gradient.lookup import look_up_many
@@ -45,7 +46,6 @@ class Collection(torch.nn.Module):
 
     def __init__(self, tables: Mapping[str, Table], features: Mapping[str, str] | None) -> None:
         super().__init__()
-        check_tables(tables, self._takes, self._table_type().__name__)
         self.tables: Any = named_tables(dict(tables.items()))
         self.features = {name: name for name in tables} if features is None else dict(features)
         self._bind()
@@ -75,12 +75,6 @@ class Collection(torch.nn.Module):
             must_be_called(table) or type(table)._pool is not Table._pool
             for table in self.tables.values()
         )
-
-    def _table_type(self) -> type[Table]:
-        raise NotImplementedError
-
-    def _takes(self, table: object) -> bool:
-        return isinstance(table, self._table_type())
 
     def _by_table(
         self,
@@ -168,6 +162,10 @@ def require_among(name: str, given: dict[str, Tensor] | None, inputs: dict[str, 
                 raise ValueError(f"{name} has '{feature}', but inputs does not")
 
 
+def _is_local_and_pools(table: object) -> bool:
+    return isinstance(table, Table) and not isinstance(table, UnpooledTable) and not table._peers
+
+
 class EmbeddingBagCollection(Collection):
     """Looks up many features in one kernel call.
 
@@ -184,16 +182,8 @@ class EmbeddingBagCollection(Collection):
     def __init__(
         self, tables: Mapping[str, EmbeddingBag], features: Mapping[str, str] | None = None
     ) -> None:
+        check_tables(tables, _is_local_and_pools, "EmbeddingBag")
         super().__init__(tables, features)
-
-    def _table_type(self) -> type[Table]:
-        return EmbeddingBag
-
-    def _takes(self, table: object) -> bool:
-        """Any kind of table that pools, and is not sharded."""
-        return (
-            isinstance(table, Table) and not isinstance(table, UnpooledTable) and not table._peers
-        )
 
     def forward(
         self,
@@ -222,9 +212,8 @@ class EmbeddingBagCollection(Collection):
         weights: dict[str, MaybeRagged] | None,
     ) -> dict[str, Tensor]:
         features = self._features(inputs, offsets, weights)
-        outputs: dict[str, Tensor] = {}
         if len(features) == 0:
-            return outputs
+            return {}
         if not torch.jit.is_scripting():
             tables = [(table.weight, table.sparse, table.fused) for table in self.tables.values()]
             if is_eager():
@@ -233,9 +222,7 @@ class EmbeddingBagCollection(Collection):
             for each in tables:
                 announce_lookup(*each)
         pooled = self._public_op(features)
-        for i, name in enumerate(inputs.keys()):
-            outputs[name] = pooled[i]
-        return outputs
+        return {name: pooled[i] for i, name in enumerate(inputs.keys())}
 
     def _public_op(self, features: list[Feature]) -> list[Tensor]:
         """What a scripted, exported or compiled model holds."""
@@ -249,7 +236,7 @@ class EmbeddingBagCollection(Collection):
             modes.append(table.mode)
             padding.append(-1 if padding_idx is None else padding_idx)
             sparse.append(table.sparse)
-        return torch.ops.torch_sparsegrad.embedding_bag_collection(
+        return ops.embedding_bag_collection(
             weights,
             [feature.table for feature in features],
             [feature.bags.ids for feature in features],

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.bags import Bags
+from .._base.library import ops
 from .._ragged.layout import splits_from_lengths
 from .._table import Table, TorchTable, UnpooledTable, block_rows, tables
 from ._collection import EmbeddingBagCollection
@@ -25,7 +26,7 @@ def _index_level(present: Tensor) -> tuple[Tensor, Tensor]:
     numbers, counts = (present // _MARKS_A_WORD).unique_consecutive(return_counts=True)
     splits = splits_from_lengths(counts)
     bits = 1 << (_MARKS_A_WORD - 1 - present % _MARKS_A_WORD)
-    marks = torch.ops.torch_sparsegrad.ragged_reduce(bits, splits, "sum")
+    marks = ops.ragged_reduce(bits, splits, "sum")
     return marks | (splits[1:] + 1) << 32, numbers
 
 
@@ -90,7 +91,7 @@ class CompactEmbeddingBag(Table):
         return self._pool_stored(bags)
 
     def _pool_stored(self, bags: Bags) -> Tensor:
-        return torch.ops.torch_sparsegrad.compact_embedding_bag(
+        return ops.compact_embedding_bag(
             self.rows, self.coarse, self.fine, self.num_embeddings, *bags
         )
 
@@ -145,7 +146,7 @@ class CompactStack(Stack):
     def _pool(
         self, layouts: list[str], ids: Tensor, offsets: Tensor | None, weights: Tensor | None
     ) -> Tensor:
-        return torch.ops.torch_sparsegrad.compact_embedding_stack(
+        return ops.compact_embedding_stack(
             [matrix.rows for matrix in self.matrices],
             [matrix.coarse for matrix in self.matrices],
             [matrix.fine for matrix in self.matrices],

@@ -35,12 +35,6 @@ class EmbeddingBag(LikeTorchs, torch.nn.EmbeddingBag):  # type: ignore[misc]
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(
-            num_embeddings,
-            embedding_dim,
-            mode=mode,
-            padding_idx=padding_idx,
-            include_last_offset=include_last_offset,
-            sparse=sparse,
-            fused=fused,
+            num_embeddings, embedding_dim, mode, padding_idx, include_last_offset, sparse, fused
         )
         self._start(device, dtype)

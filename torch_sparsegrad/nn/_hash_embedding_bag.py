@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from .._base.bags import HAS_HOLES, Bags
 from .._base.library import ops
@@ -26,9 +27,6 @@ from ._eviction import (
     reset_state,
 )
 from ._key_index import MAX_KEYS, Entries, KeyIndex
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 _LINE_WORDS = 8  # the counters of one key share these
 
@@ -106,7 +104,7 @@ class HashEmbeddingBag(Table):
         max_rows: int | None = None,
         freeze: bool = True,
         **options: Any,
-    ) -> "Self":
+    ) -> Self:
         """A table with a copy of these rows. ``options`` are the constructor's, all optional."""
         require_matrix("weights", weights)
         options = {"init_std": 0.0, "device": weights.device, "dtype": weights.dtype, **options}
@@ -253,7 +251,7 @@ class HashEmbeddingBag(Table):
         """A weight that was put in from outside has none yet."""
         return reservation_of(self.weight) or Reservation(self.weight, self._row_index.end)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Self":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Another type or device gets the rows in use alone."""
         weight, reservation = self.weight, self._reservation()
         with torch.no_grad():

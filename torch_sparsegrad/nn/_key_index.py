@@ -46,7 +46,7 @@ class KeyIndex(torch.nn.Module):
         self.now = 0
 
     def forward(self, keys: Tensor) -> Tensor:
-        return torch.ops.torch_sparsegrad.find_rows(self.slots, keys, self.padding_key)
+        return ops.find_rows(self.slots, keys, self.padding_key)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Only a move has an effect: `to_empty` would leave garbage in the slots."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.bags import NO_PADDING, STACKED, Bags
+from .._base.library import ops
 from .._ragged.as_bags import plain_bags
 from .._ragged.tensor import MaybeRagged
 from ._collection import require_among
@@ -48,7 +49,7 @@ def layout_of(
 
 def join(features: list[Bags], names: list[str]) -> tuple[Tensor, Tensor, Tensor | None]:
     """The ids, offsets and weights of all, in FBGEMM's order."""
-    ids, offsets = torch.ops.torch_sparsegrad.join_features(
+    ids, offsets = ops.join_features(
         [bags.ids for bags in features],
         [bags.offsets for bags in features],
         [bags.include_last_offset for bags in features],

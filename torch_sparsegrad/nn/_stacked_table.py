@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Parameter, ParameterList
 
 from .._base.bags import Bags
+from .._base.library import ops
 from .._base.torch_internals import is_transformed, no_torch_function, with_parameter
 from .._gradient.forms import announce_lookup, form_of
 from .._gradient.stack import look_up_stack
@@ -34,7 +35,7 @@ def pool_matrices(
             return look_up_stack(matrices, forms, layouts, ids, offsets, weights)
         for matrix, kind in zip(matrices, kinds, strict=True):
             announce_lookup(matrix, *kind)
-    return torch.ops.torch_sparsegrad.embedding_stack(
+    return ops.embedding_stack(
         matrices, layouts, ids, offsets, weights, [kind[0] for kind in kinds]
     )
 

@@ -1,15 +1,13 @@
 """What our subclasses of torch's two tables share."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from .._base.memory import Device
 from .._table import Table, require_matrix
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 
 class LikeTorchs(Table):
@@ -21,7 +19,7 @@ class LikeTorchs(Table):
         self.reset_parameters()  # type: ignore[operator]
 
     @classmethod
-    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **options: Any) -> "Self":
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:
         """A table that shares the memory of ``embeddings``. ``options`` are the constructor's."""
         require_matrix("embeddings", embeddings)
         embeddings = embeddings.to(device=options.get("device"), dtype=options.get("dtype"))

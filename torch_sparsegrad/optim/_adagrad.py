@@ -28,13 +28,4 @@ class Adagrad(RowOptimizer):
         maximize: bool = False,
         seed: int | None = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            lr_decay=lr_decay,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            eps=eps,
-            maximize=maximize,
-            seed=seed,
-        )
+        super().__init__(locals())

@@ -5,7 +5,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from .._base.bags import Bags, is_stacked, listed
 from .._base.library import ops
@@ -47,7 +46,7 @@ class _Batch(NamedTuple):
 
 
 class RowOptimizer(torch.optim.Optimizer):
-    """A subclass names its rule, and passes each of its settings to `__init__` by the rule's name.
+    """A subclass names its rule, and its constructor's arguments are `params` and the settings.
 
     With a ``seed`` among them, each parameter's state also has a ``step`` and a ``seed``.
     """
@@ -56,10 +55,12 @@ class RowOptimizer(torch.optim.Optimizer):
     # Options of torch's class that this one lacks. A group or a state dict may not turn them on.
     _lacks: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, params: ParamsT, **settings: object) -> None:
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """Takes the `locals()` of a subclass's constructor."""
+        settings = {k: v for k, v in arguments.items() if k not in ("self", "params", "__class__")}
         if settings.get("seed", 0) is None:
             settings["seed"] = torch.initial_seed()
-        super().__init__(params, settings)
+        super().__init__(arguments["params"], settings)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -222,11 +223,8 @@ class RowOptimizer(torch.optim.Optimizer):
     def _match_state(self, parameter: Tensor, saved: State, owner: str) -> State:
         state, saved = {}, saved or self._unsaved_state(parameter)
         for slot in self._rule.slots:
-            found, shape = (
-                getattr(saved.get(slot.name), "shape", "missing"),
-                slot.shape_for(parameter),
-            )
-            if found != shape:
+            found = getattr(saved.get(slot.name), "shape", "missing")
+            if found != (shape := slot.shape_for(parameter)):
                 raise ValueError(
                     f"the saved {slot.name!r} of {owner} is {found}, but must be {shape}"
                 )

@@ -81,21 +81,7 @@ class FTRL(RowOptimizer):
         l21: float = 0.0,
     ) -> None:
         self._forget_steps()
-        super().__init__(
-            params,
-            lr=lr,
-            lr_power=lr_power,
-            initial_accumulator_value=initial_accumulator_value,
-            l1=l1,
-            l2=l2,
-            l2_shrinkage=l2_shrinkage,
-            beta=beta,
-            multiply_linear_by_lr=multiply_linear_by_lr,
-            clip_weight_min=clip_weight_min,
-            clip_weight_max=clip_weight_max,
-            warm_start=warm_start,
-            l21=l21,
-        )
+        super().__init__(locals())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -26,6 +26,4 @@ class RowwiseAdagrad(RowOptimizer):
         initial_accumulator_value: float = 0.0,
         seed: int | None = None,
     ) -> None:
-        super().__init__(
-            params, lr=lr, eps=eps, initial_accumulator_value=initial_accumulator_value, seed=seed
-        )
+        super().__init__(locals())

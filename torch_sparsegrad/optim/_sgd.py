@@ -16,4 +16,4 @@ class SGD(RowOptimizer):
     _lacks = ("momentum", "weight_decay", "maximize")
 
     def __init__(self, params: ParamsT, lr: float = 0.001, *, seed: int | None = None) -> None:
-        super().__init__(params, lr=lr, seed=seed)
+        super().__init__(locals())

@@ -30,7 +30,7 @@ class SparseAdam(RowOptimizer):
         weight_decay: float = 0.0,
         seed: int | None = None,
     ) -> None:
-        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, seed=seed)
+        super().__init__(locals())
 
     def _settings(self, group: Group) -> list[float]:
         try:
