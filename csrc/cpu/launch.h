@@ -28,6 +28,17 @@ struct Team {
     return value;
   }
 
+  // The sum of `term(i)` over [0, count), which is the same in any order as it wraps around.
+  template <class Term>
+  uint64_t wrapping_sum(int64_t count, const Term& term) const {
+    uint64_t total = 0;
+#pragma omp simd reduction(+ : total)
+    for (int64_t i = 0; i < count; ++i) {
+      total += term(i);
+    }
+    return total;
+  }
+
   // Combines the members' values with an associative and commutative function.
   template <class T, class Combine>
   T reduce(T value, const Combine& /*combine*/) const {

@@ -23,11 +23,9 @@ void checksums_of(const Context& context, const Matrix& table, RowIds ids, const
       context, table.rows, table.rows * table.width / 4, [=] TSG_HOST_DEVICE(int64_t i, Team team) {
         const auto* row = table.row<const char>(0) + i * table.row_stride * int64_t{sizeof(Bits)};
         prefetch(row + 2048, smaller<uint64_t>(kWidth * sizeof(Bits), 512));
-        unsigned long long sum = 0;
-        for (const int64_t column : team.share(0, kWidth > 0 ? kWidth : table.width)) {
-          sum += product(reinterpret_cast<const Bits*>(row)[column], factors[column]);
-        }
-        sum = team.sum(sum);
+        const uint64_t sum = team.wrapping_sum(kWidth > 0 ? kWidth : table.width, [&](int64_t j) {
+          return product(reinterpret_cast<const Bits*>(row)[j], factors[j]);
+        });
         const uint64_t id =
             ids.listed.present() ? ids.listed[i] : ids.first + uint64_t(i) * ids.step;
         if (team.leads()) {

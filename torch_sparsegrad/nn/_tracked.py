@@ -14,6 +14,7 @@ from ._hash_embedding_bag import HashEmbeddingBag, serving_copy
 from ._stack import EmbeddingStack
 
 Commit = Callable[[], None]  # it allocates nothing, and cannot fail
+_BLOCK = 256
 
 
 class Snapshot(NamedTuple):
@@ -26,6 +27,15 @@ class Difference(NamedTuple):
     ids: Tensor
     rows: Tensor
     evicted: Tensor
+
+
+def _differing(old: Tensor, new: Tensor) -> Tensor:
+    """Where two vectors of checksums differ. Summing blocks is quicker than comparing each pair."""
+    whole = len(new) - len(new) % _BLOCK
+    old_sums, new_sums = (each[:whole].view(-1, _BLOCK).sum(1) for each in (old, new))
+    blocks = (old_sums != new_sums).nonzero() * _BLOCK + torch.arange(_BLOCK, device=new.device)
+    suspects = torch.cat([blocks.flatten(), torch.arange(whole, len(new), device=new.device)])
+    return suspects[old[suspects] != new[suspects]]
 
 
 class Rows:
@@ -43,7 +53,7 @@ class Rows:
         return Snapshot(ops._row_checksums(self.weight, None, own.start, own.step))
 
     def difference(self, old: Snapshot, new: Snapshot) -> Difference:
-        changed, own = (old.checksums != new.checksums).nonzero()[:, 0], self.table._own_rows()
+        changed, own = _differing(old.checksums, new.checksums), self.table._own_rows()
         return Difference(own.start + own.step * changed, self.weight[changed], changed[:0])
 
     def prepare(self, change: Difference) -> Commit:
