@@ -54,7 +54,7 @@ def bucket_numbers(numbers: Tensor, median: float) -> Tensor:
     """
     size = torch.view_copy(numbers + 0.0, dtype=torch.int64)  # the sum turns -0.0 into 0.0
     distance = torch.view_copy(numbers - median + 0.0, dtype=torch.int64)
-    return (distance >> 51).add_(size >> 52, alpha=2**13)
+    return (distance >> 51).add_(size >> 52, alpha=1 << 13)
 
 
 class Hasher(torch.nn.Module):
@@ -127,8 +127,9 @@ class Hasher(torch.nn.Module):
         bags: list[Bags] = []
         examples = 0
         for feature, key in zip(self.features, self.keys):  # noqa: B905  (TorchScript has no strict)
+            crossed: list[Tensor | None] = [splits[i] for i in feature]
             ids, bounds = torch.ops.torch_sparsegrad.cross(
-                [values[i] for i in feature], [splits[i] for i in feature], self.rows, key
+                [values[i] for i in feature], crossed, self.rows, key
             )
             examples = bounds.shape[0] - 1
             if any([splits[i] is not None for i in feature]):

@@ -71,6 +71,6 @@ def cross(columns: Columns, num_bins: int = 0, hash_key: int | None = None) -> T
         integers = [_to_cross(column) for column in columns]
     else:
         integers = [_to_cross(column) for column in columns]
-    no_splits = [torch.jit.annotate(Tensor | None, None) for _ in integers]
+    no_splits: list[Tensor | None] = [None for _ in integers]
     key = default_key() if hash_key is None else hash_key
     return ops.cross(integers, no_splits, num_bins, key)[0]
