@@ -41,6 +41,14 @@ def block_rows(width: int) -> int:
     return max(1, _BLOCK_ELEMENTS // max(1, width))
 
 
+def require_count(name: str, value: int, least: int = 0, most: int = 2**63 - 1) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r}, but must be an int")
+    if not least <= operator.index(value) <= most:
+        raise ValueError(f"{name} is {value}, but must be in [{least}, {most}]")
+    return operator.index(value)
+
+
 def require_matrix(name: str, table: Tensor) -> None:
     if table.dim() != 2:
         raise ValueError(f"{name} has shape {list(table.shape)}, but must have 2 dimensions")
@@ -82,11 +90,8 @@ class Table(torch.nn.Module):
         fused: bool = False,
     ) -> None:
         torch.nn.Module.__init__(self)  # and not torch's own tables', which would allocate
-        for name, size in (("num_embeddings", num_embeddings), ("embedding_dim", embedding_dim)):
-            if not hasattr(size, "__index__"):
-                raise TypeError(f"{name} is {size!r}, but must be an int")
-            if not 0 <= size <= MAX_ROWS:
-                raise ValueError(f"{name} is {size}, but must be in [0, {MAX_ROWS}]")
+        require_count("num_embeddings", num_embeddings, 0, MAX_ROWS)
+        require_count("embedding_dim", embedding_dim, 0, MAX_ROWS)
         require_mode(mode)
         if padding_idx is not None:
             if not -num_embeddings <= operator.index(padding_idx) < num_embeddings:

@@ -21,6 +21,14 @@ def result_like(table: Tensor, bags: Bags) -> Tensor:
     return table.new_empty(count, table.shape[1])
 
 
+def copies_like(id_type: torch.dtype | None, *arrays: Tensor | None) -> list[Tensor | None]:
+    """The ids and offsets that a lookup keeps for its backward pass, if it is given a type."""
+    return [
+        None if each is None or id_type is None else each.new_empty(each.shape, dtype=id_type)
+        for each in arrays
+    ]
+
+
 fake("embedding_bag")(lambda table, *rest: result_like(table, Bags(*rest[:-1])))
 fake("embedding")(lambda table, ids, *rest: result_like(table, Bags(ids)))
 
@@ -28,11 +36,7 @@ fake("embedding")(lambda table, ids, *rest: result_like(table, Bags(ids)))
 @fake("_look_up")
 def _(table: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     bags, id_type = Bags(*rest[:-1]), rest[-1]
-    copies = [
-        None if each is None or id_type is None else each.new_empty(each.shape, dtype=id_type)
-        for each in (bags.ids, bags.offsets)
-    ]
-    return result_like(table, bags), *copies
+    return result_like(table, bags), *copies_like(id_type, bags.ids, bags.offsets)
 
 
 @fake("_look_up_many")

@@ -1,5 +1,6 @@
 """Decorators that attach Python's parts to an op."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,10 +24,15 @@ from .._gradient.modes import refuse_derivative, require_no_tangent, require_pla
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+@functools.cache
+def _defaults(name: str) -> tuple[Any, ...]:
+    arguments = arguments_of(getattr(ops, name).default)
+    return tuple(each.default_value for each in arguments if not each.kwarg_only)
+
+
 def _in_full(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """The dispatcher leaves out final arguments that have their defaults."""
-    rest = arguments_of(getattr(ops, name).default)[len(args) :]
-    return (*args, *(each.default_value for each in rest if not each.kwarg_only))
+    return (*args, *_defaults(name)[len(args) :])
 
 
 def fake(*names: str, any_device: tuple[int, ...] = ()) -> Callable[[Function], Function]:

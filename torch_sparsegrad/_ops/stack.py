@@ -9,7 +9,7 @@ from .._base.bags import stack_sizes
 from .._base.memory import sum_dtype
 from .._gradient.forms import announced_form
 from .._gradient.stack import look_up_stack
-from .lookup import require_length
+from .lookup import copies_like, require_length
 from .registration import differentiable_form, fake, no_gradient, outside_autograd, unknown_size
 
 
@@ -32,11 +32,7 @@ def _(tables: list[Tensor], layouts: list[str], *rest: Any) -> Tensor:
 @fake("_look_up_stack")
 def _(tables: list[Tensor], layouts: list[str], *rest: Any) -> tuple[Tensor | None, ...]:
     ids, offsets, _, id_type = rest
-    copies = [
-        None if each is None or id_type is None else each.new_empty(each.shape, dtype=id_type)
-        for each in (ids, offsets)
-    ]
-    return _output(tables, layouts, ids, offsets), *copies
+    return _output(tables, layouts, ids, offsets), *copies_like(id_type, ids, offsets)
 
 
 @fake("compact_embedding_stack")

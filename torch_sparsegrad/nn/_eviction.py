@@ -1,6 +1,5 @@
 """Which keys a hash table forgets, and what that does to an optimizer."""
 
-import operator
 from collections.abc import Sequence
 
 import torch
@@ -22,14 +21,6 @@ def as_list(optimizers: Optimizers) -> list[Optimizer]:
         if not isinstance(each, Optimizer):
             raise TypeError(f"optimizers has {each!r}, but must be an optimizer, a list or None")
     return [each for each in listed if isinstance(each, Optimizer)]
-
-
-def require_count(name: str, value: int, least: int = 0, most: int = 2**63 - 1) -> int:
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"{name} is {value!r}, but must be an int")
-    if not least <= operator.index(value) <= most:
-        raise ValueError(f"{name} is {value}, but must be in [{least}, {most}]")
-    return operator.index(value)
 
 
 def require_no_gradient(weight: Tensor) -> None:

@@ -15,14 +15,13 @@ from .._base.memory import Device
 from .._base.reserved import Reservation, in_use, padded, reservation_of, zeros_on_demand
 from .._base.torch_internals import current_backward, is_exporting, outside_compiler
 from .._ragged.tensor import MaybeRagged
-from .._table import Table, is_eager, require_float, require_matrix
+from .._table import Table, is_eager, require_count, require_float, require_matrix
 from . import _hash_state
 from ._eviction import (
     Optimizers,
     as_list,
     most_recent,
     non_zero_rows,
-    require_count,
     require_no_gradient,
     reset_state,
 )
