@@ -23,13 +23,13 @@ def _check_wrapping(wrapper: torch.nn.Module, name: str, model: torch.nn.Module 
     """DistributedDataParallel registers its model before its first broadcast."""
     if not isinstance(wrapper, DistributedDataParallel) or name != "module" or model is None:
         return
+    found = {path: each for path, each in model.named_modules() if isinstance(each, Table)}
+    if not found:  # TorchRec wraps modules of its own, which refuse the question below
+        return
     names = set(hidden_from_ddp(model))
     hidden = {p for name, p in model.named_parameters(remove_duplicate=False) if name in names}
-    for path, table in model.named_modules():
-        if (
-            not (isinstance(table, Table) and hasattr(table, "weight"))
-            or table._parameter() in hidden
-        ):
+    for path, table in found.items():
+        if not hasattr(table, "weight") or table._parameter() in hidden:
             continue
         if table._is_keyed:
             raise TypeError(
