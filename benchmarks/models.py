@@ -57,9 +57,9 @@ FEATURES = Model("features", (2**14,) * 300, (1, 1, 3) * 100, 8, 512)
 DLRM = Model("dlrm", tuple(min(rows, 2**17) for rows in ROWS), IDS_A_BAG, 128, 2048)
 
 
-def _models(settings: Settings) -> list[Model]:
-    chosen = [m for m in (CRITEO, FEATURES, DLRM) if not settings.only or m.name in settings.only]
-    return [replace(model, batch=model.batch * settings.batch_scale) for model in chosen]
+def chosen(settings: Settings) -> list[Model]:
+    named = [m for m in (CRITEO, FEATURES, DLRM) if not settings.only or m.name in settings.only]
+    return [replace(model, batch=model.batch * settings.batch_scale) for model in named]
 
 
 def rowwise(model: torch.nn.Module) -> tuple[Any, torch.optim.Optimizer]:
@@ -93,7 +93,7 @@ def _speed_ups(times: dict[str, float], own: str) -> Row:
 def models(settings: Settings) -> list[Row]:
     """A whole model's step with row-wise Adagrad, in ms, and the stack's speed-ups over FBGEMM."""
     rows: list[Row] = []
-    for model in _models(settings):
+    for model in chosen(settings):
         batches, shifted = model.batches(settings.device)
         stack = rowwise(model.stack(settings.device))
         single = ours.make_table(replace(model.tables()[0], rows=sum(model.rows)), settings.device)

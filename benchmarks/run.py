@@ -16,6 +16,7 @@ import models
 import ragged_ops
 import raw_logs
 import rules
+import sharded_models
 import sharding
 import steps
 import torch
@@ -30,10 +31,11 @@ SUITES = {
         *(growing.hash_table, growing.collisions, growing.tracker),
         *(rules.rules, rules.twice),
         *(growth.scaling, growth.memory, ragged_ops.ragged, ragged_ops.variant),
-        *(layouts.csr, layouts.compact, sharding.sharded),
+        *(layouts.csr, layouts.compact),
+        *(sharded_models.sharded_models, sharding.sharded),
     )
 }
-CPU_ONLY = ("memory", "sharded", "hashing", "raw_log", "collisions")
+CPU_ONLY = ("memory", "sharded", "sharded_models", "hashing", "raw_log", "collisions")
 
 
 def describe_machine(settings: Settings) -> str:

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 import torch_sparsegrad as tsg
 from torch_sparsegrad import _table
 from torch_sparsegrad.distributed import ShardedEmbeddingBag, load, load_for_serving, save
-from torch_sparsegrad.distributed._checkpoint import folder, storage, training
+from torch_sparsegrad.distributed._checkpoint import folder, row_blocks, saving, storage
 from torch_sparsegrad.distributed._checkpoint.optimizer_state import placed
 
 pytestmark = pytest.mark.cpu_only
@@ -224,10 +224,10 @@ def test_another_programs_manifest_is_not_overwritten(tmp_path):
 def test_a_checkpoint_that_lacks_rows_changes_nothing(tmp_path, monkeypatch):
     """Format 1 could be written so."""
     with monkeypatch.context() as patch:
-        patch.setattr(training, "_blocks_in", lambda contents: {})
+        patch.setattr(saving, "blocks_in", lambda contents: {})
         patch.setattr(_table, "_BLOCK_ELEMENTS", 4)
-        blocks = _table.Table._blocks
-        patch.setattr(_table.Table, "_blocks", lambda *args: list(blocks(*args))[:-1])
+        split = row_blocks.Stored.split
+        patch.setattr(row_blocks.Stored, "split", lambda *a: dict(list(split(*a).items())[:-1]))
         save(tmp_path, *filled(1))
     model, optimizer = filled(0)
     for action in (load, lambda path, model, _: load_for_serving(path, model)):

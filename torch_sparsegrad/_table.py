@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,6 +29,9 @@ _FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 # For the optimizers, which see no modules. A mark on the parameter would be lost whenever torch
 # replaces it.
 _alive: "weakref.WeakSet[Table]" = weakref.WeakSet()
+
+# Set while a checkpoint takes a state dict, of which it will not use the tables.
+rows_are_saved_apart = ContextVar("rows_are_saved_apart", default=False)
 
 
 def is_eager() -> bool:
@@ -203,13 +206,13 @@ class Table(torch.nn.Module):
         """This table's part of `_parameter()`, or of state that has its rows."""
         return values
 
-    def _saved_rows(self) -> int:
-        """How many rows `_blocks` gives, over all ranks."""
-        return self.num_embeddings
+    def _whole_rows(self) -> int:
+        """The rows of `_parameter()`, over all ranks."""
+        return self.num_embeddings if self._peers else len(self._parameter())
 
-    def _finish_loading(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        """A checkpoint has given the table, and these optimizers, all their rows."""
-        self._trust_weight()
+    def _ids_of_rows(self) -> Tensor | None:
+        """Where `_own_rows` cannot say it: the id of each row of `weight`, or -1 if it has none."""
+        return None
 
     def _trust_weight(self) -> None:
         """We have just written the whole of `weight`."""
@@ -222,18 +225,6 @@ class Table(torch.nn.Module):
                 f"a table's weight has shape {list(self.weight.shape)}, but its num_embeddings and "
                 f"embedding_dim make that {declared}; set them when you replace the weight"
             )
-
-    def _blocks(self, values: Tensor, size: int) -> Iterator[tuple[range, Tensor]]:
-        """Views that cover `weight`, or state with its rows, each with its rows' numbers."""
-        self._require_declared_shape()
-        own = self._own_rows()
-        for first in range(0, len(own), size):
-            yield own[first : first + size], values.detach()[first : first + size]
-
-    def _write(self, values: Tensor, rows: range, block: Tensor) -> None:
-        """The inverse of `_blocks`, for any of this table's own rows."""
-        step = self._own_rows().step
-        values[rows.start // step : rows[-1] // step + 1 : rows.step // step] = block
 
 
 class UnpooledTable(Table):

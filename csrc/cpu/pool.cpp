@@ -1,4 +1,6 @@
-#include "cpu/isa.h"
+#include <algorithm>
+
+#include "cpu/launch.h"
 #include "cpu/tiles.h"
 
 namespace tsg {
@@ -42,7 +44,45 @@ void write_through_tiles(const Context& context, const Pooling& pooling, const M
   });
 }
 
+// Each thread goes through all the entries, and adds those of its own bags, in their order.
+template <class T, class S = Sum<T>>
+void add_entries(const Context& context, const Matrix& source, const Bags& bags,
+                 const Matrix& out) {
+  constexpr int64_t kAhead = 8;
+  const int64_t width = out.width;
+  const auto wider = context.scratch<S>(std::is_same_v<T, S> ? 0 : out.rows * width);
+  S* sums = std::is_same_v<T, S> ? static_cast<S*>(out.data) : wider.get();
+  const int64_t tasks = count_tasks(context, pooling_work(bags, source), 1);
+  run_tasks(context, tasks, [&](int64_t task) {
+    const int64_t first = part_begin(out.rows, tasks, task);
+    const int64_t end = part_begin(out.rows, tasks, task + 1);
+    vectorized([=]<int>() {
+      std::fill(sums + first * width, sums + end * width, 0);
+      for (int64_t j = 0; j < bags.num_ids; ++j) {
+        if (const int64_t bag = bags.bag_of_entry[j]; bag >= first && bag < end) {
+          const int64_t later = bags.bag_of_entry[smaller(j + kAhead, bags.num_ids - 1)];
+          prefetch(sums + later * width, width * sizeof(S));
+          const T* row = source.row<T>(bags.ids[j]);
+          const S weight = bags.weight<S>(j);
+#pragma omp simd
+          for (int64_t column = 0; column < width; ++column) {
+            sums[bag * width + column] += weight * S(row[column]);
+          }
+        }
+      }
+      for (int64_t i = first * width; !std::is_same_v<T, S> && i < end * width; ++i) {
+        static_cast<T*>(out.data)[i] = T(sums[i]);
+      }
+    });
+  });
+}
+
 }  // namespace
+
+void pool_unordered(const Context& context, const Matrix& source, const Bags& bags,
+                    const Matrix& out) {
+  with_float_type(out.dtype, [&]<class T>() { add_entries<T>(context, source, bags, out); });
+}
 
 void prepare_pooling(const Context& context, Pooling& pooling) {
   const Bags& bags = pooling.bags;

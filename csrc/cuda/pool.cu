@@ -1,4 +1,6 @@
 #include "cuda/sum_bags.h"
+#include "kernels/csr_decode.h"
+#include "kernels/products.h"
 
 namespace tsg {
 namespace {
@@ -127,6 +129,21 @@ void write_rows(const Context& context, const Pooling& pooling, const Matrix& ou
       }
     });
   });
+}
+
+// Adding in place would take atomics, and give other bits in each run.
+void pool_unordered(const Context& context, const Matrix& source, const Bags& bags,
+                    const Matrix& out) {
+  const auto ids = context.scratch<int64_t>(bags.num_ids);
+  const auto offsets = context.scratch<int32_t>(bags.num_bags + 1);
+  const auto gains = context.allocate(bags.num_ids, sum_bytes(source.dtype));
+  Bags ordered = bags;
+  ordered.bag_of_entry = {};
+  ordered.ids = Indices(ids.get(), bags.num_ids);
+  ordered.offsets = Indices(offsets.get(), bags.num_bags + 1);
+  ordered.weights = gains.get();
+  order_by_sample(context, bags, source.dtype, ordered.ids, ordered.offsets, gains.get());
+  Lookup(context, source, ordered).write(out);
 }
 
 }  // namespace tsg

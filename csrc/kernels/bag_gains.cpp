@@ -50,7 +50,8 @@ void scales_from_lengths(const Context& context, const Bags& bags, S* scales) {
 // part that comes through the scale: scale² * Σ u·dot for a mean, and scale³ * u * Σ u·dot for
 // sqrt_n.
 template <class T, class S = Sum<T>>
-void weight_gradient_as(const Context& context, const Term& term, const Matrix& table, S* out) {
+void weight_gradient_as(const Context& context, const Term& term, const Matrix& table, S* out,
+                        Indices places) {
   const Matrix grad = term.grad;
   const Bags bags = term.bags;
   const Indices grad_rows = term.grad_rows;
@@ -68,7 +69,7 @@ void weight_gradient_as(const Context& context, const Term& term, const Matrix& 
       dot = team.sum(dot);
       weighted_dots += bags.skips(id) ? 0 : bags.weight<S>(j) * dot;
       if (team.leads()) {
-        out[j] = dot;
+        out[places.or_position(j)] = dot;
       }
     }
     if (mode == Mode::kSum) {
@@ -78,7 +79,8 @@ void weight_gradient_as(const Context& context, const Term& term, const Matrix& 
     const S scale = bags.scale<S>(bag);
     for (const int64_t j : team.share(bags.begin(bag), bags.end(bag))) {
       const S slope = mode == Mode::kMean ? scale : scale * scale * bags.weight<S>(j);
-      out[j] = bags.ids[j] == bags.padding_id ? 0 : scale * (out[j] - slope * weighted_dots);
+      S& own = out[places.or_position(j)];
+      own = bags.ids[j] == bags.padding_id ? 0 : scale * (own - slope * weighted_dots);
     }
   });
 }
@@ -107,10 +109,11 @@ std::shared_ptr<void> attach_scales(const Context& context, Bags& bags, DType dt
   return memory;
 }
 
-void weight_gradient(const Context& context, Term term, const Matrix& table, void* out) {
+void weight_gradient(const Context& context, Term term, const Matrix& table, void* out,
+                     Indices places) {
   const auto scales = attach_scales(context, term.bags, table.dtype);
   with_float_type(table.dtype, [&]<class T>() {
-    weight_gradient_as<T>(context, term, table, static_cast<Sum<T>*>(out));
+    weight_gradient_as<T>(context, term, table, static_cast<Sum<T>*>(out), places);
   });
 }
 

@@ -10,7 +10,9 @@ namespace tsg {
 std::shared_ptr<void> attach_scales(const Context& context, Bags& bags, DType dtype,
                                     bool always = false);
 
-// The gradient of a weighted lookup in its weights: one value of the sum type for each entry.
-void weight_gradient(const Context& context, Term term, const Matrix& table, void* out);
+// The gradient of a weighted lookup in its weights: one value of the sum type for each entry, which
+// goes to `out[places[j]]`, or without `places` to `out[j]`.
+void weight_gradient(const Context& context, Term term, const Matrix& table, void* out,
+                     Indices places = {});
 
 }  // namespace tsg

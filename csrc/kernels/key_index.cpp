@@ -90,14 +90,17 @@ struct InsertKeys {
   }
 };
 
-// A set of the absent keys. Each cell ends up with the distance from its key's first entry to the
-// last entry of all, whichever thread came first. `cell_of` gets each entry's cell.
+// A set of the absent keys, or of all. Each cell ends up with the distance from its key's first
+// entry to the last entry of all, whichever thread came first. `cell_of` gets each entry's cell.
 struct MeetKeys {
   Indices keys;
   Indices rows;
   int64_t* cells;
   uint64_t mask;
   uint32_t* cell_of;
+
+  TSG_HOST_DEVICE bool has(int64_t j) const { return !rows.present() || rows[j] == kAbsentId; }
+  TSG_HOST_DEVICE int64_t first_like(int64_t j) const { return keys.size - cells[cell_of[j]]; }
 
   TSG_HOST_DEVICE void operator()(int64_t begin, int64_t end, Team team) const {
     for (const int64_t j : team.share(begin, end)) {
@@ -107,7 +110,7 @@ struct MeetKeys {
       if (j + kAhead < end) {
         prefetch(cells + cell_of[j + kAhead], 1);
       }
-      for (; rows[j] == kAbsentId; cell_of[j] = uint32_t((cell_of[j] + 1) & mask)) {
+      for (; has(j); cell_of[j] = uint32_t((cell_of[j] + 1) & mask)) {
         int64_t* cell = cells + cell_of[j];
         int64_t held = atomic_read(cell);
         held = held != 0 ? held : atomic_replace(cell, 0, keys.size - j);
@@ -130,12 +133,48 @@ struct MarkFirsts {
   TSG_HOST_DEVICE void operator()(int64_t begin, int64_t end, Team team) const {
     for (const int64_t j : team.share(begin, end)) {
       prefetch(set.cells + set.cell_of[smaller(j + kAhead, end - 1)], 1);
-      const bool is_absent = set.rows[j] == kAbsentId;
-      const int64_t first = set.keys.size - set.cells[set.cell_of[j]];
+      const bool is_absent = set.has(j);
+      const int64_t first = set.first_like(j);
       is_first[j] = is_absent && first == j ? 1 : 0;
       if (counts != nullptr && is_absent) {
         atomic_add(counts + first, 1);
       }
+    }
+  }
+};
+
+// Fills a set that has room for `count` keys, and calls `body(set)`.
+template <class Body>
+void with_key_set(const Context& context, Indices keys, Indices rows, int64_t count,
+                  const Body& body) {
+  const uint64_t size = std::bit_ceil(static_cast<uint64_t>(count + count / 2 + 1));
+  const auto cells = zeroed<int64_t>(context, static_cast<int64_t>(size));
+  const auto cell_of = context.scratch<uint32_t>(keys.size);
+  const MeetKeys set{keys, rows, cells.get(), size - 1, cell_of.get()};
+  for_each_run(context, keys.size, set);
+  body(set);
+}
+
+TSG_HOST_DEVICE uint64_t counter_hash(int64_t key) {
+  return scramble(~key);
+}
+
+struct NumberKeys {
+  MeetKeys set;
+  bool has_padding;
+  int64_t padding_key;
+  uint64_t lines;
+  int64_t shards;
+  int64_t* ids;
+  int64_t* counts;
+
+  TSG_HOST_DEVICE void operator()(int64_t begin, int64_t end, Team team) const {
+    for (const int64_t j : team.share(begin, end)) {
+      prefetch(set.cells + set.cell_of[smaller(j + kAhead, end - 1)], 1);
+      const int64_t key = set.keys[j];
+      const auto owner = static_cast<int64_t>(counter_hash(key) % lines % shards);
+      ids[j] = has_padding && key == padding_key ? kSkippedId : set.first_like(j) * shards + owner;
+      atomic_add(counts + set.first_like(j), 1);
     }
   }
 };
@@ -171,11 +210,11 @@ struct Counter {
 
   TSG_HOST_DEVICE Counter(Counters all, int64_t key, int which) {
     const int bits = all.enough <= 0xff ? 8 : 32;
-    const uint64_t hash = scramble(~key);
+    const uint64_t hash = counter_hash(key);
     const uint64_t start = scramble(hash);
     const uint64_t counter = start + which * (start >> 32 | 1);  // an odd step keeps them apart
     const auto bit = int(counter * bits % (64 * kWordsPerCounterLine));
-    word = all.words + hash % all.lines * kWordsPerCounterLine + bit / 64;
+    word = all.words + hash % all.lines / all.shards * kWordsPerCounterLine + bit / 64;
     shift = bit % 64;
     ones = (uint64_t{1} << bits) - 1;
   }
@@ -250,13 +289,9 @@ NewKeys::NewKeys(const Context& context, Indices keys, Indices rows, bool counte
       counts_(counted ? zeroed<int64_t>(context, keys.size) : nullptr) {
   const auto total = zeroed<int64_t>(context, 1);
   count_absent(context, rows, total.get());
-  const int64_t absent = read_value(context, total.get());
-  const uint64_t size = std::bit_ceil(static_cast<uint64_t>(absent + absent / 2 + 1));
-  const auto cells = zeroed<int64_t>(context, static_cast<int64_t>(size));
-  const auto cell_of = context.scratch<uint32_t>(keys.size);
-  const MeetKeys set{keys, rows, cells.get(), size - 1, cell_of.get()};
-  for_each_run(context, keys.size, set);
-  for_each_run(context, keys.size, MarkFirsts{set, before_.get(), counts_.get()});
+  with_key_set(context, keys, rows, read_value(context, total.get()), [&](const MeetKeys& set) {
+    for_each_run(context, keys.size, MarkFirsts{set, before_.get(), counts_.get()});
+  });
   zero_bytes(context, before_.get() + keys.size, sizeof(int64_t));
   exclusive_scan(context, before_.get(), keys.size + 1);
   size_ = read_value(context, before_.get() + keys.size);
@@ -264,6 +299,16 @@ NewKeys::NewKeys(const Context& context, Indices keys, Indices rows, bool counte
 
 void NewKeys::write(int64_t* keys, int64_t* counts) const {
   write_firsts(*context_, keys_, before_.get(), counts_.get(), keys, counts);
+}
+
+void number_keys(const Context& context, Indices keys, std::optional<int64_t> padding_key,
+                 uint64_t lines, int64_t shards, int64_t* ids, int64_t* counts) {
+  zero_bytes(context, counts, keys.size * int64_t{sizeof(int64_t)});
+  with_key_set(context, keys, {}, keys.size, [&](const MeetKeys& set) {
+    for_each_run(context, keys.size,
+                 NumberKeys{set, padding_key.has_value(), padding_key.value_or(0), lines, shards,
+                            ids, counts});
+  });
 }
 
 void count_keys(const Context& context, Counters counters, Indices keys, Indices counts,

@@ -50,12 +50,19 @@ class NewKeys {
   int64_t size_ = 0;
 };
 
+// Numbers keys as the ids of a sharded table: `shards` times the position of the key's first entry,
+// plus its owner, which is its line of counters modulo `shards`. Padding becomes kSkippedId.
+// `counts` gets the number of a key's entries, at the first of them.
+void number_keys(const Context& context, Indices keys, std::optional<int64_t> padding_key,
+                 uint64_t lines, int64_t shards, int64_t* ids, int64_t* counts);
+
 inline constexpr int64_t kWordsPerCounterLine = 8;
 
 // Counts that may be too high, but never too low. A key's counters share one cache line.
 struct Counters {
   int64_t* words;
-  int64_t lines;
+  int64_t lines;   // of all shards together
+  int64_t shards;  // `words` has every such line
   int64_t enough;  // they stop here
 };
 

@@ -38,4 +38,8 @@ void prepare_pooling(const Context& context, Pooling& pooling);
 // `out` has contiguous rows, of the source's type or its sum type.
 void write_rows(const Context& context, const Pooling& pooling, const Matrix& out);
 
+// The plain, weighted sums of bags that are given by `bag_of_entry`. `out` is contiguous.
+void pool_unordered(const Context& context, const Matrix& source, const Bags& bags,
+                    const Matrix& out);
+
 }  // namespace tsg

@@ -1,24 +1,36 @@
-// Tables whose row i lives on shard i % shards.
+// Tables whose row i lives on shard i % shards: what goes into a Route, and the owner's side of it.
 #pragma once
 
-#include "core/bags.h"
-#include "kernels/context.h"
+#include "kernels/route.h"
+#include "kernels/stack.h"
 
 namespace tsg {
 
-// A row's key is shard * shard_rows + first_row + id / shards, so sorted keys go shard by shard.
-struct KeySpace {
-  int64_t shards;
-  int64_t shard_rows;  // of all the tables, end to end
-  int64_t first_row;   // of this table among them
-
-  TSG_HOST_DEVICE int64_t padding_key() const { return shards * shard_rows; }
+// One table's checked bags, among those of several tables that are numbered end to end.
+struct PlacedBags {
+  Bags bags;
+  int64_t first_id;  // of its table
+  int64_t end_id;
+  int64_t first_bag;    // in the output, which has every feature's bags end to end
+  int64_t first_entry;  // likewise in the input
 };
 
-void keys_of_ids(const Context& context, const Bags& bags, const KeySpace& space, int64_t* keys);
+// The features ascend by their tables. `out` gives the output's width and type.
+RoutedBags join_features(const Context& context, std::span<const PlacedBags> features,
+                         const Matrix& out);
 
-// out[position] = group, for each position that the grouped bags list.
-void group_of_each_position(const Context& context, const Bags& grouped, int32_t* out);
+// Throws as StackedBags does.
+RoutedBags stack_features(const Context& context, const StackLayout& layout,
+                          const StackInput& input, const Matrix& out);
+
+// Renumbers ids that count the rows of equal shards end to end.
+void interleave_shards(const Context& context, Indices ids, int64_t shard_rows, int64_t shards);
+
+// The sum of each query's rows. Table t has the keys from `first_keys[t]`. A key that names no row
+// counts for nothing. Without `lengths`, each key is a query.
+void answer_queries(const Context& context, std::span<const Matrix> tables,
+                    std::span<const int64_t> first_keys, Indices keys, Indices lengths,
+                    const Matrix& out);
 
 // Standard normal values that depend on the seed, the row's id and the column alone. Row r of the
 // shard has the id first_row + r * row_step.

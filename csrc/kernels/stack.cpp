@@ -109,21 +109,26 @@ void place_bags(const Context& context, const Pieces& pieces, const Bags& bags, 
   });
 }
 
-// Copies a value for each entry: from the input's order to the bags', or back.
+// Gives each entry the value at its place in the input, or without `from` that place itself.
 template <class S>
-void reorder(const Context& context, const Pieces& pieces, const S* from, S* to, bool back) {
+void reorder(const Context& context, const Pieces& pieces, const S* from, S* to) {
   const int64_t total = pieces.input.bags.num_ids;
   for_each_row(context, pieces.count(), total, [=] TSG_HOST_DEVICE(int64_t i, Team team) {
     const Piece piece = pieces[i];
     for (const int64_t j : team.share(piece.begin, piece.end)) {
       const int64_t in_input = piece.span.source + j * pieces.step;
-      const int64_t in_bags = piece.span.target + j;
-      to[back ? in_input : in_bags] = from[back ? in_bags : in_input];
+      to[piece.span.target + j] = from != nullptr ? from[in_input] : static_cast<S>(in_input);
     }
   });
 }
 
-// Where the entries of each of the input's features begin, and where the last one's end.
+void shift_offsets(const Context& context, const Bags& bags, int64_t shift, Indices out) {
+  for_each(context, out.size,
+           [=] TSG_HOST_DEVICE(int64_t bag) { out.set(bag, shift + bags.begin(bag)); });
+}
+
+}  // namespace
+
 std::vector<int64_t> feature_starts(const Context& context, const StackInput& input,
                                     int64_t features) {
   if (!input.bags.offsets.present()) {
@@ -139,13 +144,6 @@ std::vector<int64_t> feature_starts(const Context& context, const StackInput& in
            [=] TSG_HOST_DEVICE(int64_t i) { starts[i] = input.bags.begin(i * input.batch); });
   return download(context, Indices(starts, features + 1));
 }
-
-void shift_offsets(const Context& context, const Bags& bags, int64_t shift, Indices out) {
-  for_each(context, out.size,
-           [=] TSG_HOST_DEVICE(int64_t bag) { out.set(bag, shift + bags.begin(bag)); });
-}
-
-}  // namespace
 
 StackedBags::StackedBags(const Context& context, const StackLayout& layout, const StackInput& input,
                          const Matrix& joined)
@@ -240,7 +238,7 @@ void StackedBags::resolve(const StackLayout& layout, const std::vector<Span>& sp
   if (input_.bags.weights != nullptr) {
     with_sum_type(term_.grad.dtype, [&]<class S>() {
       S* weights = array<S>(bags.num_ids);
-      reorder(context, pieces, static_cast<const S*>(input_.bags.weights), weights, false);
+      reorder(context, pieces, static_cast<const S*>(input_.bags.weights), weights);
       bags.weights = weights;
     });
   }
@@ -256,11 +254,9 @@ void StackedBags::resolve(const StackLayout& layout, const std::vector<Span>& sp
   }
 }
 
-void StackedBags::scatter(const void* values, void* out) const {
+void StackedBags::write_input_positions(int32_t* out) const {
   const Pieces pieces{spans_.get(), num_features_, input_, input_.by_sample ? num_inputs_ : 1};
-  with_sum_type(term_.grad.dtype, [&]<class S>() {
-    reorder(*context_, pieces, static_cast<const S*>(values), static_cast<S*>(out), true);
-  });
+  reorder<int32_t>(*context_, pieces, nullptr, out);
 }
 
 void join_bags(const Context& context, std::span<const Bags> features, Indices ids,

@@ -33,6 +33,10 @@ struct StackInput {
   bool by_sample = false;  // the ids are instead a matrix, with a column for each feature
 };
 
+// Where the entries of each of the input's features begin, and where the last one's end.
+std::vector<int64_t> feature_starts(const Context& context, const StackInput& input,
+                                    int64_t features);
+
 class StackedBags {
  public:
   // Throws for an id that is outside its own table. On CUDA this waits for the stream.
@@ -43,8 +47,8 @@ class StackedBags {
   // The ids are rows of the matrix. `grad` and `grad_rows` give each bag's place in `joined`.
   const Term& term() const { return term_; }
 
-  // The way back: copies a value of the sum type for each entry to that entry's place in the input.
-  void scatter(const void* values, void* out) const;
+  // The way back: each entry's place in the input.
+  void write_input_positions(int32_t* out) const;
 
   // Where a feature's entries are, in the input and among the bags.
   struct Span {

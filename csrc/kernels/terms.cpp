@@ -13,19 +13,6 @@ int64_t address_of(const Matrix& matrix) {
   return static_cast<int64_t>(reinterpret_cast<uintptr_t>(matrix.data));
 }
 
-// The terms all have bags, so their gradients have addresses.
-Matrix span_gradients(const std::vector<Term>& terms) {
-  Matrix all = std::ranges::min(terms, {}, [](const Term& t) { return address_of(t.grad); }).grad;
-  all.rows = all.row_stride = 0;
-  for (const Term& term : terms) {
-    const int64_t distance = (address_of(term.grad) - address_of(all)) / all.element_bytes;
-    all.row_stride = std::gcd(all.row_stride, std::gcd(distance, term.grad.row_stride));
-    all.rows += term.grad.rows;
-  }
-  all.row_stride = larger<int64_t>(all.row_stride, 1);
-  return all;
-}
-
 // Whether 32 bits hold the term's rows of `all`.
 bool has_small_rows(const Term& term, const Matrix& all) {
   const int64_t first = (address_of(term.grad) - address_of(all)) / all.element_bytes;
@@ -68,8 +55,7 @@ template <class S>
 void place_term(const Context& context, const Term& term, const Matrix& all, Place<S> place) {
   Bags bags = term.bags;
   const auto scales = attach_scales(context, bags, term.grad.dtype);
-  const int64_t first_row =
-      (address_of(term.grad) - address_of(all)) / all.element_bytes / all.row_stride;
+  const int64_t first_row = first_row_in(all, term.grad);
   const Indices own_rows = term.grad_rows;
   const int64_t row_step = term.grad.row_stride / all.row_stride;
   for_each(context, bags.num_bags, [=] TSG_HOST_DEVICE(int64_t bag) {
@@ -88,13 +74,31 @@ void place_term(const Context& context, const Term& term, const Matrix& all, Pla
 
 }  // namespace
 
+Matrix span_matrices(std::span<const Matrix> parts) {
+  Matrix all = std::ranges::min(parts, {}, address_of);
+  all.rows = all.row_stride = 0;
+  for (const Matrix& part : parts) {
+    const int64_t distance = (address_of(part) - address_of(all)) / all.element_bytes;
+    all.row_stride = std::gcd(all.row_stride, std::gcd(distance, part.row_stride));
+    all.rows += part.rows;
+  }
+  all.row_stride = larger<int64_t>(all.row_stride, 1);
+  return all;
+}
+
+int64_t first_row_in(const Matrix& spanning, const Matrix& part) {
+  return (address_of(part) - address_of(spanning)) / spanning.element_bytes / spanning.row_stride;
+}
+
 JoinedTerms join_terms(const Context& context, std::span<const Term> given) {
   JoinedTerms joined;
   Bags& all = joined.term.bags;
   std::vector<Term> terms;
+  std::vector<Matrix> grads;
   for (const Term& term : given) {
     if (term.bags.num_ids > 0) {
       terms.push_back(term);
+      grads.push_back(term.grad);
       all.num_bags += term.bags.num_bags;
       all.num_ids += term.bags.num_ids;
     }
@@ -111,7 +115,7 @@ JoinedTerms join_terms(const Context& context, std::span<const Term> given) {
     joined.term.grad = given[0].grad;
     return joined;
   }
-  joined.term.grad = span_gradients(terms);
+  joined.term.grad = span_matrices(grads);
   all.bag_size = terms[0].bags.bag_size;
   const bool uneven = any(
       [&](const Bags& bags) { return bags.offsets.present() || bags.bag_size != all.bag_size; });

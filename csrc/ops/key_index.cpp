@@ -66,17 +66,37 @@ std::tuple<Tensor, OptionalTensor> new_keys(const Tensor& keys, const Tensor& ro
   return {distinct, counted ? OptionalTensor(counts) : std::nullopt};
 }
 
-Tensor count(const Tensor& counters, const Tensor& keys, const Tensor& counts, int64_t min_count) {
+// Without `lines`, a key's whole hash stands for its line.
+std::tuple<Tensor, Tensor> number(const Tensor& keys, std::optional<int64_t> padding_key,
+                                  int64_t lines, int64_t shards) {
+  Call call("keys", keys);
+  const Indices given = call.indices("keys", keys);
+  require_count("lines", lines, INT64_MAX);
+  require_shards(shards);
+  const Tensor ids = call.empty(shape_of(keys), ScalarType::Long);
+  const Tensor counts = call.empty({given.size}, ScalarType::Long);
+  number_keys(call, given, padding_key, lines > 0 ? lines : UINT64_MAX, shards,
+              static_cast<int64_t*>(ids.mutable_data_ptr()),
+              static_cast<int64_t*>(counts.mutable_data_ptr()));
+  return {ids, counts};
+}
+
+// `counters` has one of every `shards` of the table's `lines`.
+Tensor count(const Tensor& counters, const Tensor& keys, const Tensor& counts, int64_t min_count,
+             int64_t lines, int64_t shards) {
   Call call("counters", counters);
   auto* words = static_cast<int64_t*>(read_words(call, "counters", counters, kWordsPerCounterLine));
   const Indices given = call.indices("keys", keys);
   const Indices amounts = one_for_each_key(call, "counts", counts, keys);
   require_count("min_count", min_count, INT32_MAX);
+  require_shards(shards);
+  require(lines > 0 && (lines - 1) / shards < counters.size(0), "lines is ", lines, ", but ",
+          shards, " shard(s) have ", counters.size(0), " each");
   Checks checks(call);
-  checks.in_range("counts", amounts, kMaxIds + 1, "counts in one call");
+  checks.in_range("counts", amounts, (kMaxIds + 1) * shards, "counts in one call");
   checks.run();
   Tensor out = call.empty(shape_of(keys), ScalarType::Bool);
-  count_keys(call, {words, counters.size(0), min_count}, given, amounts,
+  count_keys(call, {words, lines, shards, min_count}, given, amounts,
              static_cast<bool*>(out.mutable_data_ptr()));
   return out;
 }
@@ -125,6 +145,7 @@ TSG_KERNELS(library) {
   implement<rows_of_keys>(library, "find_rows");
   implement<see_keys>(library, "_see_keys_", "find_rows");
   implement<new_keys>(library, "_new_keys");
+  implement<number>(library, "_number_keys", "find_rows");
   implement<count>(library, "_count_keys_");
   implement<insert>(library, "_insert_keys_");
   implement<draw>(library, "_draw_rows_");

@@ -113,7 +113,12 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
       "_see_keys_(Tensor(a!) slots, Tensor keys, int? padding_key, int now) -> (Tensor rows, "
       "Tensor absent)");
   define("_new_keys(Tensor keys, Tensor rows, bool counted) -> (Tensor keys, Tensor? counts)");
-  define("_count_keys_(Tensor(a!) counters, Tensor keys, Tensor counts, int min_count) -> Tensor");
+  define(
+      "_number_keys(Tensor keys, int? padding_key, int lines, int num_shards) -> (Tensor ids, "
+      "Tensor counts)");
+  define(
+      "_count_keys_(Tensor(a!) counters, Tensor keys, Tensor counts, int min_count, int lines, int "
+      "num_shards) -> Tensor");
   define("_insert_keys_(Tensor(a!) slots, Tensor keys, Tensor places) -> ()");
   define(
       "_draw_rows_(Tensor(a!) table, Tensor rows, Tensor keys, int seed, float deviation) -> ()");
@@ -195,9 +200,25 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
       "SymInt num_sparsecores_per_device, int[] bucket_cuts) -> (Tensor row_pointers, "
       "Tensor sorted_sample_ids, Tensor sorted_token_ids, Tensor sorted_gains)");
 
+  // route.cpp
+  const std::string routed = "-> (Tensor route, Tensor keys, Tensor? lengths, int[] sizes)";
+  define(
+      "_route_features(Tensor like, int[] table_rows, Tensor?[] arrays, int[] layouts, int "
+      "num_shards, bool may_pool) " +
+      routed);
+  define("_route_stack(Tensor like, int num_rows, str layout, " + input +
+         ", int num_shards, bool may_pool) " + routed);
+  define("_route_csr(Tensor like, " + csr + minibatches +
+         "int input_size, int table_rows, int num_replicas, int num_sparsecores_per_device) " +
+         routed);
+  define("_pool_answers_(Tensor route, Tensor answers, Tensor(a!) out) -> ()");
+  define(
+      "_sum_queries(Tensor route, Tensor grad, float scale) -> (Tensor sums, bool may_overflow)");
+  define("_drop_unused_keys(Tensor route, Tensor keys, Tensor used) -> Tensor");
+  define("_routed_weights_grad(Tensor route, Tensor grad, Tensor answers) -> Tensor");
+
   // sharding.cpp
   define(
-      "_route_ids(SymInt[] table_rows, Tensor?[] arrays, SymInt[] layouts, SymInt num_shards) "
-      "-> (Tensor keys, Tensor[] positions)");
+      "_answer_queries(Tensor[] shards, int[] first_keys, Tensor keys, Tensor? lengths) -> Tensor");
   define("_normal_rows_(Tensor(a!) shard, int seed, SymInt first_row, SymInt row_step) -> ()");
 }

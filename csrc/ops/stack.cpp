@@ -161,9 +161,11 @@ Tensor weights_grad(const Tensor& grad, const Tensors& tables, const Texts& layo
   const int64_t bytes = sum_bytes(source.dtype);
   zero_bytes(call, out.mutable_data_ptr(), out.numel() * bytes);  // for features that none reads
   stack.for_each_matrix(source, [&](int64_t i, const StackedBags& bags) {
-    const auto values = call.allocate(bags.term().bags.num_ids, bytes);
-    weight_gradient(call, bags.term(), stack.matrices[i], values.get());
-    bags.scatter(values.get(), out.mutable_data_ptr());
+    const int64_t entries = bags.term().bags.num_ids;
+    const auto positions = call.scratch<int32_t>(entries);
+    bags.write_input_positions(positions.get());
+    weight_gradient(call, bags.term(), stack.matrices[i], out.mutable_data_ptr(),
+                    Indices(positions.get(), entries));
   });
   return out;
 }

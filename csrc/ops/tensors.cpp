@@ -119,6 +119,11 @@ void require_count(Name name, int64_t value, int64_t limit) {
   require(value >= 0 && value <= limit, name, " is ", value, ", but must be in [0, ", limit, "]");
 }
 
+void require_shards(int64_t shards) {
+  require(shards >= 1 && shards <= kMaxShards, "num_shards is ", shards, ", but must be in [1, ",
+          kMaxShards, "]");
+}
+
 void require_length(Name name, size_t length, size_t expected) {
   require(length == expected, name, " has ", length, " entries, but must have ", expected);
 }

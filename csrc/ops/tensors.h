@@ -37,6 +37,7 @@ void require_rank_at_least(Name name, const Tensor& tensor, int64_t dims);
 void require_shape(Name name, const Tensor& tensor, const Shape& shape);
 void require_type(Name name, const Tensor& tensor, ScalarType type);
 void require_count(Name name, int64_t value, int64_t limit);  // in [0, limit]
+void require_shards(int64_t shards);
 void require_length(Name name, size_t length, size_t expected);
 void require_float(Name name, const Tensor& tensor);
 void require_storage(Name name, const Tensor& tensor);

@@ -160,12 +160,17 @@ def current_backward() -> int:
     return torch._C._current_graph_task_id()
 
 
-def fills_grad(parameter: Tensor) -> bool:
-    """Whether the running backward pass writes `.grad`, as torch.autograd.grad's does not."""
+def fills_grad(parameter: Tensor) -> bool | None:
+    """Whether the running backward pass writes `.grad`. None if torch.autograd.grad wants it."""
     try:
         return torch._C._will_engine_execute_node(get_gradient_edge(parameter).node)
     except RuntimeError:  # how it answers under torch.autograd.grad
-        return False
+        return None
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass has retain_graph=True."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -43,14 +43,19 @@ def form_of(table: Tensor, sparse: bool, fused: bool) -> Form:
     return Form(table.shape, table.dtype, sparse and table.is_leaf, fused, False, _numbering(table))
 
 
-def table_gradient(form: Form, terms: Sequence[Term]) -> Tensor:
-    """A deferred gradient keeps the terms, so nobody else may write to their bags."""
-    shape, dtype, sparse, fused, traced, numbering = form
-    if numbering and numbering[0].renumberings != numbering[1]:
+def require_same_numbering(form: Form) -> None:
+    if form.numbering and form.numbering[0].renumberings != form.numbering[1]:
         raise RuntimeError(
             "a hash table has evicted or loaded keys since this lookup, so its gradient would "
             "reach other keys' rows; call backward() first"
         )
+
+
+def table_gradient(form: Form, terms: Sequence[Term]) -> Tensor:
+    """A deferred gradient keeps the terms, so nobody else may write to their bags."""
+    shape, dtype, sparse, fused, traced, numbering = form
+    if numbering:
+        require_same_numbering(form)
     if not sparse:
         return sum_to_dense(terms, shape)
     if traced:

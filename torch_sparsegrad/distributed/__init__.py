@@ -15,14 +15,19 @@ from ._csr import (
 )
 from ._data_parallel import data_parallel
 from ._modules import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
+from ._sharded.shard import shard
+from ._trainers import lightning_strategy, shard_for_accelerate
 
 __all__ = [
     "ShardedEmbeddingBag",
     "ShardedEmbeddingBagCollection",
     "data_parallel",
+    "lightning_strategy",
     "load",
     "load_for_serving",
     "save",
+    "shard",
+    "shard_for_accelerate",
     "sparse_dense_matmul_grad_with_adagrad_and_csr_input",
     "sparse_dense_matmul_grad_with_adagrad_and_csr_input_",
     "sparse_dense_matmul_grad_with_adam_and_csr_input",

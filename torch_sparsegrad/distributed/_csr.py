@@ -1,22 +1,25 @@
 """The CSR ops as collectives: one rank a replica, and replicas are summed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._base.bags import Bags, listed
 from .._base.library import ops
+from .._base.memory import empty_table
 from .._base.torch_internals import increment_versions
 from .._functional import csr_updates
 from .._functional.csr_updates import Function, UpdateOp, publish
 from .._gradient.modes import last_derivative, require_no_transform
 from .._ops.csr import require_constant_gains
 from .._table import require_float, require_matrix
-from ._exchange.rows import Exchange
-from ._peers import Group, Peers, attempt
+from ._exchange.lanes import ROLES, ROWS, Queries, Route
+from ._parcels import Parcel
+from ._peers import Group, Peers
+
+_LABEL = ROLES  # of the only lane
 
 
 class _Packed(NamedTuple):
@@ -26,32 +29,29 @@ class _Packed(NamedTuple):
     minibatches: int
     cores: int
 
-    def bags(self, samples: int, table: Tensor, peers: Peers) -> Bags:
-        """Their ids number the rows of all replicas' tables, end to end."""
-        sizes = (self.minibatches, samples, len(table), peers.size, self.cores)
-        ids, offsets, gains = ops._csr_to_bags(*self.arrays, *sizes)
-        return Bags(ids, offsets, gains, "sum", include_last_offset=True)
+    def route(self, samples: int, table_rows: int, like: Tensor, peers: Peers) -> Route:
+        """`like` has the width, type and device of what is multiplied."""
+        if self.arrays[0].device != like.device:
+            raise ValueError(
+                f"row_pointers is on {self.arrays[0].device}, but the table is on {like.device}"
+            )
+        sizes = (self.minibatches, samples, table_rows, peers.size, self.cores)
+        return Route.of(ops._route_csr(like, *self.arrays, *sizes), peers.size)
 
 
 def _describe(phase: str, table: Tensor, cores: int) -> str:
     return f"a CSR {phase} on {list(table.shape)} {table.dtype} rows of {cores} core(s)"
 
 
-def _count_rows(table: Tensor) -> int:
-    """A scalar is refused later, when the other ranks can be told."""
-    return table.shape[0] if table.dim() else 0
-
-
 def _sum_at_owners(
-    peers: Peers, doing: str, grad: Tensor, table_rows: int, read_bags: Callable[[], Bags]
+    peers: Peers, doing: str, route: Route, grad: Tensor, table_rows: int
 ) -> tuple[Tensor, Tensor]:
     """Returns the rows of this rank's table that any replica names, and a gradient for each."""
-    summed, error = attempt(
-        lambda: ops.embedding_bag_grad(grad, peers.size * table_rows, *read_bags(), True)
-    )
-    exchange = Exchange.open(peers, doing, summed[1] if summed else None, table_rows, error)
-    assert summed is not None
-    return exchange.rows, exchange.deliver(summed[0])
+    sums, _ = ops._sum_queries(route.handle, grad, 1.0)
+    parcels = route.parcels(_LABEL), [Parcel(_LABEL + ROWS, sums, route.num_queries)]
+    arrived = peers.meet(doing, None, (), *parcels, grad.device).arrived
+    rows = Queries.read(arrived, _LABEL, table_rows, grad).keys
+    return rows, arrived[_LABEL + ROWS].read(sums.dtype, grad.device, len(rows), grad.shape[1])
 
 
 class _Matmul(torch.autograd.Function):
@@ -59,36 +59,27 @@ class _Matmul(torch.autograd.Function):
     def forward(
         ctx: Any, table: Tensor, gains: Tensor, packed: _Packed, samples: int, peers: Peers
     ) -> Tensor:
-        def route() -> tuple[Bags, Tensor, list[Tensor]]:
+        with peers.sharing_errors():
             require_matrix("embedding_table", table)
             require_float("embedding_table", table.dtype)
-            bags = packed.bags(samples, table, peers)
-            if bags.ids.device != table.device:
-                raise ValueError(
-                    f"row_pointers is on {bags.ids.device}, but the table is on {table.device}"
-                )
-            keys, positions = ops._route_ids([peers.size * len(table)], *listed([(0, bags)]), 1)
-            return bags, keys, positions
-
-        routed, error = attempt(route)
-        doing, keys = _describe("lookup", table, packed.cores), routed[1] if routed else None
-        exchange = Exchange.open(peers, doing, keys, _count_rows(table), error)
-        assert routed is not None
-        bags, _, positions = routed
-        rows = exchange.fetch(lambda wanted: ops.gather(table, wanted))
-        ctx.facts = peers, _describe("backward pass", table, packed.cores), len(table), bags
-        return ops.embedding_bag(rows, *bags._replace(ids=positions[0]))
+            route = packed.route(samples, len(table), table, peers)
+            doing, questions = _describe("lookup", table, packed.cores), route.parcels(_LABEL)
+            arrived = peers.meet(doing, ids=questions, device=table.device).arrived
+        keys, _, counts = Queries.read(arrived, _LABEL, len(table), table)
+        reply = Parcel(_LABEL, ops.gather(table, keys), counts)
+        out = empty_table((samples, table.shape[1]), table.dtype, table.device)
+        ops._pool_answers_(route.handle, *peers.swap([reply], [route.num_queries]), out)
+        ctx.facts = peers, _describe("backward pass", table, packed.cores), len(table), route
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        peers, doing, table_rows, bags = ctx.facts
-
-        def read_bags() -> Bags:
-            require_constant_gains(ctx.needs_input_grad[1])
-            return bags
+        peers, doing, table_rows, route = ctx.facts
 
         def of_table(grad: Tensor) -> Tensor:
-            rows, values = _sum_at_owners(peers, doing, grad, table_rows, read_bags)
+            with peers.sharing_errors():
+                require_constant_gains(ctx.needs_input_grad[1])
+                rows, values = _sum_at_owners(peers, doing, route, grad, table_rows)
             return ops.densify(rows, values, table_rows)
 
         return last_derivative(of_table, grad), None, None, None, None
@@ -125,13 +116,12 @@ def _update(op: UpdateOp, arguments: list[Any]) -> None:
     packed, peers = _Packed(arrays, arguments[op.written.stop], cores), Peers(group)
     rest = (learning_rate, table, states, arguments[op.settings], table_name, clip_min, clip_max)
 
-    def read_bags() -> Bags:
+    doing = _describe(f"{op.rule} update of {table_name!r}", table, cores)
+    with peers.sharing_errors():
         require_no_transform("a collective CSR update", arguments)
         ops._csr_update_rows_(op.rule, grad, None, *rest)  # without rows, it only checks
-        return packed.bags(len(grad), table, peers)
-
-    doing = _describe(f"{op.rule} update of {table_name!r}", table, cores)
-    rows, values = _sum_at_owners(peers, doing, grad, _count_rows(table), read_bags)
+        route = packed.route(len(grad), len(table), grad, peers)
+        rows, values = _sum_at_owners(peers, doing, route, grad, len(table))
     ops._csr_update_rows_(op.rule, values, rows, *rest)
     increment_versions([table, *states])
 

@@ -25,10 +25,10 @@ from .._base.torch_internals import (
     pytree,
 )
 from .._gradient.deferred import terms_of
+from .._gradient.forms import Form
 from .._gradient.terms import Term, sum_terms, sum_to_dense
 from .._table import tables
 from ._exchange.backward import BackwardPass, gradient_of
-from ._modules import ShardedEmbeddingBag
 from ._peers import Peers, fingerprint
 
 _NO_GRADIENT, _DENSE = -1, -2  # in place of a count of rows
@@ -44,22 +44,20 @@ class _Replicas:
 
     def __init__(self, model: torch.nn.Module, peers: Peers, sparse: Iterable[Tensor]) -> None:
         self.peers, self.number = peers, next(_wrappers_built)
-        self.sharded: list[ShardedEmbeddingBag] = []
+        sharded: dict[Tensor, Peers] = {}
         self.replicated: dict[Tensor, bool] = {}  # whether each is fused
         self.keyed: dict[str, Any] = {}
         for path, table in tables(model).items():
-            if table._is_keyed:
+            if table._peers:
+                sharded[table._parameter()] = table._peers
+            elif table._is_keyed:
                 self.keyed[path] = table
-            elif isinstance(table, ShardedEmbeddingBag):
-                self.sharded.append(table)
             elif table.sparse and isinstance(table._parameter(), torch.nn.Parameter):
                 self.replicated[table._parameter()] = table.fused
         for parameter in sparse:
             self.replicated.setdefault(parameter, False)
-        self.apart = {
-            *self.replicated,
-            *(table.weight for table in (*self.sharded, *self.keyed.values())),
-        }
+        self.apart = {*self.replicated, *sharded, *(t.weight for t in self.keyed.values())}
+        self._groups = list({each.name: each for each in sharded.values()}.values())
         hidden = {name.removeprefix(".") for name in hidden_from_ddp(model)}
         self.dense = [
             p for n, p in model.named_parameters() if p not in self.apart and n not in hidden
@@ -68,6 +66,7 @@ class _Replicas:
         self._unwatched = [*self.replicated, *self.dense]
         self._wrapper: Callable[[], Any] = lambda: None
         self._syncs: bool | None = None  # as the calls since the last backward pass asked, if any
+        self._has_finished = False  # a backward pass, since the last call began
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Replicas":
         twin = memo[id(self)] = copy.copy(self)
@@ -80,7 +79,7 @@ class _Replicas:
             if self.peers.size > 1 and table.weight.requires_grad:
                 raise TypeError(
                     f"{path or 'the model'} is a hash table that trains, whose replicas would give "
-                    "their rows to different keys; freeze it, or train on one rank"
+                    "their rows to different keys; freeze it, or call tsg.distributed.shard first"
                 )
 
     def watch_parameters(self, wrapper: torch.nn.Module) -> None:
@@ -99,6 +98,7 @@ class _Replicas:
     @outside_compiler
     def before_call(self, wrapper: Any, inputs: object) -> None:
         self.require_frozen_keys()
+        self._has_finished = False
         if (
             self.apart
             and isinstance(wrapper, DistributedDataParallel)
@@ -111,7 +111,8 @@ class _Replicas:
         if not torch.is_grad_enabled():
             return
         self.watch_parameters(wrapper)
-        self._syncs = bool(self._syncs) or wrapper.require_backward_grad_sync
+        if not self._has_finished:  # as it has within a step of Lightning's manual optimisation
+            self._syncs = bool(self._syncs) or wrapper.require_backward_grad_sync
         for tensor in _tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(lambda grad: self._join())
@@ -130,14 +131,14 @@ class _Replicas:
         ]
         averaged = [*self.replicated, *dense] if syncs else []
         backward.afterwards[self.number] = partial(self._finish, averaged)
-        for table in self.sharded if syncs or not is_bypassed else ():
-            backward.records_for(table._peers)
+        for peers in self._groups if syncs or not is_bypassed else ():
+            backward.join(peers)
         if syncs and self.apart and isinstance(wrapper, DistributedDataParallel):
             # DDP's own collectives have no header, and would wait for a rank that is elsewhere.
             self.peers.meet(f"the start of a backward pass, {_describe_call(is_bypassed)}")
 
     def _finish(self, averaged: list[Tensor]) -> None:
-        self._syncs = None
+        self._syncs, self._has_finished = None, True
         if averaged:
             self._average(averaged)
 
@@ -156,14 +157,13 @@ class _Replicas:
         for table, term, counts in zip(weights, terms, by_table, strict=True):
             if _DENSE in counts:
                 dense = sum_to_dense([term], table.shape).to(sum_dtype(table.dtype)) / peers.size
-                dist.all_reduce(dense := dense.contiguous(), group=peers.group)
-                table.grad = dense.to(table.dtype)
+                table.grad = peers.add_up(dense).to(table.dtype)
             elif set(counts) != {_NO_GRADIENT}:
                 counts = [max(count, 0) for count in counts]
                 values = torch.cat(peers.gather_rows(term.grad / peers.size, counts))
                 ids = torch.cat(peers.gather_rows(term.rows(), counts))
-                fused = self.replicated.get(table, False)
-                table.grad = gradient_of(table, [Term(values, Bags(ids))], True, fused)
+                form = Form(table.shape, table.dtype, True, self.replicated.get(table, False))
+                table.grad = gradient_of(form, [Term(values, Bags(ids))])
 
 
 def _describe(tensors: Sequence[Tensor]) -> str:
@@ -209,10 +209,14 @@ class _NoDenseLayers(torch.nn.Module):
         return self.module(*args, **kwargs)
 
 
+def is_wrapper(module: torch.nn.Module) -> bool:
+    return isinstance(module, (DistributedDataParallel, _NoDenseLayers))
+
+
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     """The model without the wrappers of data_parallel and torch.compile."""
-    if isinstance(model, (DistributedDataParallel, _NoDenseLayers)):
-        return unwrapped(model.module)
+    if is_wrapper(model):
+        return unwrapped(model.get_submodule("module"))
     inner = inside_compiled(model)
     return model if inner is None else unwrapped(inner)
 
@@ -228,7 +232,7 @@ def data_parallel(
     that `gather` reads. While the result lives, every backward pass outside ``no_sync`` that
     reaches the model is a collective, even if the model was called directly.
     """
-    peers = Peers(ddp_arguments.get("process_group"))
+    peers = Peers.of_model(model, ddp_arguments.get("process_group"))
     replicas = _Replicas(model, peers, sparse_parameters)
     replicas.require_frozen_keys()
     for path, table in replicas.keyed.items() if peers.size > 1 else ():

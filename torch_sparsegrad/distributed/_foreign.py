@@ -8,7 +8,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .._base.torch_internals import hidden_from_ddp
-from .._table import Table
+from .._table import Table, rows_are_saved_apart
 
 _SAVE_RANK_0_ALONE = ("lightning", "pytorch_lightning", "lightning_fabric", "accelerate")
 _USE_OURS = "wrap the model with tsg.distributed.data_parallel in its place"
@@ -31,7 +31,7 @@ def _check_wrapping(wrapper: torch.nn.Module, name: str, model: torch.nn.Module 
     for path, table in found.items():
         if not hasattr(table, "weight") or table._parameter() in hidden:
             continue
-        if table._is_keyed:
+        if table._is_keyed and table._peers is None:
             raise TypeError(
                 f"{path or 'the model'} is a hash table, whose rows DistributedDataParallel would "
                 f"mix with those of other keys; {_USE_OURS}"
@@ -55,16 +55,19 @@ register_module_module_registration_hook(_check_wrapping)
 
 def check_shard_leaving() -> None:
     """Call this when a shard goes into a state dict, which the caller may take for the whole."""
+    if rows_are_saved_apart.get():
+        return
     for frame, _ in traceback.walk_stack(None):
-        module = frame.f_globals.get("__name__", "")
-        package = module.partition(".")[0]
-        if module.startswith("torch_sparsegrad.distributed._checkpoint"):
-            return
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package not in ("torch", "torch_sparsegrad") and frame.f_code.co_name != "state_dict":
             break
     cure = "tsg.distributed.save writes all of them"
     if package in _SAVE_RANK_0_ALONE:
-        raise RuntimeError(f"{package} would save only rank 0's rows of a sharded table; {cure}")
+        ours = "shard_for_accelerate" if package == "accelerate" else "lightning_strategy"
+        raise RuntimeError(
+            f"{package} would save only rank 0's rows of a sharded table; {cure}, and so does its "
+            f"own checkpoint with tsg.distributed.{ours}"
+        )
     warnings.warn(
         f"a state dict holds only this rank's rows of a sharded table; {cure}", stacklevel=2
     )

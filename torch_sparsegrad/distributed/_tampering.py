@@ -17,7 +17,7 @@ from .._gradient.terms import term_of
 from ._peers import Peers
 
 if TYPE_CHECKING:
-    from ._modules import ShardedEmbeddingBag as Sharded
+    from ._sharded.table import ShardedTable as Sharded
 
 _SAMPLED_ROWS = 64
 _FEWEST_VALUES = 3  # training can make two rows equal, but hardly three pairs of different ones
@@ -26,10 +26,11 @@ Sample = tuple[float, ...]
 
 def _sample(table: "Sharded") -> Sample:
     """The first element of the same rows on every rank."""
-    weight, common = table.weight, table.num_embeddings // table._peers.size
+    weight, own = table._rows_in(table._parameter().detach()), table._own_rows()
     if weight.is_meta or weight.numel() == 0:
         return ()
-    return tuple(weight.detach()[: common : common // _SAMPLED_ROWS + 1, 0].tolist())
+    common = own.stop // own.step
+    return tuple(weight[: common : common // _SAMPLED_ROWS + 1, 0].tolist())
 
 
 def _total(gradient: Tensor | None) -> float:

@@ -30,11 +30,7 @@ def _describe(tensors: Mapping[str, Tensor]) -> list[object]:
 
 def _of_all_ranks(rows: Rows, values: Tensor) -> Tensor:
     peers = rows.table._peers
-    if peers is None or peers.size == 1:
-        return values
-    size = torch.tensor([len(values)], device=values.device)
-    counts = torch.cat(peers.gather_rows(size, [1] * peers.size)).tolist()
-    return torch.cat(peers.gather_rows(values, counts))
+    return values if peers is None or peers.size == 1 else peers.concatenate(values)
 
 
 def _read(parts: Parts) -> tuple[dict[str, Snapshot], int]:
@@ -44,6 +40,7 @@ def _read(parts: Parts) -> tuple[dict[str, Snapshot], int]:
         if (peers := rows.table._peers) is None:
             snapshots[name] = rows.snapshot()
         else:
+            peers.carrier(rows.weight.device)
             snapshots[name] = peers.together(f"tracking the changes of {name}", rows.snapshot)
         total = _of_all_ranks(rows, snapshots[name].checksums.sum()[None]).sum()
         totals.append((name, rows.outline, int(total)))

@@ -171,7 +171,10 @@ def compacted_stacks(
 
 
 def _own_blocks(table: Table) -> Blocks:
-    return table._blocks(table.weight, block_rows(table.embedding_dim))
+    table._require_declared_shape()
+    ids, size = table._own_rows(), block_rows(table.embedding_dim)
+    for first in range(0, len(ids), size):
+        yield ids[first : first + size], table.weight.detach()[first : first + size]
 
 
 class CompactCollection(EmbeddingBagCollection):
@@ -189,12 +192,13 @@ def compact(model: torch.nn.Module) -> Any:
     >>> tsg.nn.compact(table)(torch.tensor([[0, 1]])).tolist()
     [[1.5]]
     """
-    replacements = compacted_stacks(model, _own_blocks)
     for path, table in tables(model).items():
         if table._peers is not None:
             raise TypeError(
                 f"{path or 'model'} is sharded; save it, and use tsg.distributed.load_for_serving"
             )
+    replacements = compacted_stacks(model, _own_blocks)
+    for path, table in tables(model).items():
         if not isinstance(table, (TorchTable, StackedTable)) and table not in replacements:
             require_replaceable(path, table)
             if isinstance(table, HashEmbeddingBag):

@@ -1,6 +1,6 @@
 """Which keys a hash table forgets, and what that does to an optimizer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ Optimizers = Optimizer | Sequence[Optimizer] | None
 
 
 def as_list(optimizers: Optimizers) -> list[Optimizer]:
-    listed = optimizers if isinstance(optimizers, (list, tuple)) else [optimizers]
+    listed = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
     for each in listed if optimizers is not None else ():
         if not isinstance(each, Optimizer):
             raise TypeError(f"optimizers has {each!r}, but must be an optimizer, a list or None")

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -150,16 +150,15 @@ class HashEmbeddingBag(Table):
         seen, where smaller keys go before larger ones. It resets their state in ``optimizers``,
         which is one, a list or None, and clears all counts.
         """
-        listed, index = as_list(optimizers), self._row_index
+        listed, index = self._check_eviction(optimizers, idle_lookups, keep), self._row_index
         entries = index.entries()
         kept = torch.ones_like(entries.keys, dtype=torch.bool)
         if idle_lookups is not None:
-            kept &= entries.last_seen > index.now - require_count("idle_lookups", idle_lookups)
+            kept &= entries.last_seen > index.now - int(idle_lookups)
         if zero:
             kept &= non_zero_rows(self.weight[: index.end])[entries.rows]
         if keep is not None:
-            kept = most_recent(entries, kept, require_count("keep", keep))
-        require_no_gradient(self.weight)
+            kept = self._most_recent(entries, kept, int(keep))
         removed = entries.select(~kept)
         _hash_state.put(self, entries.select(kept))
         self.weight.data.index_fill_(0, removed.rows, 0)
@@ -167,6 +166,18 @@ class HashEmbeddingBag(Table):
         for optimizer in listed:
             reset_state(optimizer, self.weight, removed.rows)
         return removed.keys.sort().values
+
+    def _check_eviction(
+        self, optimizers: Optimizers, idle_lookups: int | None, keep: int | None
+    ) -> list[torch.optim.Optimizer]:
+        listed = as_list(optimizers)
+        for name, count in (("idle_lookups", idle_lookups), ("keep", keep)):
+            require_count(name, 0 if count is None else count)
+        require_no_gradient(self.weight)
+        return listed
+
+    def _most_recent(self, entries: Entries, among: Tensor, count: int) -> Tensor:
+        return most_recent(entries, among, count)
 
     def reset_parameters(self) -> None:
         """Forgets every key."""
@@ -216,25 +227,35 @@ class HashEmbeddingBag(Table):
         if room == 0 and not counts_first:
             self._refuse(absent)
             return False
-        keys, counts = ops._new_keys(entries, rows, counts_first or absent > room)
-        if counts_first:
-            if len(self._counters) == 0:
-                raise ValueError(
-                    f"min_count is {self.min_count}, but was 1 when the table was made"
-                )
-            enough = ops._count_keys_(self._counters, keys, counts, self.min_count)
-            keys, counts = keys[enough], counts[enough]
+        keys, counts = self._frequent(*ops._new_keys(entries, rows, counts_first or absent > room))
         if len(keys) > room:
             order = keys.argsort()
             self._refuse(int(counts[order[room:]].sum()))
             keys = keys[order[:room]]
         if len(keys):
-            reused, fresh = self._row_index.next_rows(len(keys))
-            rows = torch.cat([reused, torch.arange(fresh.start, fresh.stop, device=keys.device)])
-            ops._draw_rows_(self.weight.data, rows, keys, self.seed, self.init_std)
-            self._reservation().hand_out(reused, fresh)
-            self._row_index.add(keys, rows)
+            self._give_rows(keys)
         return len(keys) > 0
+
+    def _counter_layout(self) -> tuple[int, int]:
+        """The lines of counters, and the shards that they are spread over."""
+        return len(self._counters), 1
+
+    def _frequent(self, keys: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """Counts distinct new keys, and returns those that have now occurred enough."""
+        if self.min_count == 1:
+            return keys, counts
+        if len(self._counters) == 0:
+            raise ValueError(f"min_count is {self.min_count}, but was 1 when the table was made")
+        layout = self._counter_layout()
+        enough = ops._count_keys_(self._counters, keys, counts, self.min_count, *layout)
+        return keys[enough], counts[enough]
+
+    def _give_rows(self, keys: Tensor) -> None:
+        reused, fresh = self._row_index.next_rows(len(keys))
+        rows = torch.cat([reused, torch.arange(fresh.start, fresh.stop, device=keys.device)])
+        ops._draw_rows_(self.weight.data, rows, keys, self.seed, self.init_std)
+        self._reservation().hand_out(reused, fresh)
+        self._row_index.add(keys, rows)
 
     def _refuse(self, entries: int) -> None:
         self.num_refused += entries
@@ -264,35 +285,6 @@ class HashEmbeddingBag(Table):
         super()._apply(fn, recurse)
         reservation.attach(self.weight)
         return self
-
-    def _saved_rows(self) -> int:
-        return self.num_keys
-
-    def _blocks(self, values: Tensor, size: int) -> Iterator[tuple[range, Tensor]]:
-        """The rows in use, numbered as the state dict has their keys."""
-        used, values = self._row_index.used_rows(), values.detach()
-        for first in range(0, len(used), size):
-            own = range(first, min(first + size, len(used)))
-            has_gaps = len(self._row_index.free) > 0
-            yield own, values[used[first : own.stop] if has_gaps else slice(first, own.stop)]
-
-    def _write(self, values: Tensor, rows: range, block: Tensor) -> None:
-        """The n-th row in use comes after the free ones that have at most n in use before them."""
-        free = self._row_index.free
-        ordinals = torch.arange(rows.start, rows.stop, rows.step, device=free.device)
-        before = free - torch.arange(len(free), device=free.device)
-        values[ordinals + torch.searchsorted(before, ordinals, right=True)] = block.to(
-            values.device
-        )
-
-    def _finish_loading(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        """torch's optimizers may hold state of the keys that were here before."""
-        index = self._row_index
-        for optimizer in optimizers:
-            states = optimizer.state.get(self.weight, {}).values()
-            if any(isinstance(s, Tensor) and s.dim() and not reservation_of(s) for s in states):
-                later = torch.arange(index.end, self.max_rows, device=index.free.device)
-                reset_state(optimizer, self.weight, torch.cat([index.free, later]))
 
     _save_to_state_dict = _hash_state.save
     _load_from_state_dict = _hash_state.load  # type: ignore[assignment]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.reserved import Reservation, zeros_on_demand
+from .._table import rows_are_saved_apart
 from ._key_index import Entries
 
 Table = Any  # a HashEmbeddingBag, whose methods these are
@@ -24,7 +25,7 @@ def checked(table: Table, entries: Entries) -> Entries:
         rows[0] >= 0 and (rows.diff() > 0).all() and (last_seen >> 31 == 0).all()
     ):
         raise ValueError("rows must ascend from 0 or more, and last_seen be in [0, 2**31)")
-    if len(rows) and rows[-1] >= table.max_rows:
+    if len(rows) and rows[-1] >= len(table.weight):
         raise ValueError(
             f"the keys need {int(rows[-1]) + 1} rows, but max_rows is {table.max_rows}"
         )
@@ -45,26 +46,28 @@ def put(table: Table, entries: Entries, weights: Tensor | None = None) -> None:
 
 def save(table: Table, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     """`facts` has the seed, the count of training lookups, `num_refused` and `min_count`."""
+    torch.nn.Module._save_to_state_dict(table, destination, prefix, keep_vars)
+    if rows_are_saved_apart.get():
+        return
     index, entries = table._row_index, table._row_index.entries()
     weight = table.weight if keep_vars else table.weight.detach()
     facts = [table.seed, index.now, table.num_refused, table.min_count]
     values = weight[entries.rows], *entries, table._counters, torch.tensor(facts, device="cpu")
-    torch.nn.Module._save_to_state_dict(table, destination, prefix, keep_vars)
     destination.update({prefix + name: value for name, value in zip(NAMES, values, strict=True)})
 
 
 def _take(table: Table, saved: dict[str, Any], assign: bool) -> None:
-    weights, counters = saved.get("weight"), saved["counters"]
+    weights, counters = saved["weight"], saved["counters"]
     shape = [len(saved["rows"]), table.embedding_dim]
-    if weights is not None and list(weights.shape) != shape:
+    if list(weights.shape) != shape:
         raise ValueError(f"weight has shape {list(weights.shape)}, but must have {shape}")
     seed, now, refused, min_count = saved["facts"].tolist()
-    if assign and weights is not None and table.weight.is_meta:
+    if assign and table.weight.is_meta:
         table.to(weights.dtype).to_empty(device=weights.device)
         whole = zeros_on_demand(table.weight.shape, weights.dtype, weights.device)
         table.weight = torch.nn.Parameter(whole, table.weight.requires_grad)
         Reservation(table.weight)
-    elif assign and weights is not None:
+    elif assign:
         table.to(weights.device, weights.dtype)
     put(table, checked(table, Entries(*(saved[name] for name in Entries._fields))), weights)
     table.seed, table._row_index.now, table.num_refused = seed, now, refused
@@ -81,10 +84,10 @@ def load(table: Table, state: dict[str, Any], prefix: str, options: Any, *rest: 
     torch.nn.Module._load_from_state_dict(table, others, prefix, options, *rest)
     missing[:] = [key for key in missing if key != f"{prefix}weight"]
     missing += [prefix + name for name in NAMES if name not in saved]
-    if saved.keys() >= set(NAMES[1:]):  # a checkpoint brings the weights apart
+    if len(saved) == len(NAMES):
         try:
             _take(table, saved, options.get("assign_to_params_buffers", False))
         except ValueError as error:
             errors.append(f"the hash table {prefix[:-1] or 'itself'} does not fit: {error}")
     elif saved:
-        errors.append(f"{prefix}{next(iter(saved))} is of no use without all of {NAMES[1:]}")
+        errors.append(f"{prefix}{next(iter(saved))} is of no use without all of {NAMES}")

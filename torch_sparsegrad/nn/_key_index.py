@@ -13,6 +13,7 @@ MAX_KEYS = 2**31 - 1
 _LAST_TIME = 2**31 - 1  # a slot has 31 bits for it; csrc/kernels/key_index.h describes one
 _LOW_HALF = 2**32 - 1
 _FEWEST_SLOTS = 16
+_SLOTS_AT_ONCE = 1 << 17
 
 
 class Entries(NamedTuple):
@@ -59,26 +60,29 @@ class KeyIndex(torch.nn.Module):
     def count(self) -> int:
         return self.end - len(self.free)
 
-    def used_rows(self) -> Tensor:
-        used = torch.ones(self.end, dtype=torch.bool, device=self.free.device)
-        return used.index_fill_(0, self.free, False).nonzero()[:, 0]
-
     def _taken_slots(self) -> tuple[Tensor, ...]:
         return self.slots[self.slots[:, 1] != 0].unbind(1) if self.end else self.slots[:0].unbind(1)
 
     def entries(self) -> Entries:
         """In the order of the rows."""
-        keys, places = self._taken_slots()
-        rows = (places & _LOW_HALF) - 1
-        order = rows.new_empty(self.end).index_copy_(
-            0, rows, torch.arange(len(rows), device=rows.device)
-        )
-        return Entries(keys, rows, places >> 32).select(
-            order[self.used_rows()] if self.end else rows
-        )
+        keys, last_seen = self.by_row().unbind(1)
+        rows = (last_seen >= 0).nonzero()[:, 0] if self.end else keys
+        return Entries(keys[rows], rows, last_seen[rows])
+
+    def by_row(self) -> Tensor:
+        """Each row's key and when that was last seen, which is -1 for a free row."""
+        found = self.slots.new_tensor([0, -1]).repeat(self.end, 1)
+        for slots in self.slots.split(_SLOTS_AT_ONCE) if self.end else ():
+            keys, places = slots[slots[:, 1] != 0].unbind(1)
+            found[(places & _LOW_HALF) - 1] = torch.stack([keys, places >> 32], 1)
+        return found
+
+    def take_over(self, other: "KeyIndex") -> None:
+        """It allocates nothing. A scripted copy shares `slots`, so that tensor stays."""
+        self.slots.data, self.free, self.end = other.slots, other.free, other.end
 
     def replace(self, entries: Entries) -> None:
-        """Everything is allocated first. A scripted copy shares `slots`, so that tensor stays."""
+        """Everything is allocated first."""
         keys, rows, last_seen = entries
         slots = _slots_for(len(keys), keys, last_seen << 32 | rows + 1)
         end = int(rows.max()) + 1 if len(rows) else 0

@@ -17,8 +17,6 @@ _OURS = (
     "parametrizations",
     "tables",
     "_row_index",
-    "_peers",
-    "_witness",
     "_bound",
 )
 

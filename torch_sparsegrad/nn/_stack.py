@@ -24,6 +24,8 @@ _RELEASED_AT_ONCE = 1 << 21  # bytes
 def _require_stackable(name: str, table: EmbeddingBag, first: Tensor) -> None:
     path = f"tables[{name!r}]"
     require_replaceable(path, table)
+    if table._peers is not None:
+        raise TypeError(f"{path} is sharded; stack the whole tables, and then shard the stack")
     if has_call_hooks(table) or table._row_index is not None:
         raise TypeError(
             f"{path} has hooks or an index, which a stack would not call; use "

@@ -48,13 +48,17 @@ class Rows:
         self.outline += "" if isinstance(table, TorchTable) else f" {table.mode}"
 
     def snapshot(self) -> Snapshot:
+        if (ids := self.table._ids_of_rows()) is not None:
+            return Snapshot(ops._row_checksums(self.weight, ids, 0, 0) * (ids >= 0))
         self.table._require_declared_shape()
         own = self.table._own_rows()
         return Snapshot(ops._row_checksums(self.weight, None, own.start, own.step))
 
     def difference(self, old: Snapshot, new: Snapshot) -> Difference:
         changed, own = _differing(old.checksums, new.checksums), self.table._own_rows()
-        return Difference(own.start + own.step * changed, self.weight[changed], changed[:0])
+        ids = self.table._ids_of_rows()
+        ids = own.start + own.step * changed if ids is None else ids[changed]
+        return Difference(ids, self.weight[changed], changed[:0])
 
     def prepare(self, change: Difference) -> Commit:
         def commit() -> None:
@@ -91,9 +95,8 @@ class KeyedRows(Rows):
 
     def snapshot(self) -> Snapshot:
         index = self.table._row_index
-        entries = index.entries()
-        keys = entries.keys.new_zeros(index.end).index_copy_(0, entries.rows, entries.keys)
-        used = torch.ones_like(keys, dtype=torch.bool).index_fill_(0, index.free, False)
+        keys, last_seen = index.by_row().unbind(1)
+        keys, used = keys.contiguous(), last_seen >= 0
         return Snapshot(ops._row_checksums(self.weight[: index.end], keys, 0, 0) * used, keys, used)
 
     def difference(self, old: Snapshot, new: Snapshot) -> Difference:
@@ -116,8 +119,7 @@ class KeyedRows(Rows):
 
         def commit() -> None:
             table.weight.data, table.num_embeddings = new.weight.data, new.num_embeddings
-            table._row_index.slots.data = new._row_index.slots
-            table._row_index.free, table._row_index.end = new._row_index.free, new._row_index.end
+            table._row_index.take_over(new._row_index)
             table._reservation().rows = new._row_index.end
             table._reservation().renumberings += 1
             increment_versions([table.weight])

@@ -38,9 +38,10 @@ def _writable(parameters: list[Tensor]) -> list[Tensor]:
 
 def _of_each_rank(tables: list[Table], norm_of: Callable[[list[Tensor]], Tensor]) -> list[Tensor]:
     """The norm of each rank's shards of these tables, which share a process group."""
-    peers, weights = tables[0]._peers, [table.weight for table in tables]
+    peers, weights = tables[0]._peers, [table._parameter() for table in tables]
     assert peers is not None
-    doing = f"clip_grad_norm_ over sharded tables of {[t.num_embeddings for t in tables]} rows"
+    doing = f"clip_grad_norm_ over sharded tables of {[t._whole_rows() for t in tables]} rows"
+    peers.carrier(weights[0].device)
     own = peers.together(doing, lambda: norm_of(weights))
     each = peers.gather_rows(own.double()[None], [1] * peers.size)
     dtype = max((sum_dtype(weight.dtype) for weight in weights), key=lambda each: each.itemsize)

@@ -1,6 +1,7 @@
 """Checkpoints that open at any world size, for training or for serving."""
 
+from .loading import load
+from .saving import save
 from .serving import load_for_serving
-from .training import load, save
 
 __all__ = ["load", "load_for_serving", "save"]

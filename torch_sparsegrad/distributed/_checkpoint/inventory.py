@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._table import Table, tables
-from ...nn._hash_state import NAMES
+from ..._table import Table, rows_are_saved_apart, tables
 from .._data_parallel import unwrapped
 
 
@@ -18,7 +17,6 @@ class Inventory:
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self.tables: dict[str, Table] = {}  # by the name of the weight
         self.parts: dict[Tensor, dict[str, Table]] = {}  # the same, by the Parameter that has them
-        self.keyed: set[str] = set()  # the state of hash tables, whose sizes change
         apart: set[str] = set()  # of the state dict's keys
         for path, table in tables(model).items():
             parameter, key = table._parameter(), f"{path}.weight".removeprefix(".")
@@ -27,20 +25,27 @@ class Inventory:
                 name = self.names[parameter] if table.weight is parameter else key
                 self.tables[name] = self.parts.setdefault(parameter, {})[name] = table
                 apart.add(key)
-                if table._is_keyed:
-                    self.keyed.update(key.removesuffix("weight") + each for each in NAMES)
-            elif table._peers is not None and table._peers.size > 1:
+            elif table._is_keyed or (table._peers is not None and table._peers.size > 1):
+                kind = "hash" if table._is_keyed else "sharded"
                 raise TypeError(
-                    f"the weight of the sharded table {path} is computed; make it a Parameter"
+                    f"the weight of the {kind} table {path} is computed; make it a Parameter"
                 )
             if table._peers is not None:
                 apart.add(f"{path}._extra_state".removeprefix("."))
+        before = rows_are_saved_apart.set(True)
+        try:
+            state = model.state_dict(keep_vars=True)
+        finally:
+            rows_are_saved_apart.reset(before)
         self.rest = {
             name: value.detach() if isinstance(value, Tensor) else value
-            for name, value in model.state_dict(keep_vars=True).items()
+            for name, value in state.items()
             if name not in apart
             and not (isinstance(value, Tensor) and self.names.get(value) in self.tables)
         }
+
+    def keyed(self) -> dict[str, Any]:
+        return {name: table for name, table in self.tables.items() if table._is_keyed}
 
     def require_memory(self) -> None:
         for name, tensor in self.model.named_parameters():

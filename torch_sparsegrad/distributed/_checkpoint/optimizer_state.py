@@ -1,7 +1,7 @@
 """An optimizer's state in a checkpoint: what moves with a table's rows, and the small rest."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from ..._base.torch_internals import pytree
 from ..._table import Table
 from ...optim._base import Group, RowOptimizer, State
 from .inventory import Inventory
-from .row_blocks import Stored
+from .row_blocks import Fill, Placement, Stored
 
 Slots = dict[str, dict[str, Any]]  # by the table's name, and then the state's
 
@@ -27,8 +27,8 @@ def _has_rows(value: object, parameter: Tensor, optimizer: Optimizer) -> bool:
 
 def _shards(inventory: Inventory, optimizer: Optimizer) -> list[str]:
     """The names of the tables that it trains, of which this rank has a part."""
-    names = (name for group in optimizer.param_groups for name in inventory.names_in(group))
-    tables = {name: inventory.tables[name] for name in names if name in inventory.tables}
+    trained = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    tables = {n: t for each in trained for n, t in inventory.parts.get(each, {}).items()}
     return [n for n, t in tables.items() if t._own_rows().step > 1 and t.weight.requires_grad]
 
 
@@ -36,10 +36,10 @@ def _require_shardable(inventory: Inventory, optimizer: Optimizer, small: Slots)
     """Any other state would mix a shard's rows, and so differ between the ranks."""
     shards = _shards(inventory, optimizer)
     parameters = {name: parameter for parameter, name in inventory.names.items()}
-    for name, state in small.items() if shards else ():
+    for name in sorted(small.keys() & parameters.keys()) if shards else ():
         shape = parameters[name].shape
         allowed = [()] if parameters[name] in inventory.parts else [(), shape, shape[:1]]
-        for key, value in state.items():
+        for key, value in small[name].items():
             tensors = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
             if any(tensor.shape not in allowed for tensor in tensors):
                 raise ValueError(
@@ -95,14 +95,6 @@ def placed(value: object, key: str, group: Group, parameter: Tensor) -> Any:
     return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(parameter.device), value)
 
 
-class Fill(NamedTuple):
-    """Stored rows, and where they go."""
-
-    stored: Stored
-    table: Table
-    values: Tensor
-
-
 class Restoration:
     """All that can be checked or allocated for a load is done here, and `apply` cannot fail.
 
@@ -110,19 +102,38 @@ class Restoration:
     """
 
     def __init__(
-        self, inventory: Inventory, optimizer: Optimizer, saved: dict[str, Any], slots: Slots
+        self,
+        inventory: Inventory,
+        places: dict[str, Placement],
+        optimizer: Optimizer,
+        saved: dict[str, Any],
+        slots: Slots,
     ) -> None:
+        """`places` has the tables that both sides have. What the saved one did not train stays."""
         _require_shardable(inventory, optimizer, saved["state"])
-        self.optimizer = optimizer
+        self.optimizer, self._places = optimizer, places
         self._groups: list[Group] = []
         self._states: dict[Tensor, State] = {}
         self.fills: list[Fill] = []
-        for own_group, saved_group in zip(optimizer.param_groups, saved["groups"], strict=True):
-            self._groups.append(group := own_group | saved_group | {"params": own_group["params"]})
-            for parameter, name in zip(group["params"], saved_group["params"], strict=True):
+        self.differences: list[str] = []
+        group_of = {name: group for group in saved["groups"] for name in group["params"]}
+        for i, own_group in enumerate(optimizer.param_groups):
+            names = inventory.names_in(own_group)
+            in_its_place = saved["groups"][i : i + 1] if not names else []
+            found = [group_of[name] for name in names if name in group_of] + in_its_place
+            group = own_group | (found[0] if found else {}) | {"params": own_group["params"]}
+            self._groups.append(group)
+            for parameter, name in zip(group["params"], names, strict=True):
+                parts = inventory.parts.get(parameter, {})
+                shared = {part: table for part, table in parts.items() if part in places}
+                if parts and not shared:
+                    continue
+                if name not in group_of and not shared.keys() & slots.keys():
+                    self.differences.append(f"{saved['type']} has no saved state for {name}")
+                    continue
                 small = saved["state"].get(name, {})
                 state = {key: placed(value, key, group, parameter) for key, value in small.items()}
-                state |= self._rows_for(parameter, inventory.parts.get(parameter, {}), slots)
+                state |= self._rows_for(parameter, shared, slots)
                 if isinstance(optimizer, RowOptimizer):  # torch's classes share names with ours
                     state = optimizer._match_state(parameter, state, name)
                 self._states[parameter] = state
@@ -137,14 +148,14 @@ class Restoration:
                 stored = Stored(*fields)
                 if key not in state:
                     state[key] = self._memory_for(stored, parameter, key)
-                self.fills.append(Fill(stored, table, table._rows_in(state[key])))
+                self.fills.append(Fill(stored, self._places[name], table._rows_in(state[key])))
         return state
 
     def _memory_for(self, stored: Stored, parameter: Tensor, key: str) -> Tensor:
         old = self.optimizer.state.get(parameter, {}).get(key)
         if isinstance(old, Tensor) and _has_rows(old, parameter, self.optimizer):
             return old
-        return torch.empty_like(
+        return torch.zeros_like(  # for the rows that the checkpoint lacks
             parameter, dtype=getattr(torch, stored.dtype.removeprefix("torch."))
         )
 

@@ -8,23 +8,21 @@ import torch
 
 from ..._base.memory import empty_table
 from ..._table import Table
-from ...nn import EmbeddingBag, EmbeddingBagCollection
 from ...nn._compact import Blocks, compacted, compacted_stacks
 from ...nn._hash_embedding_bag import HashEmbeddingBag, serving_copy
 from ...nn._rewriting import copy_with, require_replaceable
-from .._modules import ShardedEmbeddingBagCollection
+from .._data_parallel import unwrapped
+from .._sharded.forms import unsharded_outline
+from .contents import Checkpoint
 from .folder import reading
 from .inventory import Inventory
 from .storage import Reader
-from .training import Checkpoint
 
 
 def _whole(checkpoint: Checkpoint, parts: dict[str, Table]) -> torch.Tensor:
     """The Parameter that holds these tables, with the rows of all shards."""
-    first = next(iter(parts.values()))
-    like = first._parameter()
-    shape = (first.num_embeddings, first.embedding_dim) if first._peers else like.shape
-    weight = empty_table(shape, like.dtype, "cpu")
+    like = next(iter(parts.values()))._parameter()
+    weight = empty_table(like.shape, like.dtype, "cpu")
     for name, table in parts.items():
         for rows, block in checkpoint.tables[name].read(checkpoint.reader):
             table._rows_in(weight)[rows.start : rows.stop : rows.step] = block
@@ -33,21 +31,10 @@ def _whole(checkpoint: Checkpoint, parts: dict[str, Table]) -> torch.Tensor:
 
 def _servable_table(checkpoint: Checkpoint, name: str, table: Table, compact: bool) -> Table:
     if isinstance(table, HashEmbeddingBag):
-        keys = checkpoint.rest["model"][name.removesuffix("weight") + "keys"]
-        none = torch.empty(0, table.embedding_dim, dtype=table.weight.dtype, device="cpu")
-        blocks = [block for _, block in checkpoint.tables[name].read(checkpoint.reader)]
-        rows = torch.cat([none, *blocks]) if table.embedding_dim else none.new_empty(len(keys), 0)
-        return serving_copy(table, keys, rows, compact)
-    if compact:
-        return compacted(
-            table, checkpoint.tables[name].read(checkpoint.reader), torch.device("cpu")
-        )
-    return EmbeddingBag.from_pretrained(
-        _whole(checkpoint, {name: table}),
-        mode=table.mode,
-        padding_idx=table.padding_idx,
-        include_last_offset=table.include_last_offset,
-    )
+        stored = checkpoint.keyed[name]
+        items = stored.items(checkpoint.reader, checkpoint.tables[name], table.weight.dtype)
+        return serving_copy(table, *items, compact)
+    return compacted(table, checkpoint.tables[name].read(checkpoint.reader), torch.device("cpu"))
 
 
 def _replacements(checkpoint: Checkpoint, inventory: Inventory, compact: bool) -> dict[Any, Any]:
@@ -63,20 +50,11 @@ def _replacements(checkpoint: Checkpoint, inventory: Inventory, compact: bool) -
             name = inventory.names[parameter]
             if parameter not in inventory.parts or parameter in replaced:
                 continue
-            if (
-                isinstance(module, Table)
-                and role == "weight"
-                and (compact or module._peers or module._is_keyed)
-            ):
+            if isinstance(module, Table) and role == "weight" and (compact or module._is_keyed):
                 require_replaceable(path, module)
                 new[module] = _servable_table(checkpoint, name, module, compact)
             elif parameter not in new:  # of any other table, or a layer tied to one
                 new[parameter] = torch.nn.Parameter(_whole(checkpoint, inventory.parts[parameter]))
-    for path, module in inventory.model.named_modules():
-        if isinstance(module, ShardedEmbeddingBagCollection):
-            require_replaceable(path, module)
-            tables = {name: new[table] for name, table in module.tables.items()}
-            new[module] = EmbeddingBagCollection(tables, module.features)
     return new
 
 
@@ -90,12 +68,11 @@ def load_for_serving(
     meta device. With ``compact`` the tables are as `nn.compact` makes them, and are read a block
     at a time, so the whole ones need not fit in memory. The result scripts and exports.
     """
-    inventory = Inventory(model)
+    inventory = Inventory(unsharded_outline(unwrapped(model)))
     with reading(Path(path)):
         checkpoint = Checkpoint(Reader(Path(path)))
         checkpoint.check_model(inventory)
         replacements = _replacements(checkpoint, inventory, compact)
     served = copy_with(inventory.model, replacements)
-    rest = {n: value for n, value in checkpoint.rest["model"].items() if n not in inventory.keyed}
-    served.load_state_dict(rest, strict=False, assign=True)
+    served.load_state_dict(checkpoint.rest["model"], strict=False, assign=True)
     return served.cpu().eval().requires_grad_(False)

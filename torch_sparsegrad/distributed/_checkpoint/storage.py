@@ -52,7 +52,10 @@ def _write_tensors(folder: Path, tensors: dict[str, Tensor], peers: Peers) -> No
 
         # With one file a rank, the writer keeps a copy of every tensor until it ends.
         writer = Writer(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
-        dcp.save(tensors, storage_writer=writer, process_group=peers.group, no_dist=peers.size == 1)
+        with peers.on_own_device():
+            dcp.save(
+                tensors, storage_writer=writer, process_group=peers.group, no_dist=peers.size == 1
+            )
 
 
 def _file_checksum(path: Path) -> int:

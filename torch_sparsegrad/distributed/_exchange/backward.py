@@ -1,43 +1,72 @@
 """Sends gradients to their rows' owners, once, at the end of a backward pass.
 
 An exchange inside backward would hang, or mix tables up, whenever the ranks' graphs differ. One in
-`step()` would hide an infinity from the loss scaler. So backward only records.
+`step()` would hide an infinity from the loss scaler. So backward only sums. Each sum travels with
+its query, so an owner need not remember what it was asked.
 """
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from ..._base.bags import Bags
-from ..._base.library import ops
 from ..._base.memory import sum_dtype
-from ..._base.torch_internals import after_backward, current_backward
+from ..._base.torch_internals import after_backward, current_backward, gradient_hooks
 from ..._gradient.deferred import DeferredGradient, Ledger, terms_of
 from ..._gradient.forms import Form, table_gradient
-from ..._gradient.terms import Term, any_dense, merge_rows, no_rows, sum_to_rows
-from .._peers import Peers, attempt
-from .rows import Exchange, count_by_owner
-from .stack import Stack
-
-if TYPE_CHECKING:
-    from .._modules import ShardedEmbeddingBag
-
-_NO_STACK = -1
+from ..._gradient.terms import Term
+from .._parcels import Bytes, Parcel
+from .._peers import Peers
+from .lanes import FACTS, ROWS, Lane, Route, Table
 
 
-class Record(NamedTuple):
-    """The gradient of one table's lookup, in terms of positions among the fetched keys."""
+class Shipment(NamedTuple):
+    """The gradient of one lookup in one lane."""
 
-    stack: Stack
-    table: int
-    keys: Tensor
-    gradient: Tensor
-    refusal: str | None  # raised at the end, when the other ranks can be told
+    lane: Lane
+    route: Route
+    used: list[bool]  # for each table, whether the loss depends on it
+    sums: Tensor  # for each query
+    may_overflow: bool
+
+    def ids(self) -> list[Parcel]:
+        lane, parcels = self.lane, self.route.parcels(self.lane.label)
+        if len(self.used) > 1:
+            votes = self.sums.new_tensor([self.used] * lane.shards, dtype=torch.bool)
+            parcels.append(Parcel(lane.label + FACTS, votes, [1] * lane.shards))
+        return parcels
+
+    def rows(self) -> Parcel:
+        return Parcel(self.lane.label + ROWS, self.sums, self.route.num_queries)
+
+
+class _Outbox:
+    """What this rank has for one process group."""
+
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
+        self.shipments: list[Shipment] = []
+        self.error: Exception | None = None
+
+    def deliver(self) -> None:
+        shipments, self.shipments = self.shipments, []
+        opening = self.peers.meet(
+            "the end of a backward pass",
+            self.error,
+            [any(each.may_overflow for each in shipments)],
+            [parcel for each in shipments for parcel in each.ids()],
+            [each.rows() for each in shipments],
+            shipments[0].sums.device if shipments else torch.device("cpu"),
+        )
+        del shipments
+        arrived: dict[Tensor, tuple[Table, list[Term]]] = {}
+        for lane in Lane.each_in(opening.arrived, self.peers):
+            for table, term in _terms_for(lane, opening.arrived):
+                arrived.setdefault(table._parameter(), (table, []))[1].append(term)
+        overflowed = self.peers.size > 1 and any(notes[0] for notes in opening.notes)
+        _accumulate(arrived, overflowed)
 
 
 class BackwardPass:
@@ -49,7 +78,7 @@ class BackwardPass:
     )
 
     def __init__(self) -> None:
-        self._groups: dict[str, tuple[Peers, list[Record]]] = {}
+        self._outboxes: dict[str, _Outbox] = {}
         self.afterwards: dict[int, Callable[[], None]] = {}  # run in the order of their keys
 
     @classmethod
@@ -60,14 +89,21 @@ class BackwardPass:
             after_backward(new._finish)
         return found
 
-    def records_for(self, peers: Peers) -> list[Record]:
-        """Asking makes this rank take part in the group's exchange, even with nothing to send."""
-        return self._groups.setdefault(peers.name, (peers, []))[1]
+    def join(self, peers: Peers) -> _Outbox:
+        """Makes this rank take part in the group's exchange, even with nothing to send."""
+        return self._outboxes.setdefault(peers.name, _Outbox(peers))
+
+    def add(self, peers: Peers, shipment: Shipment | None, error: Exception | None) -> None:
+        """An error is raised at the end, when the other ranks can be told."""
+        if shipment or error:
+            outbox = self.join(peers)
+            outbox.error = outbox.error or error
+            outbox.shipments += [shipment] if shipment else []
 
     @torch.no_grad()
     def _finish(self) -> None:
-        for name in sorted(self._groups):
-            _deliver_all(*self._groups[name])
+        for name in sorted(self._outboxes):
+            self._outboxes[name].deliver()
         after_backward(self._run_afterwards)  # and so after DistributedDataParallel's own ending
 
     @torch.no_grad()
@@ -76,107 +112,41 @@ class BackwardPass:
             self.afterwards[key]()
 
 
-def _sum_by_key(records: Sequence[Record]) -> Term:
-    parts = []
-    for stack, table, keys, gradient, refusal in records:
-        if refusal:
-            raise RuntimeError(f"a sharded table's gradient arrives in weight.grad, so {refusal}")
-        terms = terms_of(gradient)
-        if stack.tables[table].average_gradients and stack.peers.size > 1:
-            terms = [
-                t._replace(grad=t.grad.to(sum_dtype(t.grad.dtype)) / stack.peers.size)
-                for t in terms
-            ]
-        summed = sum_to_rows(terms, gradient.shape, keep_precision=True)
-        parts.append(Term(summed.grad, Bags(ops.gather(keys, summed.rows()))))
-    return merge_rows(parts, stack.peers.size * stack.shard_rows)
-
-
-def _may_overflow(values: Tensor, peers: Peers) -> bool:
-    """Whether a value, or its sum with the other ranks', may fail to be finite."""
-    if values.numel() == 0 or peers.size == 1:
-        return False
-    return not bool((torch.stack(values.aminmax()) * peers.size).isfinite().all())
-
-
-class Offer(NamedTuple):
-    """What a rank says of itself in a round's header."""
-
-    rows: int  # for the rank that reads this
-    stack_id: int
-    has_more: int
-    overflows: int
-
-
-def _deliver_all(peers: Peers, records: list[Record]) -> None:
-    """One round for each stack that any rank has a gradient for. Each offers its lowest."""
-    pending: dict[int, list[Record]] = {}
-    for record in sorted(records, key=lambda record: record.stack.id):
-        pending.setdefault(record.stack.id, []).append(record)
-    overflowed, more = False, True
-    arrived: dict[ShardedEmbeddingBag, list[Term]] = {}
-    while more:
-        offered, mine = next(iter(pending.items()), (_NO_STACK, []))
-        summed, error = attempt(partial(_sum_by_key, mine)) if mine else (None, None)
-        sent, overflows = [0] * peers.size, False
-        if summed is not None:
-            sent = count_by_owner(summed.rows(), peers, mine[0].stack.shard_rows)
-            overflows = _may_overflow(summed.grad, peers)
-        notes = (offered, len(pending) > 1, overflows)
-        offers = [
-            Offer(*each) for each in peers.meet("the end of a backward pass", error, sent, notes)
-        ]
-        stack_ids = {offer.stack_id for offer in offers} - {_NO_STACK}
-        if not stack_ids:
-            break
-        more = len(stack_ids) > 1 or any(offer.has_more for offer in offers)
-        overflowed = overflowed or any(offer.overflows for offer in offers)
-        stack = Stack.by_id(peers, min(stack_ids))
-        if summed is None or offered != stack.id:
-            weight = stack.tables[0].weight
-            mine, sent, summed = [], [0] * peers.size, no_rows(weight, sum_dtype(weight.dtype))
-        pending.pop(stack.id, None)
-        received = [offer.rows if offer.stack_id == stack.id else 0 for offer in offers]
-        exchange = Exchange(peers, summed.rows(), stack.shard_rows, sent, received)
-        for table, term in _by_table(stack, exchange.rows, exchange.deliver(summed.grad), mine):
-            arrived.setdefault(table, []).append(term)
-    _accumulate(arrived, overflowed)
-
-
-def _by_table(
-    stack: Stack, rows: Tensor, values: Tensor, mine: list[Record]
-) -> Iterator[tuple["ShardedEmbeddingBag", Term]]:
+def _terms_for(lane: Lane, arrived: dict[int, Bytes]) -> Iterator[tuple[Table, Term]]:
     """A table that any rank's loss used gets a gradient on all, if only an empty one."""
-    named = {record.table for record in mine}
-    used = [i in named for i in range(len(stack.tables))]
-    if len(used) == 1:
-        used = [True]
-    elif stack.peers.size > 1:
-        votes = torch.tensor(used, dtype=torch.int32, device=rows.device)
-        dist.all_reduce(votes, group=stack.peers.group)
-        used = votes.tolist()
-    for is_used, (table, own_rows, positions) in zip(used, stack.split(rows), strict=True):
-        if is_used and table.weight.requires_grad:
-            own_values = values if positions is None else ops.gather(values, positions)
-            yield table, Term(own_values, Bags(own_rows))
+    queries, like, used = lane.queries_in(arrived), lane.like, [True]
+    shape = sum(queries.counts), like.shape[1]
+    sums = arrived[lane.label + ROWS].read(sum_dtype(like.dtype), like.device, *shape)
+    if len(lane.tables) > 1:
+        votes = arrived[lane.label + FACTS].read(torch.bool, like.device, -1, len(lane.tables))
+        used = votes.any(0).tolist()
+    terms = lane.by_table(queries.term(sums))
+    for table, weight, term, is_used in zip(lane.tables, lane.weights, terms, used, strict=True):
+        if is_used and weight.requires_grad:
+            yield table, term
 
 
-def _accumulate(arrived: dict["ShardedEmbeddingBag", list[Term]], overflowed: bool) -> None:
+def _accumulate(arrived: dict[Tensor, tuple[Table, list[Term]]], overflowed: bool) -> None:
     """Through autograd, which adds to what `.grad` holds, and runs the weights' hooks."""
     if not arrived:
         return
-    gradients = [gradient_of(t.weight, terms, t.sparse, t.fused) for t, terms in arrived.items()]
-    torch.autograd.backward([table.weight for table in arrived], gradients)
-    for table in arrived:
-        if overflowed and table.weight.grad is not None:
-            _flag_overflow(table.weight)
+    gradients = [
+        gradient_of(Form(weight.shape, weight.dtype, table.sparse, table.fused), terms)
+        for weight, (table, terms) in arrived.items()
+    ]
+    torch.autograd.backward(list(arrived), gradients)
+    for weight, (table, _) in arrived.items():
+        if overflowed and weight.grad is not None:
+            _flag_overflow(weight)
         if table._peers.size > 1:
-            table._witness.saw_gradient(table.weight.grad)
+            table._witness.saw_gradient(weight.grad)
 
 
-def gradient_of(weight: Tensor, terms: list[Term], sparse: bool, fused: bool) -> Tensor:
-    sparse = sparse and not any_dense(terms)
-    return table_gradient(Form(weight.shape, weight.dtype, sparse, fused), terms).to(weight.dtype)
+def gradient_of(form: Form, terms: list[Term]) -> Tensor:
+    """From terms with ids, which nobody else holds, so that a deferred one need not copy them."""
+    if form.sparse and form.fused:
+        return DeferredGradient.of(Ledger(terms), form.shape, form.dtype, terms[0].grad.device)
+    return table_gradient(form, terms).to(form.dtype)
 
 
 def _flag_overflow(weight: Tensor) -> None:
@@ -184,3 +154,31 @@ def _flag_overflow(weight: Tensor) -> None:
     assert weight.grad is not None
     ledger = Ledger(terms_of(weight.grad), overflowed=True)
     weight.grad = DeferredGradient.of(ledger, weight.shape, weight.dtype, weight.device)
+
+
+class _UnlessNone(NamedTuple):
+    """A user's hook on a sharded weight, spared the None that the lookup gives autograd."""
+
+    hook: Callable[[Tensor], Tensor | None]
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else self.hook(gradient)
+
+
+class _UnlessEarly(NamedTuple):
+    """A hook for after accumulation, which must not run until the gradient has been delivered."""
+
+    hook: Callable[[Tensor], None]
+    early_pass: int
+
+    def __call__(self, weight: Tensor) -> None:
+        if current_backward() != self.early_pass:
+            self.hook(weight)
+
+
+def hold_back_hooks(weights: Sequence[Tensor]) -> None:
+    for before, after in map(gradient_hooks, weights):
+        before.update({k: _UnlessNone(h) for k, h in before.items() if type(h) is not _UnlessNone})
+        for key, hook in after.items():
+            own = hook.hook if type(hook) is _UnlessEarly else hook
+            after[key] = _UnlessEarly(own, current_backward())

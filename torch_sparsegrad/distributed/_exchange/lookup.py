@@ -1,155 +1,139 @@
-"""The sharded lookup: fetch each distinct row once, and pool locally."""
+"""The sharded lookup: route the ids, fetch the answers, and pool those.
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+All tables of a call share one exchange. The callers run inside `Peers.sharing_errors`.
+"""
 
-import torch
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from torch import Tensor
 
-from ..._base.bags import Feature, listed
+from ..._base.bags import UNPOOLED, Bags, Feature, listed, stack_sizes
 from ..._base.library import ops
-from ..._base.torch_internals import current_backward, direct_apply, fills_grad, gradient_hooks
-from ..._gradient.forms import Form
-from ..._gradient.lookup import look_up_many
 from ..._gradient.modes import require_no_transform
-from .._peers import attempt
+from .._parcels import Parcel
+from .._peers import Peers
 from .._tampering import audit_if_asked, header_notes
-from .backward import BackwardPass, Record
-from .rows import Exchange
-from .stack import Stack
-
-if TYPE_CHECKING:
-    from .._modules import ShardedEmbeddingBag
+from .keyed import KeyedRequest
+from .lanes import Lane, Route, Table, kind_of
+from .pooling import Answered, Output, pool
 
 
-class Route(NamedTuple):
-    order: list[int]  # which of the caller's features these are
-    features: list[Feature]  # with tables counted within the stack, and positions for ids
-    keys: Tensor
+class Request(NamedTuple):
+    """What a lookup asks of one lane's owners."""
+
+    lane: Lane
+    route: Route
+    keyed: KeyedRequest | None = None
 
 
-def _route(stack: Stack, members: list[int], features: Sequence[Feature]) -> Route:
-    """`members` has the positions of the stack's tables among those that the features name."""
-    within = {table: i for i, table in enumerate(members)}
-    order = [i for i, feature in enumerate(features) if feature.table in within]
-    own = [Feature(within[features[i].table], features[i].bags) for i in order]
-    device = stack.tables[0].weight.device
-    if not own:
-        return Route([], [], torch.empty(0, dtype=torch.int64, device=device))
-    if own[0].bags.ids.device != device:
-        raise ValueError(f"input is on {own[0].bags.ids.device}, but the table is on {device}")
-    sizes = [table.num_embeddings for table in stack.tables]
-    with torch.no_grad():
-        keys, positions = ops._route_ids(sizes, *listed(own), stack.peers.size)
-    located = [
-        Feature(t, bags._replace(ids=p)) for (t, bags), p in zip(own, positions, strict=True)
+def _fetch(peers: Peers, requests: Sequence[Request]) -> list[Answered]:
+    """Two collectives: the header with the queries, and the answers."""
+    shared = [request for request in requests if request.lane.peers]
+    tables = [table for request in shared for table in request.lane.tables]
+    names = [lane.name + (keyed.describe() if keyed else "") for lane, _, keyed in shared]
+    questions = [
+        parcel
+        for lane, route, keyed in shared
+        for parcel in (keyed.parcels() if keyed else route.parcels(lane.label))
     ]
-    return Route(order, located, keys)
+    notes = header_notes(tables) if peers.size > 1 else ()
+    doing, device = f"a lookup in {', and '.join(names)}", shared[0].lane.like.device
+    opening = peers.meet(doing, None, notes, questions, device=device)
+    if peers.size > 1:
+        audit_if_asked(tables, peers, opening.notes)
+    replies, counts = [], []
+    for lane, route, keyed in shared:
+        queries = keyed.resolve(opening.arrived) if keyed else lane.queries_in(opening.arrived)
+        own = [lane.answer(queries.keys, queries.lengths), *([queries.keys] if keyed else [])]
+        replies += [Parcel(lane.label, values, queries.counts) for values in own]
+        counts += [route.num_queries] * len(own)
+    received, answered = iter(peers.swap(replies, counts)), []
+    for lane, route, keyed in requests:
+        answers = next(received) if lane.peers else lane.answer(route.keys, route.lengths)
+        if keyed:  # the gradients go to the rows that the keys have now
+            route = route._replace(keys=next(received))
+            keyed.report_refusals()
+        answered.append(Answered(lane, route, answers))
+    return answered
 
 
-class _UnlessNone(NamedTuple):
-    """A user's hook on a sharded weight, spared the None that `_Fetched` gives autograd."""
-
-    hook: Callable[[Tensor], Tensor | None]
-
-    def __call__(self, gradient: Tensor | None) -> Tensor | None:
-        return None if gradient is None else self.hook(gradient)
+def _check(tables: Sequence[Table], inputs: object) -> None:
+    weights = [table._parameter() for table in tables]
+    require_no_transform("a sharded table", (weights, inputs))
 
 
-class _UnlessEarly(NamedTuple):
-    """A hook for after accumulation, which must not run until the gradient has been delivered."""
-
-    hook: Callable[[Tensor], None]
-    early_pass: int
-
-    def __call__(self, weight: Tensor) -> None:
-        if current_backward() != self.early_pass:
-            self.hook(weight)
-
-
-def _hold_back_hooks(weight: Tensor) -> None:
-    before, after = gradient_hooks(weight)
-    before.update({k: _UnlessNone(h) for k, h in before.items() if type(h) is not _UnlessNone})
-    for key, hook in after.items():
-        own = hook.hook if type(hook) is _UnlessEarly else hook
-        after[key] = _UnlessEarly(own, current_backward())
-
-
-class _Fetched(torch.autograd.Function):
-    """The fetched rows, standing in for one table. Their gradient is recorded, to be sent later."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, rows: list[Tensor], *source: object) -> Tensor:
-        ctx.weight, ctx.source = weight, source
-        ctx.set_materialize_grads(False)
-        return rows[0].detach()  # in a list, or autograd would take this for a view of an input
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
-        stack, table, keys = ctx.source
-        _hold_back_hooks(ctx.weight)
-        if gradient is not None:
-            record = Record(stack, table, keys, gradient, _refusal(ctx.weight, stack.tables[table]))
-            BackwardPass.current().records_for(stack.peers).append(record)
-        return None, None, None, None, None
-
-
-_fetched = direct_apply(_Fetched)
-
-
-def _refusal(weight: Tensor, table: "ShardedEmbeddingBag") -> str | None:
-    """Why the running backward pass cannot give this weight its gradient."""
-    if weight is not table.weight or not weight.is_leaf:
-        return "a parametrization, or a weight that was swapped for the call, cannot have it"
-    if not fills_grad(weight):
-        return "torch.autograd.grad cannot return it; call backward()"
-    return "create_graph=True cannot differentiate it" if torch.is_grad_enabled() else None
-
-
-def _pool(stack: Stack, route: Route, rows: Tensor, has_padding: bool) -> Sequence[Tensor]:
-    stand_ins = [
-        _fetched(table.weight, [rows], stack, i, route.keys) for i, table in enumerate(stack.tables)
-    ]
-    padding = len(rows) - 1 if has_padding else None
-    features = [Feature(t, bags._replace(padding_idx=padding)) for t, bags in route.features]
-    forms = [Form(rows.shape, rows.dtype, sparse=True, fused=True)] * len(stand_ins)
-    return look_up_many(stand_ins, forms, features)
-
-
-def sharded_lookup(
-    tables: Sequence["ShardedEmbeddingBag"], read_features: Callable[[], list[Feature]]
+def look_up_features(
+    peers: Peers,
+    tables: Sequence[Table],
+    features: Sequence[Feature],
+    slots: Sequence[tuple[int, int | None]],
 ) -> list[Tensor]:
-    """`read_features` runs here, so that its errors too reach every rank."""
+    """Each feature's result.
+
+    `slots` has the features that any rank may give: each one's table, and its place in `features`.
+    """
+    _check(tables, features)
     by_kind: dict[object, list[int]] = {}
     for i, table in enumerate(tables):
-        table._check_world()
-        weight = table.weight
-        by_kind.setdefault((weight.shape[1], weight.dtype, weight.device), []).append(i)
-    stacks = [Stack([tables[i] for i in members]) for members in by_kind.values()]
-
-    def route_all() -> list[Route]:
-        features = read_features()
-        require_no_transform("a sharded table", ([table.weight for table in tables], features))
-        for table in tables:
+        if table._peers:
             table._require_declared_shape()
-        return [
-            _route(s, members, features)
-            for s, members in zip(stacks, by_kind.values(), strict=True)
-        ]
-
-    routes, error = attempt(route_all)
+        by_kind.setdefault(kind_of(table), []).append(i)
+    requests, orders = [], []
+    for members in by_kind.values():
+        lane, within = Lane([tables[i] for i in members]), {t: i for i, t in enumerate(members)}
+        own_slots = [(within[table], place) for table, place in slots if table in within]
+        order = [place for _, place in own_slots if place is not None]
+        if not lane.is_keyed:
+            order.sort()  # so that an error counts the features as the caller does
+        own = [Feature(within[features[i].table], features[i].bags) for i in order]
+        requests.append(_request(lane, own, [(t, place is not None) for t, place in own_slots]))
+        orders.append((order, own))
     outputs: dict[int, Tensor] = {}
-    for i, stack in enumerate(stacks):
-        keys = None if routes is None else routes[i].keys
-        is_shared = stack.peers.size > 1
-        notes = header_notes(stack.tables) if is_shared and not error else ()
-        doing = f"a lookup in {stack.name}"
-        exchange = Exchange.open(stack.peers, doing, keys, stack.shard_rows, error, notes)
-        if is_shared:
-            audit_if_asked(stack.tables, stack.peers, exchange.notes)
-        rows = exchange.fetch(stack.read)
-        assert routes is not None
-        if routes[i].features:
-            pooled = _pool(stack, routes[i], rows, exchange.has_padding)
-            outputs.update(zip(routes[i].order, pooled, strict=True))
-    return [outputs[i] for i in range(len(outputs))]
+    for answered, (order, own) in zip(_fetch(peers, requests), orders, strict=True):
+        if own:
+            shape = sum(answered.route.parts), answered.answers.shape[1]
+            outputs.update(zip(order, pool([answered], Output(shape, own)), strict=True))
+    return [
+        outputs[i].view(*bags.ids.shape, outputs[i].shape[1])
+        if bags.mode == UNPOOLED
+        else outputs[i]
+        for i, (_, bags) in enumerate(features)
+    ]
+
+
+def _request(lane: Lane, features: list[Feature], slots: list[tuple[int, bool]]) -> Request:
+    for _, bags in features:
+        if bags.ids.device != lane.like.device:
+            raise ValueError(
+                f"input is on {bags.ids.device}, but the table is on {lane.like.device}"
+            )
+    if lane.is_keyed:
+        keyed = KeyedRequest(lane, features, slots)
+        return Request(lane, keyed.route, keyed)
+    # Unpooled padding reads its stored row, so it is left out only of the gradient.
+    read = [(t, b._replace(padding_idx=None) if b.mode == UNPOOLED else b) for t, b in features]
+    routed = ops._route_features(lane.like, lane.rows, *listed(read), lane.shards, lane.may_pool)
+    return Request(lane, Route.of(routed, lane.shards))
+
+
+def look_up_stack(
+    peers: Peers,
+    tables: Sequence[Table],
+    layouts: Sequence[str],
+    ids: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+) -> Tensor:
+    """`tables` has one of each matrix. In a sharded one's layout, tables start at shard 0."""
+    _check(tables, weights)
+    requests = []
+    for table, layout in zip(tables, layouts, strict=True):
+        lane = Lane([table])
+        routed = ops._route_stack(
+            lane.like, lane.rows[0], layout, ids, offsets, weights, lane.shards, lane.may_pool
+        )
+        requests.append(Request(lane, Route.of(routed, lane.shards)))
+    shape = requests[0].route.parts[0], stack_sizes(layouts[0])[1]
+    whole_input = Feature(0, Bags(ids, offsets, weights, layouts[0]))
+    return pool(_fetch(peers, requests), Output(shape, [whole_input]))[0]

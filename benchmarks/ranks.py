@@ -1,0 +1,63 @@
+"""Real ranks on this machine, of one thread each, over gloo. It needs Linux."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from timing import Contender
+from workloads import BATCHES
+
+
+def _main(rank: int, world: int, work: Any, arguments: Any, folder: str) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", world_size=world, rank=rank)
+    torch.save(work(rank, world, *arguments), f"{folder}/{rank}")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def on_ranks(
+    world: int, work: Callable[..., dict[str, float]], *arguments: object
+) -> dict[str, float]:
+    """The worst rank's figures from `work(rank, world, *arguments)`."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_main, (world, work, arguments, folder), world)
+        results = [torch.load(f"{folder}/{rank}") for rank in range(world)]
+    return {name: max(result[name] for result in results) for name in results[0]}
+
+
+def race(steps: Mapping[str, Contender], rounds: int = 6) -> dict[str, float]:
+    """As `timing.race`, but with counts that the ranks agree on."""
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds + 1):
+        for name, step in steps.items():
+            dist.barrier()
+            for index in range(BATCHES):
+                start = time.perf_counter()
+                step(index)
+                samples[name].append(1000 * (time.perf_counter() - start))
+    return {name: statistics.median(times[BATCHES:]) for name, times in samples.items()}
+
+
+def _loopback_bytes() -> int:
+    dist.barrier()
+    lines = map(str.split, Path("/proc/net/dev").read_text().splitlines())
+    dist.barrier()
+    return next(int(fields[9]) for fields in lines if fields[0] == "lo:")
+
+
+def traffic(step: Contender) -> tuple[float, float]:
+    """The bytes that a rank sends in a step, as the system counts them, and the collectives."""
+    group: Any = dist.group.WORLD
+    for index in range(2 * BATCHES):  # so that none of these is one that audits the shards
+        step(index % BATCHES)
+    sent, collectives = _loopback_bytes(), group._get_sequence_number_for_group()
+    for index in range(BATCHES):
+        step(index)
+    collectives = group._get_sequence_number_for_group() - collectives
+    return (_loopback_bytes() - sent) / dist.get_world_size() / BATCHES, collectives / BATCHES

@@ -1,0 +1,115 @@
+"""Lightning's DDPStrategy, with the public methods replaced that take a table for a dense layer."""
+
+import inspect
+import io
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch.nn.parallel import DistributedDataParallel
+
+from ..._base.torch_internals import hide_from_ddp
+from ..._table import tables
+from ...optim import clip_grad_norm_, clip_grad_value_
+from .._checkpoint import load, save
+from .._checkpoint.contents import unpack
+from .._data_parallel import data_parallel
+from .._sharded.shard import shard
+
+_KEY = "lightning"  # in `extra`, for Lightning's own state, which may hold any object
+_LACKING = ("ddp_comm_state", "ddp_comm_hook", "ddp_comm_wrapper", "checkpoint_io")
+
+
+def _clip(clip: Callable[..., object], precision: Any, optimizer: Any, clip_val: float) -> None:
+    clip(precision.main_params(optimizer), clip_val)
+
+
+class ShardedStrategy(DDPStrategy):
+    def __init__(self, min_rows: int, average_gradients: bool, options: dict[str, Any]) -> None:
+        for name in _LACKING:
+            if options.get(name) is not None:
+                raise ValueError(f"{name} is {options[name]!r}, but this strategy has none")
+        if (method := options.get("start_method", "popen")) != "popen":
+            raise ValueError(
+                f"start_method is {method!r}, which would leave the main process with rank 0's "
+                "rows alone; use 'popen', or torchrun"
+            )
+        super().__init__(**options)
+        self._shard = partial(shard, min_rows=min_rows, average_gradients=average_gradients)
+        for_ddp = inspect.signature(DistributedDataParallel).parameters
+        self._wrap = partial(data_parallel, **{k: v for k, v in options.items() if k in for_ddp})
+
+    @property
+    def _module(self) -> Any:
+        return self.lightning_module
+
+    def setup(self, trainer: Any) -> None:
+        module, precision = self._shard(self._module), self.precision_plugin
+        vars(precision).update(
+            clip_grad_by_norm=partial(_clip, clip_grad_norm_, precision),
+            clip_grad_by_value=partial(_clip, clip_grad_value_, precision),
+        )
+        shards = {table._parameter() for table in tables(module).values() if table._peers}
+        named = module.named_parameters(remove_duplicate=False)
+        # Before it validates, tests or predicts, Lightning broadcasts what DDP would.
+        with hide_from_ddp(module, [name for name, each in named if each in shards]):
+            super().setup(trainer)
+
+    def configure_ddp(self) -> None:
+        self.model = self._wrap(self._module, device_ids=self.determine_ddp_device_ids())
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {}  # save_checkpoint reads the module itself
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        return {}
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None:
+            raise TypeError(f"storage_options is {storage_options!r}, but this strategy has none")
+        path = self.broadcast(os.fspath(filepath))  # it may name a metric that differs by rank
+        if "://" in path:
+            raise ValueError(
+                f"the checkpoint {path} must be in a folder that all ranks have mounted"
+            )
+        torch.save(checkpoint, archive := io.BytesIO())
+        extra = {_KEY: torch.frombuffer(archive.getbuffer(), dtype=torch.uint8)}
+        optimizers = self.optimizers if "optimizer_states" in checkpoint else None
+        save(path, self._module, optimizers, extra=extra)
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        """A file is Lightning's own checkpoint, of whole tables, and is loaded before sharding."""
+        return os.path.isdir(self._module.trainer.ckpt_path or "")
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **options: Any) -> dict[str, Any]:
+        """It loads the module and the optimizers as well, so that all change or none does."""
+        if not self.restore_checkpoint_after_setup:
+            return super().load_checkpoint(checkpoint_path, *args, **options)
+        module = self._module
+        optimizers = self.optimizers if module.trainer.state.fn == "fit" else None
+        extra = load(checkpoint_path, module, optimizers, strict=module.strict_loading)
+        if not isinstance(extra, dict) or _KEY not in extra:
+            raise ValueError(
+                f"{checkpoint_path} has no Trainer's state; call tsg.distributed.load before fit"
+            )
+        return unpack(extra[_KEY], weights_only=False)  # its index is a pickle anyway
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if not self.restore_checkpoint_after_setup:
+            super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if self.restore_checkpoint_after_setup:
+            return
+        if self.world_size > 1 and any(table._peers for table in tables(self._module).values()):
+            raise ValueError(
+                "this checkpoint has optimizer state for whole tables. Resume it on one device "
+                "with this strategy and save it again, or load only its weights"
+            )
+        super().load_optimizer_state_dict(checkpoint)
