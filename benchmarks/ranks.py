@@ -31,16 +31,19 @@ def on_ranks(
     return {name: max(result[name] for result in results) for name in results[0]}
 
 
-def race(steps: Mapping[str, Contender], rounds: int = 6) -> dict[str, float]:
-    """As `timing.race`, but with counts that the ranks agree on."""
+def race(steps: Mapping[str, Contender], seconds: float = 10) -> dict[str, float]:
+    """As `timing.race`, but rank 0 says when it is over."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds + 1):
+    end, goes_on = time.perf_counter() + seconds, torch.ones(1)
+    while goes_on:
         for name, step in steps.items():
             dist.barrier()
             for index in range(BATCHES):
                 start = time.perf_counter()
                 step(index)
                 samples[name].append(1000 * (time.perf_counter() - start))
+        goes_on.fill_(time.perf_counter() < end or len(samples[name]) <= 4 * BATCHES)
+        dist.broadcast(goes_on, 0)
     return {name: statistics.median(times[BATCHES:]) for name, times in samples.items()}
 
 

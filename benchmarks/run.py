@@ -13,6 +13,7 @@ import growing
 import growth
 import layouts
 import models
+import predictions
 import ragged_ops
 import raw_logs
 import rules
@@ -32,10 +33,12 @@ SUITES = {
         *(rules.rules, rules.twice),
         *(growth.scaling, growth.memory, ragged_ops.ragged, ragged_ops.variant),
         *(layouts.csr, layouts.compact),
-        *(sharded_models.sharded_models, sharding.sharded),
+        *(sharded_models.sharded_models, predictions.more_ranks),
+        *(sharding.sharded_table, sharding.sharded_memory),
     )
 }
-CPU_ONLY = ("memory", "sharded", "sharded_models", "hashing", "raw_log", "collisions")
+CPU_ONLY: tuple[str, ...] = ("memory", "hashing", "raw_log", "collisions")
+CPU_ONLY += ("sharded_models", "more_ranks", "sharded_table", "sharded_memory")
 
 
 def describe_machine(settings: Settings) -> str:

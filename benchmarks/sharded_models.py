@@ -1,4 +1,4 @@
-"""Whole models on several ranks: beside TorchRec, and beside the manual's formulas."""
+"""Whole models on two ranks, beside TorchRec."""
 
 import logging
 import warnings

@@ -1,8 +1,6 @@
-"""Two real ranks on this machine: time, memory and traffic. It needs Linux."""
+"""One table on two ranks, and the memory that sharding, saving and loading take."""
 
-import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,15 +8,16 @@ from typing import Any
 
 import layouts
 import ours
+import ranks
 import resident
 import torch
-import torch.distributed as dist
 from timing import Contender, Row, Settings
-from workloads import BATCHES, POOLED, SMALL, Batch, Workload
+from workloads import POOLED, Batch
 
 import torch_sparsegrad as tsg
 
 RANKS = 2
+WIDTH, ROW_BYTES = 64, 3 * 64 * 4  # with FTRL's two slots
 
 
 def _share(batch: Batch, rank: int, world: int) -> Batch:
@@ -28,15 +27,9 @@ def _share(batch: Batch, rank: int, world: int) -> Batch:
     return Batch(ids.clone(), offsets - offsets[0], grad.clone())
 
 
-def _model(workload: Workload) -> tuple[Any, Any]:
-    kind = partial(tsg.distributed.ShardedEmbeddingBag, average_gradients=False)
-    table = ours.make_table(workload, kind=kind)
-    return table, ours.make_ftrl(table)
-
-
-def _csr_step(workload: Workload, batches: list[Batch], table: Any, optimizer: Any) -> Contender:
+def _csr_step(batches: list[Batch], table: Any, optimizer: Any, world: int) -> Contender:
     state = layouts.csr_state(table.weight, optimizer)
-    packed = [layouts.pack(workload, batch, dist.get_world_size()) for batch in batches]
+    packed = [layouts.pack(POOLED, batch, world) for batch in batches]
 
     def step(index: int) -> None:
         csr, grad = packed[index], batches[index].grad
@@ -48,106 +41,79 @@ def _csr_step(workload: Workload, batches: list[Batch], table: Any, optimizer: A
     return step
 
 
-def _steps(
-    workload: Workload, batches: list[Batch], model: tuple[Any, Any]
-) -> dict[str, Contender]:
-    return {
-        "module": ours.training_step(*model, batches),
-        "CSR ops": _csr_step(workload, batches, *model),
-    }
-
-
-def _loopback_bytes() -> int:
-    dist.barrier()
-    line = next(
-        line for line in Path("/proc/net/dev").read_text().splitlines() if line.split()[0] == "lo:"
-    )
-    dist.barrier()
-    return int(line.split()[9])
-
-
-def _time_and_traffic(rank: int, world: int, folder: Path) -> dict[str, float]:
+def _time_and_traffic(rank: int, world: int) -> dict[str, float]:
     whole = POOLED.batches()
     batches = [_share(batch, rank, world) for batch in whole]
-    steps = _steps(POOLED, batches, _model(POOLED))
-    steps["one process"] = ours.ftrl_step(POOLED, whole) if rank == 0 else lambda index: None
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(8):  # as timing.race, but with counts that the ranks agree on
-        for name, step in steps.items():
-            torch.set_num_threads(world if name == "one process" else 1)
-            for index in range(2 * BATCHES):
-                start = time.perf_counter()
-                step(index % BATCHES)
-                samples[name].append(1000 * (time.perf_counter() - start))
-            dist.barrier()
-    results = {name: statistics.median(times[2 * BATCHES :]) for name, times in samples.items()}
-    distinct = statistics.mean(len(batch.ids.unique()) for batch in batches)
-    results["formula"] = distinct * (world - 1) / world * 2 * (8 + 4 * POOLED.width)
-    for name in ("module", "CSR ops"):
-        before = _loopback_bytes()
-        for index in range(BATCHES):
-            steps[name](index)
-        results[f"{name} bytes"] = (_loopback_bytes() - before) / world / BATCHES
-    return results
-
-
-def _memory(rank: int, world: int, folder: Path) -> dict[str, float]:
-    """With RANKS it builds, trains and saves. With another number it loads what those saved."""
-    resident.release_freed_memory_at_once()
-    batches = [_share(batch, rank, RANKS if world == RANKS else 4) for batch in POOLED.batches()]
-    warm = _model(SMALL)  # so that torch's own code and buffers are in the baseline
-    for step in _steps(SMALL, SMALL.batches(), warm).values() if world == RANKS else ():
-        step(0)
-    for action in (tsg.distributed.save, tsg.distributed.load):
-        action(folder / "warm", *warm)
-    baseline = resident.resident()
-    built: list[Any] = []
-    peaks = {"building": resident.peak_during(lambda: built.extend(_model(POOLED)))}
-    actions: dict[str, Callable[[], object]] = {
-        "resharding": partial(tsg.distributed.load, folder / "saved", *built)
+    table = tsg.distributed.shard(ours.make_table(POOLED, "meta"), average_gradients=False)
+    model = table, ours.make_ftrl(table)
+    steps = {
+        "module": ours.training_step(*model, batches),
+        "CSR ops": _csr_step(batches, *model, world),
     }
-    if world == RANKS:
-        actions = {
-            n: partial(step, 0) for n, step in _steps(POOLED, batches, (built[0], built[1])).items()
-        }
-        actions["saving"] = partial(tsg.distributed.save, folder / "saved", *built)
-    peaks |= {name: resident.peak_during(action) for name, action in actions.items()}
-    return {name: (peak - baseline) / (3 * built[0].weight.nbytes) for name, peak in peaks.items()}
+    results = {f"{name} bytes": ranks.traffic(step)[0] for name, step in steps.items()}
+    alone = ours.ftrl_step(POOLED, whole) if rank == 0 else lambda index: None
+
+    def in_one_process(index: int) -> None:
+        torch.set_num_threads(world)
+        alone(index)
+        torch.set_num_threads(1)
+
+    return results | ranks.race(steps | {"one process": in_one_process}, 5)
 
 
-def _rank(rank: int, world: int, work: Any, folder: Path) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", f"file://{folder}/store{work.__name__}{world}", world_size=world, rank=rank
-    )
-    torch.save(work(rank, world, folder), folder / f"result{rank}")
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-def _on_ranks(world: int, work: Any, folder: Path) -> dict[str, float]:
-    """The worst rank's figures."""
-    torch.multiprocessing.spawn(_rank, (world, work, folder), world)
-    results = [torch.load(folder / f"result{rank}") for rank in range(world)]
-    return {name: max(result[name] for result in results) for name in results[0]}
-
-
-def sharded(settings: Settings) -> list[Row]:
-    """Pooled on 2 ranks of 1 thread, over gloo. Memory is the peak over a rank's share."""
-    with tempfile.TemporaryDirectory() as name:
-        timed = _on_ranks(RANKS, _time_and_traffic, Path(name))
-        peaks = _on_ranks(RANKS, _memory, Path(name))
-        peaks["resharding"] = _on_ranks(3, _memory, Path(name))["resharding"]
-    rows: list[Row] = [
+def sharded_table(settings: Settings) -> list[Row]:
+    """FTRL on pooled, whose batch is split over 2 ranks of 1 thread."""
+    found = ranks.on_ranks(RANKS, _time_and_traffic)
+    return [
         {
-            "what": f"{name}, a step",
-            "ms": timed[name],
-            "/ 1 process of 2 threads": timed[name] / timed["one process"],
-            "MB sent a rank": timed[f"{name} bytes"] / 1e6,
-            "/ formula": timed[f"{name} bytes"] / timed["formula"],
-            "memory": peaks[name],
+            "step": name,
+            "ms": found[name],
+            "/ 1 process of 2 threads": found[name] / found["one process"],
+            "MB sent a rank": found[f"{name} bytes"] / 1e6,
         }
         for name in ("module", "CSR ops")
     ]
-    phases = {"building": "building", "saving": "saving", "resharding": "loading on 3 ranks"}
-    return rows + [{"what": label, "memory": peaks[name]} for name, label in phases.items()]
+
+
+def _whole_model(rows: int) -> torch.nn.ModuleDict:
+    """On the meta device. Each of its four kinds of table has `rows` rows."""
+    bag = partial(tsg.nn.EmbeddingBag, embedding_dim=WIDTH, device="meta")
+    parts = {
+        "rows": tsg.nn.Embedding(rows, WIDTH, device="meta"),
+        "collection": tsg.nn.EmbeddingBagCollection({name: bag(rows // 2) for name in "ab"}),
+        "stack": tsg.nn.EmbeddingStack({name: bag(rows // 4) for name in "abcd"}),
+        "keyed": tsg.nn.HashEmbeddingBag(rows, WIDTH, init_std=1, device="meta"),
+    }
+    return torch.nn.ModuleDict(parts)
+
+
+def peaks(rank: int, world: int, folder: Path, rows: int, loads: bool) -> dict[str, float]:
+    """A rank's peak over its share of the rows and their state, with a full hash table."""
+    resident.release_freed_memory_at_once()
+
+    def actions(rows: int, path: Path) -> dict[str, Callable[[], object]]:
+        model, optimizers = _whole_model(rows), []
+
+        def build() -> None:
+            optimizers.append(ours.make_ftrl(tsg.distributed.shard(model)))
+            for keys in () if loads else torch.arange(rows).split(4096 * world):
+                model["keyed"](keys[rank::world, None])
+
+        second = tsg.distributed.load if loads else tsg.distributed.save
+        return {"sharding": build, second.__name__: partial(second, path, model, optimizers)}
+
+    for action in actions(64, folder / "warm").values():  # so that torch's own is in the baseline
+        action()
+    baseline, share = resident.resident(), 4 * rows * ROW_BYTES / world
+    return {
+        name: (resident.peak_during(action) - baseline) / share
+        for name, action in actions(rows, folder / "saved").items()
+    }
+
+
+def sharded_memory(settings: Settings) -> list[Row]:
+    """A model from the meta device, of 3.2 GB with FTRL's state: a rank's peak over its share."""
+    with tempfile.TemporaryDirectory() as folder:
+        found = ranks.on_ranks(RANKS, peaks, Path(folder), 2**20, False)
+        loaded = ranks.on_ranks(3, peaks, Path(folder), 2**20, True)["load"]
+    return [{"sharding": found["sharding"], "saving": found["save"], "loading on 3 ranks": loaded}]

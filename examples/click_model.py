@@ -9,19 +9,24 @@ from torch import Tensor, nn
 import torch_sparsegrad as tsg
 
 
-def _zero_table(kind: Any, rows: int, width: int) -> Any:
+class Table(tsg.nn.EmbeddingBag):
     """A row that no example uses stays zero, and tsg.nn.compact drops it."""
-    table = kind(rows, width, mode="sum", include_last_offset=True, fused=True)
-    nn.init.zeros_(table.weight)
-    return table
+
+    def __init__(self, rows: int, width: int, device: str | None) -> None:
+        super().__init__(
+            rows, width, mode="sum", include_last_offset=True, fused=True, device=device
+        )
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
 
 
 class Wide(nn.Module):
     """Logistic regression. It takes what `Hasher` gives, and returns logits."""
 
-    def __init__(self, rows: int, table: Any = tsg.nn.EmbeddingBag) -> None:
+    def __init__(self, rows: int, tables_on: str | None = None) -> None:
         super().__init__()
-        self.wide = _zero_table(table, rows, 1)
+        self.wide = Table(rows, 1, tables_on)
 
     def linear(self, ids: Tensor, bags: list[Bags]) -> Tensor:
         logits = self.wide(ids)
@@ -37,11 +42,11 @@ class WideAndDeep(Wide):
     """Adds a network over an embedding for each of `columns`: those of `ids`, and the bags."""
 
     def __init__(
-        self, rows: int, columns: int, width: int = 8, table: Any = tsg.nn.EmbeddingBag
+        self, rows: int, columns: int, width: int = 8, tables_on: str | None = None
     ) -> None:
         layers = nn.Sequential(nn.Linear(columns * width, 64), nn.ReLU(), nn.Linear(64, 1))
-        super().__init__(rows, table)
-        self.width, self.layers, self.deep = width, layers, _zero_table(table, rows, width)
+        super().__init__(rows, tables_on)
+        self.width, self.layers, self.deep = width, layers, Table(rows, width, tables_on)
 
     def forward(self, ids: Tensor, bags: list[Bags] | None = None) -> Tensor:
         lists = bags if bags is not None else torch.jit.annotate(list[Bags], [])

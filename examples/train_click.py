@@ -189,11 +189,13 @@ def run(args: argparse.Namespace) -> None:
         dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
     torch.manual_seed(0)
     with torch.device(args.device):
-        table = tsg.distributed.ShardedEmbeddingBag if RANKS > 1 else tsg.nn.EmbeddingBag
+        on = "meta" if RANKS > 1 else None  # so that no rank ever holds a whole table
         is_wide = args.model == "wide"
         model = (
-            Wide(args.rows, table) if is_wide else WideAndDeep(args.rows, log.columns, table=table)
+            Wide(args.rows, on) if is_wide else WideAndDeep(args.rows, log.columns, tables_on=on)
         )
+        if RANKS > 1:
+            tsg.distributed.shard(model)
     curve, speed = train(args, log, model)
     if RANKS > 1:
         dist.destroy_process_group()

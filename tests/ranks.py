@@ -65,5 +65,5 @@ def on_ranks(world, function, *arguments, timeout=60, may_die=()):
             else (False, "it hung or died")
             for file in files
         ]
-    assert all(ok for ok, _ in outcomes), "\n".join(result for ok, result in outcomes if not ok)
+    assert all(ok for ok, _ in outcomes), "\n".join({result for ok, result in outcomes if not ok})
     return [result for _, result in outcomes]

@@ -20,6 +20,7 @@ from torch.testing import assert_close
 
 sys.path.append(str(ROOT / "tools"))
 from api_reference import members, public_objects, signature
+from samples.sharding import WITH_HANDLES
 
 import torch_sparsegrad as tsg
 from torch_sparsegrad.distributed._checkpoint.folder import FORMAT_VERSION
@@ -35,6 +36,7 @@ pytestmark = pytest.mark.cpu_only
 NOT_FROZEN = {
     *("_ftrl_", "_adagrad_", "_embedding_bag_and_copies"),
     *("_update_", "_csr_update_rows_", "_look_up", "_look_up_many", "_route_ids"),
+    *("_count_keys_", "_number_keys", "_answer_queries", *WITH_HANDLES),
 }
 
 
@@ -149,6 +151,21 @@ def test_stored_training_resumes(folder, source):
     assert_close([model(ids()), step(model, optimizers)], expected)
 
 
+def resume_after_shard(rank, world, folder):
+    results = []
+    for model in (tsg.distributed.shard(Stored()), Stored(sharded=True)):
+        assert tsg.distributed.load(folder / "checkpoint", model, optimizers := model.optimizers())
+        results.append([model(ids()), step(tsg.distributed.data_parallel(model), optimizers)])
+    assert_close(results[0][0], torch.load(folder / "predictions.pt")[0])
+    assert_close(*results, rtol=0, atol=0)  # 16-bit rounding differs by the world size
+
+
+@each_format
+@pytest.mark.parametrize("world", [2, 3])
+def test_the_sharded_classes_checkpoint_loads_into_a_model_from_shard(folder, world):
+    on_ranks(world, resume_after_shard, folder)
+
+
 @each_format
 @pytest.mark.parametrize("file", ["scripted.pt", "compact.pt"])
 @needs_torchscript
@@ -184,6 +201,9 @@ def test_other_pickles_open(folder):
 def load_shard(rank, world, folder):
     model = Stored(sharded=True)
     model.load_state_dict(torch.load(folder / f"shard_{rank}.pt"))
+    twin = tsg.distributed.shard(Stored())
+    twin.load_state_dict(torch.load(folder / f"shard_{rank}.pt"))
+    assert torch.equal(twin(ids()), model(ids()))
     return model(ids()).detach()
 
 

@@ -266,29 +266,3 @@ def one_rank_stops(rank, world, how):
 @pytest.mark.parametrize("how", ["dies", "freezes"])
 def test_a_lost_rank_fails_the_others_within_the_timeout(how):
     on_ranks(2, one_rank_stops, how, timeout=4, may_die=[1])
-
-
-def bytes_sent(rank, world):
-    swap, sent = dist.all_to_all_single, []
-
-    def counting(out, rows, received=None, counts=None, *args, **kwargs):
-        own = 1 if counts is None else counts[rank]
-        sent.append((len(rows) - own) * rows[:1].nbytes)
-        return swap(out, rows, received, counts, *args, **kwargs)
-
-    dist.all_to_all_single, totals = counting, []
-    for rows, repeats in ((100, 1), (100, 50), (10**5, 1)):
-        tables = {name: ShardedEmbeddingBag(rows, 8) for name in "ab"}
-        outputs = ShardedEmbeddingBagCollection(tables)(
-            dict.fromkeys("ab", torch.arange(30).repeat(repeats, 1))
-        )
-        sum(outputs.values()).sum().backward()
-        totals.append((len(sent), sum(sent)))
-        sent.clear()
-    return totals
-
-
-def test_traffic_follows_the_distinct_ids_in_one_exchange():
-    world, distinct, header = 3, 60, 48
-    formula = 2 * distinct * (world - 1) // world * (8 + 4 * 8) + 2 * header * (world - 1)
-    assert on_ranks(world, bytes_sent) == [[(6, formula)] * 3] * world

@@ -1,6 +1,6 @@
 """Generated calls of every op, each with its float64 result and with ways to spoil it."""
 
-from . import csr, features, key_index, lookup, ragged, stack, updates
+from . import csr, features, key_index, lookup, ragged, sharding, stack, updates
 from .sample import MAKERS, Draw, Sample
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "key_index",
     "lookup",
     "ragged",
+    "sharding",
     "stack",
     "updates",
 ]

@@ -93,8 +93,15 @@ def _(draw, sample):
     keys, enough = torch.tensor(list(by_line.values())).long(), draw.pick([2, 255, 70_000])
     counts, counters = draw.ids(2 * enough, len(keys)), torch.zeros(500, 8, dtype=torch.int64)
     sample.given(
-        lambda: counts >= enough, counters=counters, keys=keys, counts=counts, min_count=enough
+        lambda: counts >= enough,
+        counters=counters,
+        keys=keys,
+        counts=counts,
+        min_count=enough,
+        lines=500,
+        num_shards=1,
     )
+    sample.spoil_value("lines", 0, 501)
     return sample.spoil_length("counts").spoil_type("counters").spoil_value("min_count", -1)
 
 

@@ -242,26 +242,6 @@ def _(draw, sample):
     return spoil_bags(draw, spoil_layouts(sample), features[-1], sizes[owners[-1]])
 
 
-@maker("_route_ids")
-def _(draw, sample):
-    sizes, _, features, lists = _draw_features(draw)
-    shards, owners = draw.between(1, 5), lists["feature_tables"]
-    local = [-(-rows // shards) for rows in sizes]
-
-    def expected():
-        keys = []
-        for feature, t in zip(features, owners, strict=True):
-            ids = feature["ids"].long()
-            key = ids % shards * sum(local) + sum(local[:t]) + ids // shards
-            keys.append(torch.where(ids == lists["padding_idx"][t], shards * sum(local), key))
-        distinct = torch.cat([key.reshape(-1) for key in keys]).unique()
-        return distinct, [torch.searchsorted(distinct, key.contiguous()) for key in keys]
-
-    sample.given(expected, table_rows=sizes, num_shards=shards, **as_lists(features, owners))
-    spoil_layouts(sample).spoil_value("num_shards", 0, 2**40)
-    return spoil_bags(draw, sample, features[-1], sizes[owners[-1]])
-
-
 @maker("embedding_bag_grad", "_embedding_bag_dense_grad")
 def _(draw, sample):
     compact = sample.name == "embedding_bag_grad"

@@ -1,4 +1,4 @@
-"""Several tensors, each with some rows for every rank, as the one buffer that a collective takes."""
+"""Tensors that each have some rows for every rank, as the one buffer that a collective takes."""
 
 import math
 from collections.abc import Sequence

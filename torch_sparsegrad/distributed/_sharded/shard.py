@@ -106,6 +106,17 @@ class _Sharder:
         give_form(table, mixin)
         table._enlist(self._peers, self._average_gradients)
 
+    def _initialise(self, table: Any) -> None:
+        """A subclass's own way would draw the same values on every rank."""
+        if type(table).reset_parameters is ShardedTable.reset_parameters:
+            return table.reset_parameters()
+        seed, device = int(torch.randint(1 << 62, (), device="cpu")), table._parameter().device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.default_generator.manual_seed(seed + self._peers.rank)
+            if device.type == "cuda":
+                torch.cuda.default_generators[device.index].manual_seed(seed + self._peers.rank)
+            return table.reset_parameters()
+
     def replicate(self, unit: _Unit, has_rows: bool) -> None:
         _, weight, tables = unit
         if weight.is_meta:
@@ -135,7 +146,9 @@ class _Sharder:
             if is_stack:
                 table._first_key = first_keys[table._slice[1:3]]
             self._convert(table, ShardedStackedTable if is_stack else ShardedTable)
-            table._trust_weight() if has_rows else table.reset_parameters()
+            if not has_rows:
+                self._initialise(table)
+            table._trust_weight()
 
     def shard_keys(self, unit: _Unit, has_rows: bool) -> None:
         (_, weight, (table,)), peers = unit, self._peers

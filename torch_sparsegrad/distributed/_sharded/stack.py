@@ -1,8 +1,8 @@
 """A stack with sharded matrices.
 
-Each of its tables is sharded as one alone is, and a rank's parts lie end to end. A part has the same
-length on every rank, so it may end in a row of zeros. The matrix is then one sharded table, in which
-each of the stack's starts at a multiple of the world size.
+Each of its tables is sharded as one alone is, and a rank's parts lie end to end. A part has the
+same length on every rank, so it may end in a row of zeros. The matrix is then one sharded table, in
+which each of the stack's starts at a multiple of the world size.
 """
 
 from typing import TYPE_CHECKING, Any

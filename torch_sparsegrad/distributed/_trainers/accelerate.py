@@ -117,7 +117,7 @@ class _WithShards(_Base):
 
     def _load_shards(self, models: list[Any], folder: str) -> None:
         for i, path, optimizers in self._ours_among(models, folder):
-            # Accelerate keeps its count of micro-batches in a file for each rank, which a new one lacks.
+            # Accelerate keeps this count in a file for each rank, which a new rank lacks.
             self.step = load(path, models.pop(i), optimizers)["step"]
 
 

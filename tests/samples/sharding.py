@@ -1,0 +1,242 @@
+"""Calls of the ops behind a sharded lookup. One process plays the asker and every owner."""
+
+import collections
+
+import torch
+from reference import Entries
+
+from .csr import _draw_packed, _spoil_packed
+from .key_index import _draw_keys, scramble
+from .lookup import _draw_features, as_lists, pack_bags, spoil_bags, spoil_layouts
+from .sample import maker
+from .stack import DrawnStack
+
+ops = torch.ops.torch_sparsegrad
+# Their handles cannot be copied or traced, which opcheck would do.
+WITH_HANDLES = {
+    *("_route_features", "_route_stack", "_route_csr"),
+    *("_pool_answers_", "_sum_queries", "_drop_unused_keys", "_routed_weights_grad"),
+}
+
+
+class Routed:
+    """`table` has the rows by id, so shard s is `table[s::shards]`."""
+
+    def __init__(self, returned, table, shards):
+        self.route, self.keys, lengths, sizes = returned
+        self.table, self.queries = table, sum(sizes[:shards])
+        self.owners = torch.repeat_interleave(torch.tensor(sizes[shards : 2 * shards]))
+        ones = torch.ones(self.queries, dtype=torch.int64)
+        self.query_of_key = torch.repeat_interleave(ones if lengths is None else lengths.long())
+        self.shards = shards
+        assert torch.equal(
+            self.owners, torch.repeat_interleave(torch.tensor(sizes[:shards]))[self.query_of_key]
+        )
+
+    def entries(self, keys=None):
+        keys = self.keys if keys is None else keys
+        ids = (keys.long() * self.shards + self.owners).where(keys >= 0, -1)
+        return Entries(self.query_of_key, ids, self.queries)
+
+    def answers(self):
+        return self.entries().lookup(self.table).to(self.table.dtype)
+
+    def pool(self, shape):
+        ops._pool_answers_(self.route, self.answers(), out := self.table.new_zeros(shape))
+        return out
+
+    def gradient(self, sums):
+        return self.entries().dense_gradient(sums, len(self.table)).to(sums.dtype)
+
+    def both(self, grad):
+        sums, overflows = ops._sum_queries(self.route, grad, 1.0)
+        assert not overflows
+        return [self.pool(grad.shape), self.gradient(sums)]
+
+
+class DrawnFeatures:
+    """Long bags in large tables are pooled by their owners, if the type allows it."""
+
+    def __init__(self, draw, weighted=False):
+        self.sizes, _, self.features, lists = _draw_features(draw)
+        self.owners, self.shards = lists["feature_tables"], draw.between(1, 5)
+        if draw.size == "small" and not weighted and draw.flag():
+            self.sizes[self.owners[0]] = max(self.sizes[self.owners[0]], 70)
+            self.features[0] |= {"ids": draw.ids(70, 3, 17), "offsets": None, "weights": None}
+        for bags in self.features if weighted else ():
+            bags["weights"] = draw.positive(*bags["ids"].shape)
+        aligned = [rows + -rows % self.shards for rows in self.sizes]
+        self.first_ids = [sum(aligned[:t]) for t in self.owners]
+        self.table = draw.values(sum(aligned), draw.width)
+        self.parts = [Entries.of_bags(**bags).num_bags for bags in self.features]
+        self.grad = draw.values(sum(self.parts), draw.width)
+        self.arguments = as_lists(self.features, self.owners) | {
+            "like": self.table,
+            "table_rows": self.sizes,
+            "num_shards": self.shards,
+            "may_pool": draw.dtype.itemsize >= 4,
+        }
+
+    def routed(self):
+        return Routed(ops._route_features(**pack_bags(self.arguments)), self.table, self.shards)
+
+    def entries(self, features=None):
+        parts = [Entries.of_bags(**bags) for bags in features or self.features]
+        whole = Entries(torch.empty(0), torch.empty(0), sum(self.parts))
+        whole.bags = torch.cat([e.bags + sum(self.parts[:i]) for i, e in enumerate(parts)])
+        whole.ids = torch.cat([e.ids + f for e, f in zip(parts, self.first_ids, strict=True)])
+        whole.gains = torch.cat([each.gains for each in parts])
+        return whole
+
+    def slack(self):
+        return 1 + len(self.entries().ids) / 10
+
+
+def _both(entries, table, grad):
+    return [entries.lookup(table), entries.dense_gradient(grad, len(table))]
+
+
+def _call(sample):
+    return sample.op(**sample.pack(sample.arguments))
+
+
+@maker("_route_features")
+def _(draw, sample):
+    drawn = DrawnFeatures(draw)
+    sample.given(lambda: _both(drawn.entries(), drawn.table, drawn.grad), **drawn.arguments)
+    sample.run = lambda: Routed(_call(sample), drawn.table, drawn.shards).both(drawn.grad)
+    sample.slack = drawn.slack()
+    spoil_layouts(sample).spoil_value("num_shards", 0, 2**40).spoil_type("like")
+    return spoil_bags(draw, sample, drawn.features[-1], drawn.sizes[drawn.owners[-1]])
+
+
+@maker("_route_stack")
+def _(draw, sample):
+    stack, shards = DrawnStack(draw, [draw.width]), draw.between(1, 4)
+    (table,), grad = stack.matrices(), draw.values(stack.batch, stack.columns)
+
+    def expected():
+        values, rows = stack.row_gradient(grad)
+        return stack.lookup([table]), values.new_zeros(table.shape).index_add(0, rows, values)
+
+    options = {"num_shards": shards, "may_pool": draw.dtype.itemsize >= 4}
+    sample.given(
+        expected, like=table, num_rows=len(table), layout=stack.layouts[0], **stack.input, **options
+    )
+    sample.run = lambda: Routed(_call(sample), table, shards).both(grad)
+    return stack.spoil(sample.spoil_value("num_shards", 0))
+
+
+@maker("_route_csr")
+def _(draw, sample):
+    replicas = draw.between(1, 4)
+    packed, entries, table_rows = _draw_packed(draw, replicas)
+    table, grad = (draw.values(n, draw.width) for n in (replicas * table_rows, entries.num_bags))
+    by_id = torch.arange(len(table)).view(replicas, -1).t().flatten()
+
+    def expected():
+        out, gradient = _both(entries, table, grad)
+        return out, gradient[by_id]
+
+    sizes = {"input_size": entries.num_bags, "table_rows": table_rows, "num_replicas": replicas}
+    sample.given(expected, like=table, **packed, **sizes)
+    sample.run = lambda: Routed(_call(sample), table[by_id], replicas).both(grad)
+    sample.has_float32_steps, sample.slack = True, 1 + len(entries.ids) / 20
+    return _spoil_packed(draw, sample.spoil_value("num_replicas", 0), entries, table_rows)
+
+
+def _with_route(sample, drawn, routed):
+    """The handle is no argument that a test may copy."""
+    sample.arguments["route"], sample.slack = None, drawn.slack()
+    sample.pack = lambda rest: (
+        rest | {"route": routed.route if rest["route"] is None else rest["route"]}
+    )
+    return sample.spoil("route", lambda _: routed.route.clone(), "route is not one")
+
+
+@maker("_pool_answers_")
+def _(draw, sample):
+    drawn = DrawnFeatures(draw)
+    routed, sample.written = drawn.routed(), ("out",)
+    out = drawn.table.new_zeros(drawn.grad.shape)
+    sample.given(lambda: drawn.entries().lookup(drawn.table), answers=routed.answers(), out=out)
+    return _with_route(sample.spoil_length("answers", "out").spoil_type("out"), drawn, routed)
+
+
+@maker("_sum_queries")
+def _(draw, sample):
+    drawn = DrawnFeatures(draw)
+    routed, rows = drawn.routed(), len(drawn.table)
+    sample.given(
+        lambda: drawn.entries().dense_gradient(drawn.grad, rows) / 3, grad=drawn.grad, scale=1 / 3
+    )
+    sample.run = lambda: [routed.gradient(_call(sample)[0])]
+    return _with_route(sample.spoil_length("grad").spoil_type("grad"), drawn, routed)
+
+
+@maker("_drop_unused_keys")
+def _(draw, sample):
+    drawn = DrawnFeatures(draw)
+    routed, entries = drawn.routed(), drawn.entries()
+    used = draw.values(entries.num_bags) > 0
+    sample.given(lambda: entries.ids[used[entries.bags]].unique(), keys=routed.keys, used=used)
+    sample.run = lambda: [routed.entries(_call(sample)).ids.unique()]
+    return _with_route(sample.spoil_length("keys", "used"), drawn, routed)
+
+
+@maker("_routed_weights_grad")
+def _(draw, sample):
+    drawn = DrawnFeatures(draw, weighted=True)
+    routed = drawn.routed()
+
+    def expected():
+        weights = [bags["weights"].double().detach().requires_grad_() for bags in drawn.features]
+        features = [f | {"weights": w} for f, w in zip(drawn.features, weights, strict=True)]
+        out = drawn.entries(features).lookup(drawn.table)
+        return torch.cat(
+            [g.flatten() for g in torch.autograd.grad(out, weights, drawn.grad.double())]
+        )
+
+    sample.given(expected, grad=drawn.grad, answers=routed.answers())
+    _with_route(sample.spoil_length("grad", "answers"), drawn, routed).slack *= 1 + draw.width / 10
+    return sample
+
+
+@maker("_answer_queries")
+def _(draw, sample):
+    """Keys before, between and after the tables name no row."""
+    sizes = [draw.pick([0, draw.rows()]) for _ in range(draw.between(1, 3))]
+    shards, splits = [draw.values(rows, draw.width) for rows in sizes], draw.splits()
+    first_keys = [sum(sizes[:i]) + i for i in range(len(sizes))]
+    keys = draw.ids(sum(sizes) + len(sizes) + 2, int(splits[-1])) - 1
+    lengths = splits.diff() if draw.flag() else None
+
+    def expected():
+        zeros = shards[0].new_zeros(1, draw.width)
+        table = torch.cat([zeros, *(each for shard in shards for each in (shard, zeros)), zeros])
+        offsets = torch.arange(len(keys) + 1) if lengths is None else splits
+        return Entries.of_bags(keys + 1, offsets, None, "sum", True).lookup(table)
+
+    sample.given(expected, shards=shards, first_keys=first_keys, keys=keys, lengths=lengths)
+    sample.spoil("first_keys", lambda firsts: firsts[1:], "first_keys has")
+    return sample.spoil_type("shards", "keys")
+
+
+@maker("_number_keys")
+def _(draw, sample):
+    keys, lines, shards = _draw_keys(draw)[0], draw.pick([0, 1, 500]), draw.between(1, 5)
+    listed = keys.flatten().tolist()
+    padding = draw.pick([None, *listed[:1]])
+
+    def expected():
+        firsts, counts = (
+            {k: i for i, k in reversed(list(enumerate(listed)))},
+            collections.Counter(listed),
+        )
+        owners = {key: scramble(~key) % (lines or 2**64 - 1) % shards for key in firsts}
+        ids = [-2 if key == padding else firsts[key] * shards + owners[key] for key in listed]
+        at_firsts = [counts[key] * (firsts[key] == i) for i, key in enumerate(listed)]
+        return torch.tensor(ids).long().view(keys.shape), torch.tensor(at_firsts).long()
+
+    sample.given(expected, keys=keys, padding_key=padding, lines=lines, num_shards=shards)
+    return sample.spoil_type("keys").spoil_value("lines", -1).spoil_value("num_shards", 0)

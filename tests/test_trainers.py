@@ -1,0 +1,237 @@
+"""Inside Lightning's Trainer, and with Accelerate."""
+
+import os
+import warnings
+
+import accelerate
+import lightning
+import pytest
+import torch
+from helpers import five_rows, flat
+from ranks import on_ranks
+from test_shard import MIN_ROWS, built, contents, ids_at, optimizer_for
+from torch.testing import assert_close
+
+import torch_sparsegrad as tsg
+
+pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore:::lightning")]
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, table):
+        super().__init__()
+        self.table, self.bias = table, torch.nn.Parameter(torch.zeros(1))
+
+    def training_step(self, ids):
+        return (self.table(ids) + self.bias).sum()
+
+    def configure_optimizers(self):
+        return tsg.optim.SGD(self.parameters(), lr=1)
+
+    def configure_gradient_clipping(self, optimizer, gradient_clip_val, gradient_clip_algorithm):
+        if gradient_clip_val:
+            tsg.optim.clip_grad_value_(self.parameters(), gradient_clip_val)
+
+
+QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+QUIET |= {"enable_model_summary": False, "use_distributed_sampler": False}
+
+
+def fitted(table, **options):
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=1, **QUIET, **options)
+    trainer.fit(Model(table), torch.utils.data.DataLoader([torch.tensor([1, 1, 3])]))
+    return trainer
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_clipping_as_the_manual_has_it(fused):
+    table = five_rows(mode="sum", fused=fused)
+    fitted(table, gradient_clip_val=1.5)
+    assert flat(table.weight) == [1, 0.5, 3, 3, 5]
+
+
+def as_torchrun_would(rank, world):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
+    os.environ.update({name: str(value) for name, value in place.items()})
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", OMP_NUM_THREADS="1")
+    warnings.simplefilter("ignore")
+
+
+def with_plain_ddp(rank, world):
+    as_torchrun_would(rank, world)
+    with pytest.raises(TypeError, match="table is a sharded table"):
+        fitted(tsg.distributed.shard(five_rows()), devices=world, strategy="ddp")
+    table = tsg.distributed.shard(five_rows())
+    with pytest.raises(RuntimeError, match=r"accelerate would save only .*shard_for_accelerate"):
+        accelerate.Accelerator(cpu=True).get_state_dict(table)
+
+
+def test_without_our_line_they_neither_overwrite_shards_nor_save_half_a_table():
+    on_ranks(2, with_plain_ddp)
+
+
+EXAMPLES, MICRO_BATCHES, CLIP = 6, 2, 0.5  # a batch over all ranks, and what makes a step
+
+
+def batches_of(epoch, rank, world):
+    return [ids_at(4 * epoch + i, EXAMPLES).chunk(world)[rank] for i in range(4)]
+
+
+def one_process(mixed):
+    model = built(sharded=False)
+    optimizer = optimizer_for(model)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    for epoch in range(2):
+        for i, ids in enumerate(batches_of(epoch, 0, 1), 1):
+            with torch.autocast("cpu", enabled=mixed), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "a HashEmbeddingBag is full")
+                (model(ids) / EXAMPLES / MICRO_BATCHES).backward()
+            if i % MICRO_BATCHES == 0:
+                assert tsg.optim.clip_grad_norm_(model.parameters(), CLIP) > CLIP
+                optimizer.step()
+                optimizer.zero_grad()
+        scheduler.step()
+    return contents(model)
+
+
+def require_as_one_process(results, mixed):
+    tolerance = 1e-3 if mixed else 1e-5  # a step moves a weight by about 1e-2
+    assert_close(results, [one_process(mixed)] * len(results), atol=tolerance, rtol=1e-5)
+
+
+def loader(batches):
+    return torch.utils.data.DataLoader(batches, batch_size=None)
+
+
+class Recommender(lightning.LightningModule):
+    def __init__(self, is_manual):
+        super().__init__()
+        self.model, self.automatic_optimization = built(sharded=False), not is_manual
+
+    def train_dataloader(self):
+        return loader(batches_of(self.current_epoch, self.global_rank, self.trainer.world_size))
+
+    val_dataloader = test_dataloader = train_dataloader
+
+    def training_step(self, ids, index):
+        loss = self.model(ids) / len(ids)
+        if self.automatic_optimization:
+            return loss
+        self.manual_backward(loss / MICRO_BATCHES)
+        if (index + 1) % MICRO_BATCHES == 0:
+            self.clip_gradients(optimizer := self.optimizers(), CLIP)
+            optimizer.step()
+            optimizer.zero_grad()
+        if index == 3:
+            self.lr_schedulers().step()
+        return None
+
+    def validation_step(self, ids):
+        self.log("loss", self.model(ids), batch_size=len(ids))  # which differs by rank
+
+    test_step = validation_step
+
+    def configure_optimizers(self):
+        optimizer = optimizer_for(self)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+def precision_options(precision):
+    if precision != "scaled":
+        return {"precision": precision}
+    scaler = torch.amp.GradScaler("cpu", init_scale=16)
+    return {"plugins": lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)}
+
+
+def fit_an_epoch(rank, world, folder, epoch, precision, is_manual):
+    as_torchrun_would(rank, world)
+    automatic = {"accumulate_grad_batches": MICRO_BATCHES, "gradient_clip_val": CLIP}
+    keeper = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}-{loss}", save_last=True)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=world,
+        strategy=tsg.distributed.lightning_strategy(min_rows=MIN_ROWS),
+        max_epochs=epoch + 1,
+        reload_dataloaders_every_n_epochs=1,
+        callbacks=keeper,
+        **QUIET | {"enable_checkpointing": True} | precision_options(precision),
+        **{} if is_manual else automatic,
+    )
+    trainer.fit(module := Recommender(is_manual), ckpt_path="last" if epoch else None)
+    trained = contents(module.model)
+    for each, path in ((module, None), (Recommender(is_manual), folder / "last.ckpt")):
+        trainer.test(each, ckpt_path=path, verbose=False)
+        assert_close(contents(each.model), trained, rtol=0, atol=0)
+    return trained
+
+
+@pytest.mark.parametrize(
+    ("precision", "is_manual"),
+    [("32-true", False), ("32-true", True), ("bf16-mixed", False), ("scaled", False)],
+)
+def test_lightning_trains_on_3_ranks_and_resumes_on_2(precision, is_manual, tmp_path):
+    on_ranks(3, fit_an_epoch, tmp_path, 0, precision, is_manual)
+    results = on_ranks(2, fit_an_epoch, tmp_path, 1, precision, is_manual)
+    require_as_one_process(results, precision != "32-true")
+    assert [len(list(tmp_path.glob(each))) for each in ("epoch=1*", "epoch=0*")] == [1, 0]
+    served = tsg.distributed.load_for_serving(tmp_path / "last.ckpt", Recommender(False))
+    assert_close(served.model.full.items()[0], results[0]["full.keys"])
+
+
+def use_a_plain_checkpoint(rank, world, path):
+    as_torchrun_would(rank, world)
+    strategy = tsg.distributed.lightning_strategy()
+    trainer = lightning.Trainer(accelerator="cpu", devices=world, strategy=strategy, **QUIET)
+    module = Model(five_rows())
+    module.predict_step = lambda ids: module.table(ids)
+    (rows,) = trainer.predict(module, loader([torch.arange(5)[:, None]]), ckpt_path=path)
+    assert flat(rows) == [1, 0, 3, 3, 5] and len(module.table.weight) < 5
+    with pytest.raises(ValueError, match="optimizer state for whole tables"):
+        trainer.fit(Model(five_rows()), loader([torch.tensor([[1]])]), ckpt_path=path)
+
+
+def test_lightnings_own_checkpoint_gives_its_weights(tmp_path):
+    fitted(five_rows(mode="sum")).save_checkpoint(tmp_path / "plain.ckpt")
+    on_ranks(2, use_a_plain_checkpoint, tmp_path / "plain.ckpt")
+
+
+@pytest.mark.parametrize("option", [{"start_method": "spawn"}, {"ddp_comm_hook": print}])
+def test_options_that_the_strategy_lacks_are_refused(option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        tsg.distributed.lightning_strategy(**option)
+
+
+def accelerate_an_epoch(rank, world, folder, epoch, precision):
+    as_torchrun_would(rank, world)
+    accelerator = accelerate.Accelerator(
+        cpu=True, mixed_precision=precision, gradient_accumulation_steps=MICRO_BATCHES
+    )
+    model = built(sharded=False)
+    tsg.distributed.shard_for_accelerate(model, accelerator, min_rows=MIN_ROWS)
+    optimizer, other = optimizer_for(model), torch.nn.Linear(1, 1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    accelerator.register_for_checkpointing(scheduler)
+    parallel, optimizer, other = accelerator.prepare(model, optimizer, other)
+    assert accelerator.unwrap_model(parallel) is model
+    other = accelerator.unwrap_model(other)
+    if epoch:
+        accelerator.load_state(folder)
+        assert other.bias.item() == 7
+    for ids in batches_of(epoch, rank, world):
+        with accelerator.accumulate(parallel):
+            accelerator.backward(parallel(ids) / len(ids))
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(parallel.parameters(), CLIP)
+            optimizer.step()
+            optimizer.zero_grad()
+    scheduler.step()
+    other.bias.data.fill_(7)
+    accelerator.save_state(folder)
+    return contents(model)
+
+
+@pytest.mark.parametrize(("precision", "worlds"), [("no", (2, 3)), ("bf16", (3, 1))])
+def test_accelerate_resumes_at_another_world_size(precision, worlds, tmp_path):
+    on_ranks(worlds[0], accelerate_an_epoch, tmp_path, 0, precision)
+    results = on_ranks(worlds[1], accelerate_an_epoch, tmp_path, 1, precision)
+    require_as_one_process(results, precision != "no")
