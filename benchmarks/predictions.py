@@ -1,10 +1,10 @@
 """The formulas of docs/sharding.md: beside runs on 2, 3 and 4 ranks, and alone for 8 and 64."""
 
 import os
+import time
 from typing import NamedTuple
 
 import models
-import ours
 import ranks
 import resident
 import torch
@@ -14,8 +14,6 @@ from sharded_models import own_batches, sharded_step
 from timing import Contender, Row, Settings
 from workloads import BATCHES
 
-import torch_sparsegrad as tsg
-
 MEASURED, PREDICTED = (2, 3, 4), (8, 64)
 HEADER, RIDING, FLOAT, KEY = 96, 2**20, 4, 4  # bytes
 LARGE = 2**23  # of a message that shows the cost of a byte
@@ -24,7 +22,7 @@ LARGE = 2**23  # of a message that shows the cost of a byte
 class Costs(NamedTuple):
     """In ms."""
 
-    alone: float  # the step in a world of one
+    work: float  # the processor time of a rank's own thread, in a step on 2 ranks
     message: float
     byte: float
 
@@ -35,7 +33,7 @@ class Prediction(NamedTuple):
     collectives: int
 
     def time(self, world: int, costs: Costs) -> float:
-        return costs.alone + self.collectives * (world - 1) * costs.message + self.sent * costs.byte
+        return costs.work + self.collectives * (world - 1) * costs.message + self.sent * costs.byte
 
 
 def predict(model: Model, world: int) -> Prediction:
@@ -54,66 +52,45 @@ def predict(model: Model, world: int) -> Prediction:
     return Prediction(2 * (ids + rows + HEADER * (world - 1)), memory, collectives)
 
 
-def _costs(rank: int, world: int, model: Model) -> dict[str, float]:
-    alone = [dist.new_group([each]) for each in range(world)][rank]
-    stack = tsg.distributed.shard(model.stack("meta"), group=alone)
-    step = ours.training_step(*models.rowwise(stack), own_batches(model, rank))
-
-    def swap(size: int) -> Contender:
-        sent, received = torch.zeros(2, world * size, dtype=torch.uint8)
-        return lambda index: dist.all_to_all_single(received, sent)
-
-    return ranks.race({"alone": step, "small": swap(HEADER), "large": swap(LARGE)}, 3)
+def _swap(size: int) -> Contender:
+    sent, received = torch.zeros(2, dist.get_world_size() * size, dtype=torch.uint8)
+    return lambda index: dist.all_to_all_single(received, sent)
 
 
-def _time_and_traffic(rank: int, world: int, model: Model) -> dict[str, float]:
+def _measure(rank: int, world: int, model: Model) -> dict[str, float]:
     step = sharded_step(model, own_batches(model, rank))
     sent, collectives = ranks.traffic(step)
-    cores = min(world, len(os.sched_getaffinity(0)))  # ranks that share a core take turns
-    return {
-        "sent": sent,
-        "collectives": collectives,
-        "ms": ranks.race({"": step}, 3)[""] * cores / world,
-    }
-
-
-def _memory(rank: int, world: int, model: Model) -> dict[str, float]:
+    found = ranks.race({"ms": step}, 3)
+    found["ms"] *= min(world, len(os.sched_getaffinity(0))) / world  # ranks take turns on a core
+    if world == 2:
+        found |= ranks.race({"work": step}, 1, time.thread_time)
+        found |= ranks.race({"small": _swap(HEADER), "large": _swap(LARGE)}, 1)
     resident.release_freed_memory_at_once()
-    step = sharded_step(model, own_batches(model, rank))
     step(0)
     before = resident.resident()
-    return {"memory": resident.peak_during(lambda: step(1)) - before}
+    memory = resident.peak_during(lambda: step(1)) - before
+    return found | {"sent": sent, "collectives": collectives, "memory": memory}
 
 
 def more_ranks(settings: Settings) -> list[Row]:
-    """What the formulas give for a rank's step, and what was measured over that."""
+    """What the formulas give for a rank's step, and the measured figures over those."""
     rows: list[Row] = []
     for model in models.chosen(settings):
-        found = ranks.on_ranks(2, _costs, model)
-        costs = Costs(found["alone"], found["small"], (found["large"] - found["small"]) / LARGE)
+        measured = {world: ranks.on_ranks(world, _measure, model) for world in MEASURED}
+        work, small, large = (measured[2][name] for name in ("work", "small", "large"))
+        costs = Costs(work, small, (large - small) / LARGE)
         print(
-            f"{model.name}: {costs.alone:.3g} ms alone, {costs.message:.2g} ms a message, {costs.byte * 1e6:.2g} ms a MB"
+            f"{model.name}, in ms: work {work:.3g}, message {small:.2g}, MB {costs.byte * 1e6:.2g}"
         )
         for world in (*MEASURED, *PREDICTED):
             own = predict(model, world)
-            row: Row = {
-                "model": model.name,
-                "ranks": str(world),
-                "collectives": str(own.collectives),
-            }
-            row |= {
-                "MB sent": own.sent / 1e6,
-                "MB held": own.memory / 1e6,
-                "ms": own.time(world, costs),
-            }
-            if world in MEASURED:
-                found = ranks.on_ranks(world, _time_and_traffic, model)
-                found |= ranks.on_ranks(world, _memory, model)
-                row["measured: collectives"] = found["collectives"]
-                row["/ MB sent"], row["/ MB held"] = (
-                    found["sent"] / own.sent,
-                    found["memory"] / own.memory,
-                )
-                row["/ ms"] = found["ms"] / own.time(world, costs)
+            ms = own.time(world, costs)
+            row: Row = {"model": model.name, "ranks": str(world)}
+            row["collectives"] = str(own.collectives)
+            row |= {"MB sent": own.sent / 1e6, "MB held": own.memory / 1e6, "ms": ms}
+            if found := measured.get(world):
+                row["measured: collectives"] = found["collectives"] / own.collectives
+                row |= {"sent": found["sent"] / own.sent, "held": found["memory"] / own.memory}
+                row["time"] = found["ms"] / ms
             rows.append(row)
     return rows

@@ -31,7 +31,11 @@ def on_ranks(
     return {name: max(result[name] for result in results) for name in results[0]}
 
 
-def race(steps: Mapping[str, Contender], seconds: float = 10) -> dict[str, float]:
+def race(
+    steps: Mapping[str, Contender],
+    seconds: float = 10,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
     """As `timing.race`, but rank 0 says when it is over."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
     end, goes_on = time.perf_counter() + seconds, torch.ones(1)
@@ -39,9 +43,9 @@ def race(steps: Mapping[str, Contender], seconds: float = 10) -> dict[str, float
         for name, step in steps.items():
             dist.barrier()
             for index in range(BATCHES):
-                start = time.perf_counter()
+                start = clock()
                 step(index)
-                samples[name].append(1000 * (time.perf_counter() - start))
+                samples[name].append(1000 * (clock() - start))
         goes_on.fill_(time.perf_counter() < end or len(samples[name]) <= 4 * BATCHES)
         dist.broadcast(goes_on, 0)
     return {name: statistics.median(times[BATCHES:]) for name, times in samples.items()}

@@ -70,6 +70,6 @@ def sharded_models(settings: Settings) -> list[Row]:
     for model in models.chosen(settings):
         found = ranks.on_ranks(RANKS, _beside_torchrec, model)
         ratio = {"speed-up": found["TorchRec"] / found["ours"]} if "TorchRec" in found else {}
-        times = {name: found[name] for name in ("ours", "TorchRec") if name in found}
+        times = {name: value for name, value in found.items() if "," not in name}
         rows.append({"model": model.name, **times, **ratio, **found})
     return rows

@@ -154,7 +154,8 @@ def test_stored_training_resumes(folder, source):
 def resume_after_shard(rank, world, folder):
     results = []
     for model in (tsg.distributed.shard(Stored()), Stored(sharded=True)):
-        assert tsg.distributed.load(folder / "checkpoint", model, optimizers := model.optimizers())
+        optimizers = model.optimizers()
+        assert tsg.distributed.load(folder / "checkpoint", model, optimizers)
         results.append([model(ids()), step(tsg.distributed.data_parallel(model), optimizers)])
     assert_close(results[0][0], torch.load(folder / "predictions.pt")[0])
     assert_close(*results, rtol=0, atol=0)  # 16-bit rounding differs by the world size

@@ -26,6 +26,13 @@ def blocks(page, language):
     return [code for each, code in found if each == language]
 
 
+def programs(page):
+    """A page's blocks are one program, but for those that start by saying how to run them."""
+    found = blocks(page, "python")
+    apart = [code for code in found if code.startswith("# torchrun")]
+    return filter(None, ["\n".join(code for code in found if code not in apart), *apart])
+
+
 def run_python(source, folder):
     for peer in ("tensorflow", "keras", "torchrec"):
         if f"import {peer}" in source and importlib.util.find_spec(peer) is None:
@@ -33,7 +40,8 @@ def run_python(source, folder):
     if "torch.jit" in source and not HAS_TORCHSCRIPT:
         pytest.skip("this torch has no TorchScript")
     (folder / "page.py").write_text(source)
-    python(*(TORCHRUN if "init_process_group" in source else []), "page.py", cwd=folder)
+    has_ranks = "init_process_group" in source or source.startswith("# torchrun")
+    python(*(TORCHRUN if has_ranks else []), "page.py", cwd=folder)
 
 
 def run_command(line, folder):
@@ -65,7 +73,7 @@ def test_snippets(page, tmp_path):
     (tmp_path / ".venv").symlink_to(Path(sys.prefix))
     rows = "".join(f"{i % 2},{i % 60},c{i % 7}\n" for i in range(600))
     (tmp_path / "clicks.csv.gz").write_bytes(gzip.compress(f"clicked,age,city\n{rows}".encode()))
-    if source := "\n".join(blocks(page, "python")):
+    for source in programs(page):
         run_python(source, tmp_path)
     for line in "".join(blocks(page, "sh")).splitlines():
         run_command(line, tmp_path)

@@ -80,6 +80,20 @@ def test_a_fused_step_needs_at_most_64_bytes_an_id(rows, width, dtype, tmp_path)
     assert step_bytes(rows, width, ids, True, tmp_path, weights, dtype) <= 64 * count
 
 
+@pytest.mark.toolchain
+def test_sharding_saving_and_loading_take_a_ranks_share(tmp_path):
+    program = f"""
+import pathlib, sys
+sys.path.append("benchmarks")
+from ranks import on_ranks
+from sharding import peaks
+for world, loads in ((2, False), (3, True)):
+    print(*on_ranks(world, peaks, pathlib.Path({str(tmp_path)!r}), 2**19, loads).values())
+"""
+    sharding, saving, _, loading = map(float, python("-c", program).stdout.split())
+    assert all(0.95 < share < 1.1 for share in (sharding, saving, loading))
+
+
 def test_ragged_memory_follows_the_values(tmp_path):
     values = torch.randn(100_000, requires_grad=True)
     rt = tsg.RaggedTensor.from_row_lengths(values, [90_000] + [1] * 10_000)

@@ -47,6 +47,24 @@ def test_torchs_wrapper_is_refused():
     on_ranks(2, wrap_with_torchs)
 
 
+class KeepsItsParametersToItself(torch.nn.Linear):
+    """As the modules do that TorchRec wraps."""
+
+    def named_parameters(self, prefix="", recurse=True, remove_duplicate=True):
+        assert remove_duplicate
+        return super().named_parameters(prefix, recurse)
+
+
+def wrap_a_model_without_tables(rank, world):
+    wrapped = DistributedDataParallel(KeepsItsParametersToItself(1, 1))
+    wrapped(torch.tensor([[float(rank)]])).backward()
+    assert wrapped.module.weight.grad.item() == 0.5
+
+
+def test_torchs_wrapper_is_left_alone_without_our_tables():
+    on_ranks(2, wrap_a_model_without_tables)
+
+
 def average(tensor):
     dist.all_reduce(tensor)
     tensor /= dist.get_world_size()

@@ -273,7 +273,7 @@ def lose_a_rank(rank, world, folder):
     saved = contents(model)
     if rank == 1:
         model.stack.register_forward_pre_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-    with pytest.raises(RuntimeError, match="(?i)closed|reset|timed out"):
+    with pytest.raises(RuntimeError, match=r"(?i)closed|reset|timed out"):
         train(model, optimizer, [2], rank, world)
     return saved
 

@@ -72,7 +72,8 @@ Scratch<Row> rows_of_keys(const Context& context, const std::vector<KeyRange>& r
   Row* rows = memory.get();
   const auto row_of = [] TSG_HOST_DEVICE(const KeyRange& range, int64_t key) {
     const uint64_t own = uint64_t(key) - uint64_t(range.first_key);
-    return Row(own < uint64_t(range.rows) ? range.first_row + own * range.row_step : kSkippedId);
+    return Row(own < uint64_t(range.rows) ? range.first_row + int64_t(own) * range.row_step
+                                          : kSkippedId);
   };
   if (ranges.size() == 1) {
     const KeyRange only = ranges[0];

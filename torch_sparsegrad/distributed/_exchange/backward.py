@@ -60,9 +60,11 @@ class _Outbox:
             [each.rows() for each in shipments],
             shipments[0].sums.device if shipments else torch.device("cpu"),
         )
+        # The shipments may be all that still holds a module, so they go only now.
+        lanes = list(Lane.each_in(opening.arrived, self.peers))
         del shipments
         arrived: dict[Tensor, tuple[Table, list[Term]]] = {}
-        for lane in Lane.each_in(opening.arrived, self.peers):
+        for lane in lanes:
             for table, term in _terms_for(lane, opening.arrived):
                 arrived.setdefault(table._parameter(), (table, []))[1].append(term)
         overflowed = self.peers.size > 1 and any(notes[0] for notes in opening.notes)

@@ -92,7 +92,7 @@ def look_up_features(
     outputs: dict[int, Tensor] = {}
     for answered, (order, own) in zip(_fetch(peers, requests), orders, strict=True):
         if own:
-            shape = sum(answered.route.parts), answered.answers.shape[1]
+            shape = sum(answered.route.parts), answered.lane.like.shape[1]
             outputs.update(zip(order, pool([answered], Output(shape, own)), strict=True))
     return [
         outputs[i].view(*bags.ids.shape, outputs[i].shape[1])

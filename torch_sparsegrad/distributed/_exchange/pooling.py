@@ -40,8 +40,8 @@ class _Result(NamedTuple):
 
 def _describe(feature: Feature) -> _Result:
     table, bags = feature
-    has_padding = bags.mode == UNPOOLED and bags.padding_idx is not None
-    unpadded = bags.ids.reshape(-1) != bags.padding_idx if has_padding else None
+    padding = bags.padding_idx if bags.mode == UNPOOLED else None
+    unpadded = bags.ids.reshape(-1).ne(padding) if padding is not None else None
     return _Result(table, unpadded, bags.ids.shape)
 
 
@@ -168,7 +168,7 @@ class _Pool(torch.autograd.Function):
             of_tables += own
         of_weights: list[Tensor | None] = [None] * len(grads)
         if joined is not None and answered[0].answers is not None:
-            flat = sum(ops._routed_weights_grad(r.handle, joined, rows) for _, r, rows in answered)
+            flat: Any = sum(ops._routed_weights_grad(r.handle, joined, a) for _, r, a in answered)
             shapes = [result.weights_shape for result in ctx.results]
             for i, part in enumerate(flat.split([shape.numel() for shape in shapes])):
                 if ctx.needs_input_grad[2 + i] and grads[i] is not None:

@@ -10,7 +10,10 @@ from ..._base.torch_internals import is_exporting, outside_compiler, tracing_sta
 from ...nn._rewriting import require_replaceable
 from .._peers import Peers
 
-_Base = torch.nn.Module if TYPE_CHECKING else object
+if TYPE_CHECKING:
+    from torch.nn import Module as _Base
+else:
+    _Base = object
 
 
 @functools.cache
@@ -22,7 +25,8 @@ def _sharded_class(mixin: type, plain: type) -> type:
 
 
 def give_form(module: torch.nn.Module, mixin: type) -> None:
-    module.__class__ = _sharded_class(mixin, type(module))
+    plain: type = type(module)
+    module.__class__ = _sharded_class(mixin, plain)
 
 
 def new_sharded(mixin: type, plain: type) -> object:
@@ -85,12 +89,8 @@ class Collective(_Base):
         return {}
 
 
-_SHARDED_ONLY = {"_peers", "_number", "average_gradients"} | {
-    "_first_key",
-    "_leads",
-    "_aligned",
-    "_lines",
-}
+_SHARDED_ONLY = {"_peers", "_number", "average_gradients", "_lines"}
+_SHARDED_ONLY |= {"_first_key", "_leads", "_aligned"}  # of a stack
 
 
 def unsharded_outline(model: torch.nn.Module) -> torch.nn.Module:

@@ -60,12 +60,12 @@ def scatter_keys(peers: Peers, table: Any, parts: list[Entries] | None, shard: H
     """Only rank 0 has `parts`."""
     counts = peers.gather([len(part.keys) for part in parts or ()])[0]
     count, size = counts[peers.rank], -(-block_rows(table.embedding_dim) // peers.size)
-    pairs = parts and [torch.stack([part.keys, part.last_seen], 1) for part in parts]
+    pairs = [torch.stack([part.keys, part.last_seen], 1) for part in parts] if parts else None
     keys, last_seen = _from_rank_0(peers, pairs, shard.index.slots, count).unbind(1)
     shard.index.replace(Entries(keys, torch.arange(count, device=keys.device), last_seen))
     for first in range(0, max(counts), size):
         own = shard.weight[:count][first : first + size]
-        blocks = parts and [table.weight[part.rows[first : first + size]] for part in parts]
+        blocks = [table.weight[p.rows[first : first + size]] for p in parts] if parts else None
         own.copy_(_from_rank_0(peers, blocks, shard.weight, len(own)))
     own_lines = len(range(peers.rank, len(table._counters), peers.size))
     if peers.gather(table._row_index.now)[0] > 0:  # or else none has counted, and pages stay free

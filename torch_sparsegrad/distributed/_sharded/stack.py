@@ -21,7 +21,7 @@ from .forms import Collective
 from .table import ShardedTable
 
 
-class ShardedStackedTable(ShardedTable, StackedTable):
+class ShardedStackedTable(ShardedTable, StackedTable):  # type: ignore[misc]
     if TYPE_CHECKING:
         _first_key: int  # where its part starts in each rank's matrix
 

@@ -40,7 +40,7 @@ class ShardedStrategy(DDPStrategy):
         super().__init__(**options)
         self._shard = partial(shard, min_rows=min_rows, average_gradients=average_gradients)
         for_ddp = inspect.signature(DistributedDataParallel).parameters
-        self._wrap = partial(data_parallel, **{k: v for k, v in options.items() if k in for_ddp})
+        self._for_ddp = {name: value for name, value in options.items() if name in for_ddp}
 
     @property
     def _module(self) -> Any:
@@ -59,7 +59,8 @@ class ShardedStrategy(DDPStrategy):
             super().setup(trainer)
 
     def configure_ddp(self) -> None:
-        self.model = self._wrap(self._module, device_ids=self.determine_ddp_device_ids())
+        devices = self.determine_ddp_device_ids()
+        self.model = data_parallel(self._module, device_ids=devices, **self._for_ddp)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return {}  # save_checkpoint reads the module itself
