@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,24 @@ class _Load:
                 raise
 
 
+@contextlib.contextmanager
+def _opened(path: Path, peers: Peers) -> Iterator[storage.Reader]:
+    """The ranks share the checking of its files."""
+    with contextlib.ExitStack() as stack:
+
+        def check_files() -> storage.Reader:
+            stack.enter_context(reading(path))
+            return storage.Reader(path, peers.rank, peers.size)
+
+        yield peers.together("load", check_files)
+
+
+def load_extra(path: Path, peers: Peers) -> Any:
+    """What `load` would return, without a model."""
+    with _opened(path, peers) as reader:
+        return peers.together("reading extra", lambda: Checkpoint(reader).rest["extra"])
+
+
 @torch.no_grad()
 def load(
     path: str | os.PathLike[str],
@@ -113,13 +132,7 @@ def load(
     side has are skipped, a larger table keeps its new rows, and one warning lists them.
     """
     peers = Peers.of_model(model, group)
-    with contextlib.ExitStack() as stack:
-
-        def check_files() -> storage.Reader:
-            stack.enter_context(reading(Path(path)))
-            return storage.Reader(Path(path), peers.rank, peers.size)
-
-        reader = peers.together("load", check_files)
+    with _opened(Path(path), peers) as reader:
         planned = peers.together(
             f"loading {reader.folder.name}",
             lambda: _Load(Checkpoint(reader), model, optimizer, strict),

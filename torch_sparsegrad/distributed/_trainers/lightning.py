@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from ..._table import tables
 from ...optim import clip_grad_norm_, clip_grad_value_
 from .._checkpoint import load, save
 from .._checkpoint.contents import unpack
+from .._checkpoint.loading import load_extra
 from .._data_parallel import data_parallel
+from .._peers import Peers
 from .._sharded.shard import shard
 
 _KEY = "lightning"  # in `extra`, for Lightning's own state, which may hold any object
@@ -38,6 +41,7 @@ class ShardedStrategy(DDPStrategy):
                 "rows alone; use 'popen', or torchrun"
             )
         super().__init__(**options)
+        self._unread: Any = None  # a checkpoint of which only the Trainer has its part yet
         self._shard = partial(shard, min_rows=min_rows, average_gradients=average_gradients)
         for_ddp = inspect.signature(DistributedDataParallel).parameters
         self._for_ddp = {name: value for name, value in options.items() if name in for_ddp}
@@ -57,6 +61,7 @@ class ShardedStrategy(DDPStrategy):
         # Before it validates, tests or predicts, Lightning broadcasts what DDP would.
         with hide_from_ddp(module, [name for name, each in named if each in shards]):
             super().setup(trainer)
+        self._read_tensors()
 
     def configure_ddp(self) -> None:
         devices = self.determine_ddp_device_ids()
@@ -83,34 +88,36 @@ class ShardedStrategy(DDPStrategy):
         optimizers = self.optimizers if "optimizer_states" in checkpoint else None
         save(path, self._module, optimizers, extra=extra)
 
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        """A file is Lightning's own checkpoint, of whole tables, and is loaded before sharding."""
-        return os.path.isdir(self._module.trainer.ckpt_path or "")
-
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **options: Any) -> dict[str, Any]:
-        """It loads the module and the optimizers as well, so that all change or none does."""
-        if not self.restore_checkpoint_after_setup:
+        """A file is Lightning's own checkpoint, of whole tables, and is loaded before sharding."""
+        if not os.path.isdir(checkpoint_path):
+            self._unread = None
             return super().load_checkpoint(checkpoint_path, *args, **options)
-        module = self._module
-        optimizers = self.optimizers if module.trainer.state.fn == "fit" else None
-        extra = load(checkpoint_path, module, optimizers, strict=module.strict_loading)
+        extra = load_extra(Path(checkpoint_path), Peers.of_model(self._module, None))
         if not isinstance(extra, dict) or _KEY not in extra:
             raise ValueError(
                 f"{checkpoint_path} has no Trainer's state; call tsg.distributed.load before fit"
             )
-        return unpack(extra[_KEY], weights_only=False)  # its index is a pickle anyway
+        self._unread = checkpoint_path
+        return unpack(extra[_KEY], weights_only=False) | {_KEY: True}  # its index is a pickle too
+
+    def _read_tensors(self) -> None:
+        """This waits for the shards and the optimizers, so that all change or none does."""
+        module, path, self._unread = self._module, self._unread, None
+        if path is not None:
+            optimizers = self.optimizers if module.trainer.state.fn == "fit" else None
+            load(path, module, optimizers, strict=module.strict_loading)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        if not self.restore_checkpoint_after_setup:
+        if _KEY not in checkpoint:
             super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        if self.restore_checkpoint_after_setup:
-            return
+        if _KEY in checkpoint:
+            return self._read_tensors()  # the Tuner restores without another setup
         if self.world_size > 1 and any(table._peers for table in tables(self._module).values()):
             raise ValueError(
                 "this checkpoint has optimizer state for whole tables. Resume it on one device "
                 "with this strategy and save it again, or load only its weights"
             )
-        super().load_optimizer_state_dict(checkpoint)
+        return super().load_optimizer_state_dict(checkpoint)
