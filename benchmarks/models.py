@@ -80,9 +80,8 @@ def _keyed_step(stack: Any, optimizer: Any, batches: list[Batch], kind: Any) -> 
 
 
 def _fbgemm_steps(tables: list[Workload], batches: list[Batch]) -> dict[str, Contender]:
-    if batches[0].ids.is_cuda:
-        return {}
-    built = {name: peers.fbgemm_tables(tables, rule) for name, rule in FBGEMM_RULES.items()}
+    device = batches[0].ids.device
+    built = {name: peers.fbgemm_tables(tables, rule, device) for name, rule in FBGEMM_RULES.items()}
     return {name: peers.fbgemm_step(each, batches) for name, each in built.items() if each}
 
 

@@ -96,3 +96,9 @@ def unavoidable_bytes(workload: Workload, batch: Batch) -> int:
     return len(batch.ids.unique()) * (3 * row + 2 * slots) + 2 * (
         batch.ids.nbytes + batch.grad.nbytes
     )
+
+
+def bandwidth(device: Any) -> float:
+    """A card's bytes a second: two transfers a clock, whose rate is in kHz, on a bus in bits."""
+    card = torch.cuda.get_device_properties(device)
+    return 2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8

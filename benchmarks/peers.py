@@ -146,12 +146,17 @@ def tensorflow_mean_grad_v2(tf: Any, workload: Workload, batches: list[Batch]) -
     return _traced(tf, gradient, _tensorflow_batches(tf, batches))
 
 
-def fbgemm_tables(tables: list[Workload], rule: str = "EXACT_ADAGRAD") -> Any:
+def fbgemm_tables(tables: list[Workload], rule: str = "EXACT_ADAGRAD", device: Any = "cpu") -> Any:
     """Its fused, table-batched module. None if it is not installed, or lacks the type."""
     fbgemm = optional("fbgemm_gpu.split_table_batched_embeddings_ops_training")
     if fbgemm is None or tables[0].dtype != torch.float32:
         return None
     place = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
+    if torch.device(device).type == "cuda":
+        if optional("fbgemm_gpu").__variant__ == "cpu":
+            print("FBGEMM for CUDA is not installed, so it is left out", file=sys.stderr)
+            return None
+        place = fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA
     return fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
         [(table.rows, table.width + -table.width % 4, *place) for table in tables],
         optimizer=fbgemm.OptimType[rule],

@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
+import card
 import chart
 import growing
 import growth
@@ -26,7 +27,7 @@ from timing import Row, Settings, markdown
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(models.models, models.more_tables, models.adagrad),
+        *(models.models, models.more_tables, models.adagrad, card.card),
         *(steps.ftrl, steps.lookup, steps.grad_v2, steps.collection),
         *(raw_logs.hashing, raw_logs.raw_log),
         *(growing.hash_table, growing.collisions, growing.tracker),
@@ -48,7 +49,7 @@ def describe_machine(settings: Settings) -> str:
     elif (cpuinfo := Path("/proc/cpuinfo")).exists():
         names = [line for line in cpuinfo.read_text().splitlines() if line.startswith("model name")]
         hardware = names[0].split(": ")[1] if names else hardware
-    wanted = ("torch", "tensorflow_cpu", "fbgemm_gpu_cpu", "torchrec", "vowpalwabbit")
+    wanted = ("torch", "tensorflow_cpu", "fbgemm_gpu_cpu", "fbgemm_gpu", "torchrec", "vowpalwabbit")
     found = {each.name.replace("-", "_"): each.version for each in metadata.distributions()}
     versions = ", ".join(f"{name} {found[name]}" for name in wanted if name in found)
     return f"{hardware}, {settings.threads} threads; {versions}"
@@ -74,7 +75,8 @@ def main() -> None:
         parser.error(f"there is no suite {sorted(unknown)}; choose among {list(SUITES)}")
     settings = Settings(args.device, args.threads, args.batch_scale, args.click_log, args.only)
     print(describe_machine(settings))
-    for name in args.suites or [s for s in SUITES if args.device == "cpu" or s not in CPU_ONLY]:
+    left_out = ("card",) if args.device == "cpu" else CPU_ONLY
+    for name in args.suites or [suite for suite in SUITES if suite not in left_out]:
         # In a process of its own, as the peers keep memory that the next suite needs.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             rows = process.submit(run_suite, name, settings).result()

@@ -38,10 +38,7 @@ def ftrl(settings: Settings) -> list[Row]:
             row["fused / floor"] = times["fused"] / times["floor"]
         else:
             moved = ours.unavoidable_bytes(workload, batches[0]) / times["fused"] * 1000
-            card = torch.cuda.get_device_properties(settings.device)
-            row["share of bandwidth"] = moved / (
-                card.memory_clock_rate * card.memory_bus_width * 250
-            )
+            row["share of bandwidth"] = moved / ours.bandwidth(settings.device)
         rows.append(row)
     large = [row for row in rows if row["workload"] in [workload.name for workload in LARGE]]
     if len(large) == len(LARGE):
@@ -59,7 +56,7 @@ def lookup(settings: Settings) -> list[Row]:
         tables = {
             "ours": ours.make_table(workload, settings.device),
             "PyTorch": peers.torch_table(workload, settings.device).requires_grad_(False),
-            "FBGEMM": peers.fbgemm_tables([workload]) if settings.device == "cpu" else None,
+            "FBGEMM": peers.fbgemm_tables([workload], device=settings.device),
         }
         times = race({n: ours.lookup(t, batches) for n, t in tables.items() if t}, settings.device)
         speed_up = fastest(times, "PyTorch", "FBGEMM") / times["ours"]

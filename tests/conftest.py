@@ -27,6 +27,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if config.getoption("device") != "cpu" and item.get_closest_marker("cpu_only"):
             item.add_marker(pytest.mark.skip(reason="a test of the CPU alone"))
+        if config.getoption("device") == "cpu" and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="it needs a GPU"))
         if "_TORCH_SPARSEGRAD_LIBRARY" in os.environ and item.get_closest_marker("toolchain"):
             item.add_marker(pytest.mark.skip(reason="it needs the library as it is installed"))
 

@@ -15,6 +15,13 @@ SUITES = {
         *(("hot", width) for width in (1, 16, 33)),
         ("many", 3),
     ],
+    # Few calls, as compute-sanitizer is slow. CUB sorts the large one in several passes.
+    "sanitizer": [
+        *((size, width, torch.float32) for size in ("small", "hot") for width in (1, 16)),
+        *(("small", width) for width in (3, 4, 8, 33)),
+        ("many", 4, torch.float32),
+        ("large", 4, torch.float32),
+    ],
     "vectors": [("small", width) for width in (1, 3, 7, 16, 33, 64, 100, 260)]
     + [("hot", 20), ("many", 1)],
 }
@@ -22,8 +29,8 @@ SUITES = {
 
 def samples_of(suite, names):
     for name in names:
-        for i, (size, width) in enumerate(SUITES[suite]):
-            dtype = FLOATS[(i + len(name)) % len(FLOATS)]
+        for i, (size, width, *given) in enumerate(SUITES[suite]):
+            dtype = given[0] if given else FLOATS[(i + len(name)) % len(FLOATS)]
             yield MAKERS[name](Draw(random.Random(f"{name} {i}"), size, width, dtype))
 
 
@@ -57,11 +64,12 @@ if __name__ == "__main__":
     parser.add_argument("--save", help="a file for the suite's results")
     parser.add_argument("--soak", type=int, default=0, metavar="CALLS")
     parser.add_argument("--device")
+    parser.add_argument("--share", type=int, nargs=2, default=(0, 1), metavar=("INDEX", "OF"))
     args = parser.parse_args()
     torch.set_default_device(args.device)
     if args.soak:
         soak(args.soak)
     if args.suite:
-        results = run_suite(args.suite, args.ops)
+        results = run_suite(args.suite, args.ops[args.share[0] :: args.share[1]])
         if args.save:
             torch.save(results, args.save)

@@ -2,6 +2,8 @@
 
 import datetime
 import multiprocessing
+import os
+import sys
 import tempfile
 import time
 import traceback
@@ -17,15 +19,15 @@ processes.set_forkserver_preload(
 )
 
 
-def _main(rank, world, folder, device, timeout, function, arguments):
+def _main(rank, world, folder, device, backend, timeout, function, arguments):
     try:
         torch.set_num_threads(1)
         torch.manual_seed(0)
         if device == "cuda":
-            torch.cuda.set_device(rank)
+            torch.cuda.set_device(rank % torch.cuda.device_count())
             torch.set_default_device(device)
         dist.init_process_group(
-            "nccl" if device == "cuda" else "gloo",
+            backend,
             f"file://{folder}/store",
             datetime.timedelta(seconds=timeout),
             world,
@@ -41,14 +43,16 @@ def _main(rank, world, folder, device, timeout, function, arguments):
 
 
 def on_ranks(world, function, *arguments, timeout=60, may_die=()):
-    """Each rank's `function(rank, world, *arguments)`."""
+    """Each rank's `function(rank, world, *arguments)`. TEST_BACKEND overrides the backend."""
     device = torch.get_default_device()
-    if device.type == "cuda" and torch.cuda.device_count() < world:
+    has_cards = device.type == "cuda" and torch.cuda.device_count() >= world
+    backend = os.environ.get("TEST_BACKEND") or ("nccl" if has_cards else "gloo")
+    if backend == "nccl" and 1 < torch.cuda.device_count() < world:
         pytest.skip(f"NCCL needs {world} GPUs")
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
             processes.Process(
-                target=_main, args=(rank, world, folder, device.type, timeout, function, arguments)
+                target=_main, args=(rank, world, folder, device.type, backend, timeout, function, arguments)
             )
             for rank in range(world)
         ]
@@ -67,3 +71,14 @@ def on_ranks(world, function, *arguments, timeout=60, may_die=()):
         ]
     assert all(ok for ok, _ in outcomes), "\n".join({result for ok, result in outcomes if not ok})
     return [result for _, result in outcomes]
+
+
+def _count_ranks(rank, world):
+    dist.all_reduce(total := torch.ones(1))
+    return total.item()
+
+
+if __name__ == "__main__":  # fails unless the backend that is named works on two ranks
+    os.environ["TEST_BACKEND"] = sys.argv[1]
+    torch.set_default_device("cuda" if sys.argv[1] == "nccl" else "cpu")
+    assert on_ranks(2, _count_ranks, timeout=20) == [2, 2]

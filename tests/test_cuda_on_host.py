@@ -66,22 +66,8 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
     assert result.returncode != 0 and f"{sanitiser.title()}Sanitizer" in result.stderr
 
 
-def test_the_documented_host_synchronisations():
-    script = """
-import ctypes, torch, torch_sparsegrad as tsg
-count = ctypes.CDLL(tsg.library_path()).count_synchronisations
-def waits(action):
-    before = count()
-    action()
-    print(count() - before)
-ids = torch.tensor([[1, 2]])
-for fused in (True, False):
-    tables = {name: tsg.nn.EmbeddingBag(5, 4, fused=fused) for name in "ab"}
-    model, outputs = tsg.nn.EmbeddingBagCollection(tables), {}
-    optimizer = tsg.optim.Adagrad(model.parameters())
-    waits(lambda: outputs.update(model({"a": ids, "b": ids})))
-    waits(sum(outputs.values()).sum().backward)
-    waits(optimizer.step)
-"""
+def test_the_tests_that_need_a_device_that_defers():
     variables = native_builds.environment(native_builds.build("cuda", "address"), "address")
-    assert python("-c", script, env=variables).stdout.split() == ["1", "0", "1", "1", "4", "1"]
+    files = "tests/test_deferred_errors.py", "tests/test_launches.py"
+    result = python("-m", "pytest", "-q", *files, "-m", "not gpu", env=variables)
+    assert "passed" in result.stdout and "skipped" not in result.stdout

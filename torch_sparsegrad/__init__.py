@@ -3,6 +3,7 @@
 from ._base.library import library_path  # isort: skip  (it checks torch's version first)
 
 from . import distributed, features, nn, optim, sparsecore
+from ._errors import check_errors, deferred_errors
 from ._functional.csr import (
     sparse_dense_matmul_grad_with_adagrad_and_csr_input,
     sparse_dense_matmul_grad_with_adagrad_and_csr_input_,
@@ -39,6 +40,8 @@ __version__ = "0.1.0"
 __all__ = [
     "IndexedSlices",
     "RaggedTensor",
+    "check_errors",
+    "deferred_errors",
     "distributed",
     "features",
     "gather",

@@ -76,6 +76,7 @@ class Table(torch.nn.Module):
     else:
         _peers = None
     _is_keyed = False  # whether its rows come and go with their keys
+    _is_compact = False  # whether `compact` made it
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         table = super().__new__(cls)

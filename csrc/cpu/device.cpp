@@ -7,6 +7,10 @@
 
 namespace tsg {
 
+bool waits_to_read() {
+  return false;
+}
+
 void zero_bytes(const Context& context, void* data, int64_t bytes) {
   run_ranges(context, bytes, bytes / 16, [&](int64_t begin, int64_t end) {
     memset(static_cast<char*>(data) + begin, 0, end - begin);
@@ -23,6 +27,10 @@ void copy_to_device(const Context& context, void* device, const void* host, int6
   copy_to_host(context, device, host, bytes);
 }
 
+void send_to_device(const Context& context, void* device, const void* host, int64_t bytes) {
+  copy_to_host(context, device, host, bytes);
+}
+
 void exclusive_scan(const Context& context, int64_t* values, int64_t count) {
   const int64_t tasks = count_tasks(context, count, 1);
   const auto part = [&](int64_t task) { return values + part_begin(count, tasks, task); };
@@ -34,6 +42,13 @@ void exclusive_scan(const Context& context, int64_t* values, int64_t count) {
   run_tasks(context, tasks, [&](int64_t task) {
     std::exclusive_scan(part(task), part(task + 1), part(task), starts[task]);
   });
+}
+
+void for_each_part(const Context& /*context*/, int64_t count,
+                   const std::function<void(int64_t)>& job) {
+  for (int64_t i = 0; i < count; ++i) {
+    job(i);
+  }
 }
 
 void for_each_job(const Context& context, int64_t count,

@@ -17,6 +17,9 @@ using Stride = Strided<std::integral_constant<int64_t, 1>>;
 // The threads that work on one row: a single one here, a warp on a GPU. Every member must reach
 // each call of sum, max and sync.
 struct Team {
+  static constexpr int kSize = 1;
+  static constexpr int lane = 0;
+
   Stride share(int64_t begin, int64_t end) const { return {begin, end, {}}; }
   bool leads() const { return true; }
 
@@ -26,6 +29,12 @@ struct Team {
   template <class T>
   T sum(T value) const {
     return value;
+  }
+
+  // The sum over the members before this one.
+  template <class T>
+  T sum_before(T /*value*/) const {
+    return 0;
   }
 
   // The sum of `term(i)` over [0, count), which is the same in any order as it wraps around.
@@ -53,9 +62,9 @@ inline void prefetch(const void* data, uint64_t bytes) {
   }
 }
 
-// Relaxed, as the end of a kernel orders everything.
-inline void atomic_add(int64_t* target, int64_t value) {
-  __atomic_fetch_add(target, value, __ATOMIC_RELAXED);
+// Relaxed, as the end of a kernel orders everything. Returns what the target held.
+inline int64_t atomic_add(int64_t* target, int64_t value) {
+  return __atomic_fetch_add(target, value, __ATOMIC_RELAXED);
 }
 
 inline void atomic_max(int64_t* target, int64_t value) {

@@ -57,8 +57,8 @@ bool sum_range(const Index& index, const float* rows, const Bags& bags, int64_t 
 
 }  // namespace
 
-bool sum_linear_model(const Context& context, const CompactIndex& index, const float* rows,
-                      const Bags& bags, float* out) {
+void sum_linear_model(const Context& context, const CompactIndex& index, const float* rows,
+                      const Bags& bags, float* out, int64_t* missed) {
   const int64_t work = bags.num_bags + 4 * bags.num_ids;
   const int64_t threads = smaller(count_tasks(context, work), available_threads(context));
   const int64_t runs = divide_up(int64_t(index.num_embeddings), kIdsPerCoarseWord) * kMarksPerWord;
@@ -80,7 +80,7 @@ bool sum_linear_model(const Context& context, const CompactIndex& index, const f
         words = words ? words : flatten(context, index, runs);
         sum(FlatIndex{words.get(), index.num_embeddings, index.stored_rows}, begin, end);
       });
-  return found_all;
+  *missed = found_all ? 0 : 1;
 }
 
 }  // namespace tsg

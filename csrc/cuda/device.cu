@@ -1,23 +1,70 @@
 #include <cub/device/device_scan.cuh>
+#include <map>
 
 #include "cuda/runtime.h"
 #include "kernels/device.h"
 
 namespace tsg {
+namespace {
 
-int64_t resident_blocks() {
+// Bytes that travel as a kernel's argument.
+template <int kBytes>
+struct Parcel {
+  static constexpr int kCapacity = kBytes;
+  char* target;
+  int64_t size;
+  char bytes[kBytes];
+
+  __device__ void operator()(int64_t thread, int64_t threads) const {
+    for (int64_t i = thread; i < size; i += threads) {
+      target[i] = bytes[i];
+    }
+  }
+};
+
+// Several jobs' small parcels fit one launch.
+using SmallParcel = Parcel<256>;
+using LargeParcel = Parcel<kArgumentBytes - 64>;
+
+// More bytes than this are no description of tables, and take too many launches.
+constexpr int64_t kMostByValue = 1 << 20;
+
+template <class Kind>
+void send(const Context& context, char* device, const char* host, int64_t bytes) {
+  for (int64_t done = 0; done < bytes; done += Kind::kCapacity) {
+    Kind parcel{device + done, smaller<int64_t>(bytes - done, Kind::kCapacity), {}};
+    memcpy(parcel.bytes, host + done, parcel.size);
+    launch(context, kBlockThreads, parcel);
+  }
+}
+
+}  // namespace
+
+int64_t resident_blocks(const void* kernel) {
+  thread_local std::map<std::pair<const void*, int>, int64_t> known;
   int device = 0;
-  int processors = 0;
-  int threads = 0;
   check_cuda(cudaGetDevice(&device));
-  check_cuda(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
-  check_cuda(cudaDeviceGetAttribute(&threads, cudaDevAttrMaxThreadsPerMultiProcessor, device));
-  return int64_t{processors} * (threads / kBlockThreads);
+  int64_t& blocks = known[{kernel, device}];
+  if (blocks == 0) {
+    int processors = 0;
+    int each = 0;
+    check_cuda(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
+    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(&each, kernel, kBlockThreads,
+                                                                      0, cudaOccupancyDefault));
+    blocks = int64_t{processors} * each;
+  }
+  return blocks;
+}
+
+bool waits_to_read() {
+  return true;
 }
 
 void zero_bytes(const Context& context, void* data, int64_t bytes) {
   if (bytes > 0) {
-    check_cuda(cudaMemsetAsync(data, 0, bytes, stream_of(context)));
+    submit_alone(context, [=, &context] {
+      check_cuda(cudaMemsetAsync(data, 0, bytes, stream_of(context)));
+    });
   }
 }
 
@@ -35,20 +82,26 @@ void copy_to_device(const Context& context, void* device, const void* host, int6
   }
 }
 
+void send_to_device(const Context& context, void* device, const void* host, int64_t bytes) {
+  auto* to = static_cast<char*>(device);
+  const auto* from = static_cast<const char*>(host);
+  if (bytes <= SmallParcel::kCapacity) {
+    send<SmallParcel>(context, to, from, bytes);
+  } else if (bytes <= kMostByValue) {
+    send<LargeParcel>(context, to, from, bytes);
+  } else {
+    submit_alone(context, [=, &context, copy = std::vector(from, from + bytes)] {
+      copy_to_device(context, to, copy.data(), bytes);
+    });
+  }
+}
+
 void exclusive_scan(const Context& context, int64_t* values, int64_t count) {
   if (count > 0) {
     run_cub(context, [&](void* memory, size_t& bytes) {
       return cub::DeviceScan::ExclusiveSum(memory, bytes, values, values, count,
                                            stream_of(context));
     });
-  }
-}
-
-void for_each_job(const Context& /*context*/, int64_t count,
-                  const std::function<int64_t(int64_t)>& /*work*/,
-                  const std::function<void(int64_t)>& job) {
-  for (int64_t i = 0; i < count; ++i) {
-    job(i);
   }
 }
 

@@ -13,6 +13,7 @@ using Stride = Strided<int>;
 // A warp.
 struct Team {
   static constexpr unsigned kAllLanes = 0xffffffffU;
+  static constexpr int kSize = kWarp;
   int lane;
 
   TSG_HOST_DEVICE Stride share(int64_t begin, int64_t end) const {
@@ -24,6 +25,17 @@ struct Team {
   template <class T>
   TSG_HOST_DEVICE T sum(T value) const {
     return reduce(value, [](T a, T b) { return a + b; });
+  }
+
+  template <class T>
+  TSG_HOST_DEVICE T sum_before(T value) const {
+    T before = 0;
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      const T other = T(TSG_ON_DEVICE(__shfl_xor_sync(kAllLanes, value, distance)));
+      before += (lane & distance) != 0 ? other : 0;
+      value += other;
+    }
+    return before;
   }
 
   template <class Term>
@@ -47,10 +59,11 @@ struct Team {
 // Other warps run while one waits for memory.
 TSG_HOST_DEVICE inline void prefetch(const void* /*data*/, uint64_t /*bytes*/) {}
 
-TSG_HOST_DEVICE inline void atomic_add([[maybe_unused]] int64_t* target,
-                                       [[maybe_unused]] int64_t value) {
+TSG_HOST_DEVICE inline int64_t atomic_add([[maybe_unused]] int64_t* target,
+                                          [[maybe_unused]] int64_t value) {
   using Word = unsigned long long;
-  (void)TSG_ON_DEVICE(atomicAdd(reinterpret_cast<Word*>(target), static_cast<Word>(value)));
+  return static_cast<int64_t>(
+      TSG_ON_DEVICE(atomicAdd(reinterpret_cast<Word*>(target), static_cast<Word>(value))));
 }
 
 TSG_HOST_DEVICE inline void atomic_max([[maybe_unused]] int64_t* target,

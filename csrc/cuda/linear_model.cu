@@ -1,4 +1,3 @@
-#include "kernels/device.h"
 #include "kernels/linear_model.h"
 #include "launch.h"
 
@@ -7,22 +6,20 @@ namespace {
 
 template <class Id>
 void sum_each_bag(const Context& context, const CompactIndex& index, const float* rows,
-                  const Bags& bags, const Id* ids, float* out, int64_t* fault) {
+                  const Bags& bags, const Id* ids, float* out, int64_t* missed) {
   for_each(context, bags.num_bags, [=] TSG_HOST_DEVICE(int64_t bag) {
     if (!sum_linear_bag(index, rows, bags, ids, bag, out)) {
-      atomic_max(fault, 1);
+      atomic_max(missed, 1);
     }
   });
 }
 
 }  // namespace
 
-bool sum_linear_model(const Context& context, const CompactIndex& index, const float* rows,
-                      const Bags& bags, float* out) {
-  const auto fault = zeroed<int64_t>(context, 1);
+void sum_linear_model(const Context& context, const CompactIndex& index, const float* rows,
+                      const Bags& bags, float* out, int64_t* missed) {
   bags.ids.typed(
-      [&](const auto* ids) { sum_each_bag(context, index, rows, bags, ids, out, fault.get()); });
-  return read_value(context, fault.get()) == 0;
+      [&](const auto* ids) { sum_each_bag(context, index, rows, bags, ids, out, missed); });
 }
 
 }  // namespace tsg

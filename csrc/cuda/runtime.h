@@ -1,12 +1,14 @@
-// Starting a kernel. Every kernel is a function object run by a grid that the card can hold at
-// once, and strides over its work, so no size is limited by the grid's.
+// Starting a kernel. Every kernel is a function object that strides over its work, so no size is
+// limited by the grid's. One launch runs several objects of a type, such as one for each table.
 #pragma once
 
 #include <cuda_runtime.h>
 
+#include <cstring>
+
 #include "core/error.h"
-#include "core/numbers.h"
-#include "kernels/context.h"
+#include "core/views.h"
+#include "cuda/queue.h"
 
 // Code shared with the CPU is also compiled for the host by nvcc, but never run there.
 #if defined(__CUDA_ARCH__) || !defined(__CUDACC__)
@@ -20,34 +22,78 @@ namespace tsg {
 inline constexpr int kWarp = 32;
 inline constexpr int kBlockThreads = 128;
 
+// What every CUDA version lets a kernel take by value. A graph captures these bytes, and they need
+// no copy from the host's memory.
+inline constexpr size_t kArgumentBytes = 4096;
+
 inline void check_cuda(cudaError_t status) {
   if (status != cudaSuccess) {
     throw std::runtime_error(join("CUDA error: ", cudaGetErrorString(status)));
   }
 }
 
-inline cudaStream_t stream_of(const Context& context) {
-  return static_cast<cudaStream_t>(context.stream());
-}
+// How many blocks of this kernel the current device holds at once, given its registers.
+int64_t resident_blocks(const void* kernel);
 
-int64_t resident_blocks();
+// The bodies of one launch. Their blocks are numbered end to end, and the grid's take them in turn.
+// The bodies are bytes, as a lambda can be neither assigned nor left unconstructed.
+template <class Body>
+struct Batch {
+  static constexpr int kCapacity = (kArgumentBytes - 32) / (sizeof(Body) + sizeof(int32_t));
+  static_assert(kCapacity > 0);
+
+  int32_t count;
+  int32_t first_block[kCapacity + 1];
+  alignas(Body) char bodies[kCapacity][sizeof(Body)];
+};
 
 template <class Body>
-__global__ void __launch_bounds__(kBlockThreads) run_kernel(Body body) {
-  body(int64_t{blockIdx.x} * kBlockThreads + threadIdx.x, int64_t{gridDim.x} * kBlockThreads);
-}
-
-// Calls `body(thread, threads)` on each thread of a grid of whole blocks, of up to `wanted`.
-template <class Body>
-void launch(const Context& context, int64_t wanted, Body body) {
-  if (wanted <= 0) {
-    return;
+__global__ void __launch_bounds__(kBlockThreads)
+    run_kernel(const __grid_constant__ Batch<Body> batch) {
+  int job = 0;
+  for (auto block = int32_t(blockIdx.x); block < batch.first_block[batch.count];
+       block += int32_t(gridDim.x)) {
+    while (batch.first_block[job + 1] <= block) {
+      ++job;
+    }
+    const int64_t first = batch.first_block[job];
+    reinterpret_cast<const Body&>(batch.bodies[job])(
+        (block - first) * kBlockThreads + threadIdx.x,
+        (batch.first_block[job + 1] - first) * kBlockThreads);
   }
-  const auto blocks =
-      static_cast<unsigned>(smaller(divide_up(wanted, kBlockThreads), resident_blocks()));
-  void* arguments[] = {&body};
-  check_cuda(cudaLaunchKernel(&run_kernel<Body>, dim3(blocks), dim3(kBlockThreads), arguments, 0,
-                              stream_of(context)));
+}
+
+template <class Body>
+struct Launch {
+  int64_t blocks;
+  Body body;
+
+  static void start(const Context& context, StepItems items) {
+    const int64_t resident = resident_blocks(reinterpret_cast<const void*>(&run_kernel<Body>));
+    while (!items.empty()) {
+      Batch<Body> batch{};
+      batch.count = int32_t(smaller<size_t>(items.size(), batch.kCapacity));
+      for (int i = 0; i < batch.count; ++i) {
+        const auto& [blocks, body] = *static_cast<const Launch*>(items[i].get());
+        batch.first_block[i + 1] = batch.first_block[i] + int32_t(smaller(blocks, resident));
+        memcpy(batch.bodies[i], static_cast<const void*>(&body), sizeof(Body));
+      }
+      const dim3 grid(unsigned(smaller<int64_t>(batch.first_block[batch.count], resident)));
+      void* arguments[] = {&batch};
+      check_cuda(cudaLaunchKernel(&run_kernel<Body>, grid, dim3(kBlockThreads), arguments, 0,
+                                  stream_of(context)));
+      items = items.subspan(batch.count);
+    }
+  }
+};
+
+// Calls `body(thread, threads)` on each thread of some whole blocks, of up to `wanted` threads.
+template <class Body>
+void launch(const Context& context, int64_t wanted, const Body& body) {
+  if (wanted > 0) {
+    submit(context, Launch<Body>::start,
+           std::make_shared<Launch<Body>>(Launch<Body>{divide_up(wanted, kBlockThreads), body}));
+  }
 }
 
 // Runs a CUB algorithm, which first says how much scratch memory it needs.

@@ -5,8 +5,7 @@
 #include <vector>
 
 #include "core/bags.h"
-#include "core/error.h"
-#include "kernels/context.h"
+#include "kernels/faults.h"
 
 namespace tsg {
 
@@ -15,14 +14,16 @@ class Checks {
  public:
   explicit Checks(const Context& context) : context_(&context) {}
 
-  // Every value lies in [0, limit). `limit_name` says what the limit counts. `copy`, if present,
-  // is filled in the same pass.
-  void in_range(Name name, Indices values, int64_t limit, const char* limit_name,
-                Indices copy = {});
+  // Every value lies in [0, limit). `limit_name` says what the limit counts.
+  void in_range(Name name, Indices values, int64_t limit, const char* limit_name);
 
-  // The same, but a value may also be kAbsentId or kSkippedId.
-  void in_range_or_hole(Name name, Indices values, int64_t limit, const char* limit_name,
-                        Indices copy);
+  // The same for the ids of bags that this keeps. Where their padding id is kSkippedId, one may
+  // also be that or kAbsentId. `copy`, if present, is filled in the same pass, and becomes their
+  // ids.
+  void bag_ids(Name name, Bags& kept, int64_t num_rows, Indices copy = {});
+
+  // The table that later checks are for, by which a deferred error is traced to its module.
+  void concern(const void* table) { table_ = table; }
 
   // In range, and no value is below the one before it.
   void sorted_in_range(Name name, Indices values, int64_t limit, const char* limit_name);
@@ -37,7 +38,7 @@ class Checks {
 
   // Keeps `bags`, and checks its offsets, if it has any. If run() finds that the bags all have one
   // size, the copy gets that size in place of its offsets, which the kernels then need not read.
-  const Bags& bag_offsets(Name name, const Bags& bags, bool include_last_offset);
+  Bags& bag_offsets(Name name, const Bags& bags, bool include_last_offset);
 
   // A question, not a demand: run() sets `answer` to whether the values strictly increase.
   void ask_if_increasing(Indices values, bool* answer);
@@ -45,26 +46,32 @@ class Checks {
   // Throws for the first check that fails, naming the position and the value.
   void run();
 
-  enum class Kind : uint8_t { kRange, kSorted, kOffsets, kOffsetsWithLast, kIncreasing };
+  // Does not wait. The first failure goes into `fault`, and the kept bags get ids and offsets that
+  // are safe to use whatever the verdict. Questions stay unanswered. All checks are of kept bags.
+  void start(Fault* fault);
+
+  // `start` inside tsg.deferred_errors on a GPU, and otherwise `run`.
+  void run_or_defer();
 
  private:
   struct Check {
-    Kind kind;
-    Name name;
+    Finding subject;
     Indices values;
-    int64_t limit;
-    const char* limit_name;
     bool* answer = nullptr;
-    Bags* may_be_even = nullptr;
+    Bags* bags = nullptr;  // whose ids or offsets the values are
+    bool may_be_even = false;
     Indices copy = {};
     int64_t lowest = 0;
   };
 
-  [[noreturn]] void explain(const Check& check, int64_t position) const;
+  Check& add(Demand demand, Name name, Indices values, int64_t limit, const char* limit_name);
+  Scratch<int64_t> search() const;
 
   const Context* context_;
+  const void* table_ = nullptr;
   std::vector<Check> pending_;
   std::list<Bags> bags_;
+  std::vector<std::shared_ptr<void>> memory_;
 };
 
 // One element, read from the device.

@@ -7,9 +7,9 @@
 
 namespace tsg {
 
-// The lookup, for bags whose ids alone are unchecked. Returns false, having read nothing out of
-// bounds, if an id is out of range or the index is damaged. On CUDA this waits for the stream.
-bool pool_compact(const Context& context, const CompactIndex& index, const Matrix& rows, Bags bags,
-                  const Matrix& out, Indices targets = {});
+// The lookup, for bags whose ids alone are unchecked. If an id is out of range or the index is
+// damaged, it reads nothing out of bounds, and sets `*missed`, which is on the device.
+void pool_compact(const Context& context, const CompactIndex& index, const Matrix& rows, Bags bags,
+                  const Matrix& out, int64_t* missed, Indices targets = {});
 
 }  // namespace tsg

@@ -4,8 +4,11 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <vector>
 
 namespace tsg {
+
+struct Fault;
 
 // Uninitialised memory on the call's device, freed with its last owner.
 template <class T>
@@ -23,8 +26,11 @@ class Context {
     return std::static_pointer_cast<T[]>(allocate(count, sizeof(T)));
   }
 
-  // Safe to call from any thread.
-  virtual std::shared_ptr<void> allocate(int64_t count, int64_t element_bytes) const = 0;
+  // On a CPU, any thread may call it.
+  std::shared_ptr<void> allocate(int64_t count, int64_t element_bytes) const {
+    auto memory = obtain(count, element_bytes);
+    return keeper != nullptr ? keeper->emplace_back(std::move(memory)) : memory;
+  }
 
   virtual int64_t num_threads() const = 0;
 
@@ -33,6 +39,16 @@ class Context {
 
   // The CUDA stream.
   virtual void* stream() const = 0;
+
+  // The device's record of the first fault, inside tsg.deferred_errors on a GPU, and otherwise
+  // null.
+  virtual Fault* status() const { return nullptr; }
+
+  // While set, it shares all new memory: a GPU starts a job's kernels after the job has returned.
+  mutable std::vector<std::shared_ptr<void>>* keeper = nullptr;
+
+ private:
+  virtual std::shared_ptr<void> obtain(int64_t count, int64_t element_bytes) const = 0;
 };
 
 }  // namespace tsg

@@ -10,10 +10,16 @@ template <class Word>
 void gather_rows_as(const Context& context, const Matrix& table, Indices ids, const Matrix& out) {
   for_each_cell(context, out.rows, out.width, [=] TSG_HOST_DEVICE(int64_t i, Stride columns) {
     constexpr int64_t kRowsAhead = 12;
-    prefetch(table.row<Word>(ids[smaller(i + kRowsAhead, out.rows - 1)]),
-             table.width * sizeof(Word));
-    const int64_t id = ids[i];
+    const int64_t later_id = ids.or_position(smaller(i + kRowsAhead, out.rows - 1));
+    prefetch(table.row<Word>(later_id), table.width * sizeof(Word));
+    const int64_t id = ids.or_position(i);
     Word* __restrict__ to = out.row<Word>(i);
+    if (id < 0) [[unlikely]] {
+      for (const int64_t column : columns) {
+        to[column] = 0;
+      }
+      return;
+    }
     for (const int64_t column : columns) {
       to[column] = table.at<Word>(id, column);
     }
@@ -38,6 +44,13 @@ void pool_integers_as(const Context& context, const Matrix& table, const Bags& b
 
 void copy_indices(const Context& context, Indices from, Indices to) {
   for_each(context, to.size, [=] TSG_HOST_DEVICE(int64_t i) { to.set(i, from[i]); });
+}
+
+void copy_ids(const Context& context, Indices from, Indices to) {
+  const uint64_t largest = to.is_int64 ? INT64_MAX : INT32_MAX;
+  for_each(context, to.size, [=] TSG_HOST_DEVICE(int64_t i) {
+    to.set(i, uint64_t(from[i]) <= largest ? from[i] : kAbsentId);
+  });
 }
 
 void write_offsets(const Context& context, const Bags& bags, Indices out) {

@@ -25,7 +25,7 @@ TSG_HOST_DEVICE bool sum_linear_bag(const Index& index, const float* rows, const
 }
 
 // As `pool_compact`, for bags with no weights and no padding.
-bool sum_linear_model(const Context& context, const CompactIndex& index, const float* rows,
-                      const Bags& bags, float* out);
+void sum_linear_model(const Context& context, const CompactIndex& index, const float* rows,
+                      const Bags& bags, float* out, int64_t* missed);
 
 }  // namespace tsg

@@ -2,8 +2,30 @@
 
 #include "kernels/bag_gains.h"
 #include "kernels/indexing.h"
+#include "launch.h"
 
 namespace tsg {
+namespace {
+
+void count_live_bags(const Context& context, const Pooling& pooling, const int64_t* halted,
+                     int64_t* out) {
+  const int64_t* live = pooling.live_bags;
+  const int64_t all = pooling.bags.num_bags;
+  for_each(context, 1, [=] TSG_HOST_DEVICE(int64_t /*only*/) {
+    const int64_t count = live != nullptr ? *live : all;
+    *out = *halted != 0 ? 0 : count;
+  });
+}
+
+}  // namespace
+
+Scratch<int64_t> snapshot_claims(const Context& context, const Fault* fault) {
+  auto memory = context.scratch<int64_t>(1);
+  int64_t* word = memory.get();
+  for_each(context, 1,
+           [=] TSG_HOST_DEVICE(int64_t /*only*/) { *word = atomic_read(&fault->claims); });
+  return memory;
+}
 
 Lookup::Lookup(const Context& context, const Matrix& table, const Bags& bags, Indices targets)
     : context_(&context) {
@@ -55,6 +77,13 @@ void RowGradient::pool_groups(const Matrix& grad) {
 int64_t RowGradient::count_rows() {
   pooling_.bags.num_bags = groups_.settle_count(*context_);
   return pooling_.bags.num_bags;
+}
+
+void RowGradient::halt_if(const int64_t* word) {
+  const auto live = context_->scratch<int64_t>(1);
+  count_live_bags(*context_, pooling_, word, live.get());
+  pooling_.live_bags = live.get();
+  groups_.memory.push_back(live);
 }
 
 void RowGradient::write_compact(const Matrix& values, Indices rows) const {

@@ -1,6 +1,7 @@
 // The two products that the ops are made of, each with the memory that it needs.
 #pragma once
 
+#include "kernels/faults.h"
 #include "kernels/group_by_id.h"
 #include "kernels/rules.h"
 #include "kernels/terms.h"
@@ -41,6 +42,9 @@ class RowGradient {
   // `out` is contiguous. Rows that no id names become zeros.
   void write_dense(const Matrix& out) const;
 
+  // Makes `apply` do nothing if the device's word is not 0. For a GPU alone.
+  void halt_if(const int64_t* word);
+
   void apply(const Rule& rule, const Update& update) const {
     rule.apply(*context_, pooling_, update);
   }
@@ -53,5 +57,8 @@ class RowGradient {
   Groups groups_;
   Pooling pooling_;
 };
+
+// Whether a fault has been recorded. A step reads that once, so that it is never half applied.
+Scratch<int64_t> snapshot_claims(const Context& context, const Fault* fault);
 
 }  // namespace tsg

@@ -149,11 +149,11 @@ RoutedBags join_features(const Context& context, std::span<const PlacedBags> fea
                    array(mixed, all.num_bags, Mode{}),
                    array(weighted, all.num_ids, S{}),
                    array(weighted, all.num_ids, int32_t{})};
-    for (const PlacedBags& feature : features) {
-      place_feature(context, feature, place);
-      place.first_bag += feature.bags.num_bags;
-      place.first_entry += feature.bags.num_ids;
-    }
+    for_each_part(context, std::ssize(features), [&](int64_t i) {
+      place_feature(context, features[i], place);
+      place.first_bag += features[i].bags.num_bags;
+      place.first_entry += features[i].bags.num_ids;
+    });
     all.offsets = Indices(place.offsets, all.num_bags);
     all.mode = mixed ? Mode::kMean : all.mode;
     all.modes = place.modes;
@@ -169,7 +169,9 @@ RoutedBags stack_features(const Context& context, const StackLayout& layout,
   if (layout.features.empty()) {
     return {};
   }
-  const auto stacked = std::make_shared<StackedBags>(context, layout, input, out);
+  const FaultLog log(context, /*may_defer=*/false);
+  const auto stacked = std::make_shared<StackedBags>(context, layout, input, out, log.record());
+  log.raise();
   RoutedBags result{stacked->term(), {}, {stacked}};
   if (const Bags& bags = result.term.bags; bags.weights != nullptr) {
     const auto positions = context.scratch<int32_t>(bags.num_ids);

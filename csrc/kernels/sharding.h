@@ -19,7 +19,7 @@ struct PlacedBags {
 RoutedBags join_features(const Context& context, std::span<const PlacedBags> features,
                          const Matrix& out);
 
-// Throws as StackedBags does.
+// Throws for an id that is outside its own table.
 RoutedBags stack_features(const Context& context, const StackLayout& layout,
                           const StackInput& input, const Matrix& out);
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/checks.h"
 #include "kernels/device.h"
 #include "kernels/indexing.h"
 #include "launch.h"
@@ -23,7 +22,7 @@ struct Piece {
 };
 
 struct Pieces {
-  static constexpr int64_t kBags = 512;
+  static constexpr int64_t kBags = Team::kSize == 1 ? 512 : Team::kSize;
   const Span* spans;
   int64_t features;
   StackInput input;
@@ -65,6 +64,7 @@ void shift_ids(const Context& context, const Pieces& pieces, const From* ids, To
     }
     for (const int64_t j : team.share(piece.begin, any_outside != 0 ? piece.end : 0)) {
       if (static_cast<uint64_t>(from[j * step]) >= uint64_t(feature.rows)) {
+        to[j] = To(kSkippedId);
         atomic_max(fault, total - (piece.span.source + j * step));
       }
     }
@@ -82,16 +82,69 @@ void shift_ids_into(const Context& context, const Pieces& pieces, To* rows, int6
   });
 }
 
+// `from_end` is what shift_ids found.
+void record_outside(const Context& context, const Pieces& pieces, const int64_t* from_end,
+                    const Finding& subject, Fault* fault) {
+  for_each(context, pieces.features, [=] TSG_HOST_DEVICE(int64_t i) {
+    if (*from_end == 0) {
+      return;
+    }
+    const Span span = pieces.spans[i];
+    const int64_t position = pieces.input.bags.num_ids - *from_end;
+    const int64_t distance = position - span.source;
+    if (distance >= 0 && distance % pieces.step == 0 && distance / pieces.step < span.count &&
+        atomic_add(&fault->claims, 1) == 0) {
+      Finding& finding = fault->first = subject;
+      finding.limit = span.feature.rows;
+      finding.position = position;
+      finding.value = pieces.input.bags.ids[position];
+      finding.feature = span.feature.name;
+      finding.position_in_feature = distance / pieces.step;
+    }
+  });
+}
+
+void find_spans(const Context& context, const StackFeature* features, int64_t count,
+                const StackInput& input, Span* spans) {
+  for_each_row(context, 1, 0, [=] TSG_HOST_DEVICE(int64_t /*only*/, Team team) {
+    int64_t placed = 0;
+    for (int64_t first = 0; first < count; first += Team::kSize) {
+      const int64_t i = first + team.lane;
+      const int64_t at = i < count ? features[i].position : 0;
+      const int64_t begin = input.bags.begin(at * input.batch);
+      const int64_t entries = i < count ? input.bags.begin((at + 1) * input.batch) - begin : 0;
+      const int64_t target = placed + team.sum_before(entries);
+      if (i < count) {
+        spans[i] = {features[i], input.by_sample ? at : begin, target, entries};
+      }
+      placed += team.sum(entries);
+    }
+  });
+}
+
+// Ends the last bag, and skips the entries after it.
+void fill_tail(const Context& context, const Span* last, const Bags& bags) {
+  for_each(context, bags.num_ids + 1, [=] TSG_HOST_DEVICE(int64_t j) {
+    const int64_t end = last->target + last->count;
+    if (j == bags.num_ids) {
+      bags.offsets.set(bags.num_bags, end);
+    } else if (j >= end) {
+      bags.ids.set(j, kSkippedId);
+    }
+  });
+}
+
 // Fills in those of the arrays that `bags` has.
 void place_bags(const Context& context, const Pieces& pieces, const Bags& bags, Indices cells,
-                int64_t row_step) {
+                int64_t cell_stride, int64_t row_step) {
   auto* modes = const_cast<Mode*>(bags.modes);
   for_each_row(context, pieces.count(), bags.num_bags, [=] TSG_HOST_DEVICE(int64_t i, Team team) {
     const Piece piece = pieces[i];
     const int64_t first = i / pieces.per_feature() * pieces.input.batch;
     const Stride own = team.share(piece.first_bag, piece.end_bag);
+    const int64_t first_cell = piece.span.feature.column / cell_stride;
     for (const int64_t bag : own) {
-      cells.set(first + bag, piece.span.first_cell + bag * row_step);
+      cells.set(first + bag, first_cell + bag * row_step);
     }
     if (bags.offsets.present()) {
       const Indices given = pieces.input.bags.offsets;
@@ -146,7 +199,7 @@ std::vector<int64_t> feature_starts(const Context& context, const StackInput& in
 }
 
 StackedBags::StackedBags(const Context& context, const StackLayout& layout, const StackInput& input,
-                         const Matrix& joined)
+                         const Matrix& joined, Fault* fault, const void* table)
     : context_(&context),
       input_(input),
       num_inputs_(layout.num_inputs),
@@ -155,14 +208,15 @@ StackedBags::StackedBags(const Context& context, const StackLayout& layout, cons
   term_.grad = joined;
   term_.grad.width = layout.width;
   for (const StackFeature& feature : layout.features) {
-    term_.grad.row_stride = std::gcd(term_.grad.row_stride, feature.column);
+    term_.grad.row_stride = std::gcd(term_.grad.row_stride, int64_t{feature.column});
   }
   term_.grad.row_stride = larger<int64_t>(term_.grad.row_stride, 1);
-  const std::vector<Span> spans = place_features(layout);
-  spans_ = upload(context, spans);
+  place_features(layout);
   describe_bags(layout, joined);
-  mark_sections(spans);
-  resolve(layout, spans, joined.row_stride / term_.grad.row_stride);
+  if (!waits_to_read()) {
+    mark_sections();
+  }
+  resolve(joined.row_stride / term_.grad.row_stride, fault, table);
 }
 
 template <class T>
@@ -175,17 +229,20 @@ Indices StackedBags::indices(int64_t count, int64_t limit) {
                             : Indices(array<int64_t>(count), count);
 }
 
-std::vector<Span> StackedBags::place_features(const StackLayout& layout) {
-  const std::vector<int64_t> starts = feature_starts(*context_, input_, num_inputs_);
-  std::vector<Span> spans;
-  spans.reserve(num_features_);
-  for (const StackFeature& feature : layout.features) {
-    const int64_t at = feature.position;
-    spans.push_back({feature, input_.by_sample ? at : starts[at], term_.bags.num_ids,
-                     starts[at + 1] - starts[at], feature.column / term_.grad.row_stride});
-    term_.bags.num_ids += spans.back().count;
+void StackedBags::place_features(const StackLayout& layout) {
+  const Bags& given = input_.bags;
+  spans_ = context_->scratch<Span>(num_features_);
+  find_spans(*context_, upload(*context_, layout.features).get(), num_features_, input_,
+             spans_.get());
+  if (!given.offsets.present()) {
+    term_.bags.num_ids = num_features_ * input_.batch * given.bag_size;
+  } else if (num_features_ < num_inputs_ && input_.may_wait) {
+    const Span last = read_value(*context_, spans_.get() + num_features_ - 1);
+    term_.bags.num_ids = last.target + last.count;
+  } else {
+    term_.bags.num_ids = given.num_ids;
+    has_tail_ = num_features_ < num_inputs_;
   }
-  return spans;
 }
 
 void StackedBags::describe_bags(const StackLayout& layout, const Matrix& joined) {
@@ -195,7 +252,8 @@ void StackedBags::describe_bags(const StackLayout& layout, const Matrix& joined)
   bags.bag_size = input_.bags.bag_size;
   bags.ids = indices(bags.num_ids, last.first_row + last.rows);
   if (input_.bags.offsets.present()) {
-    bags.offsets = Indices(array<int32_t>(bags.num_bags), bags.num_bags);
+    const int64_t count = bags.num_bags + (has_tail_ ? 1 : 0);
+    bags.offsets = Indices(array<int32_t>(count), count);
   }
   bags.mode = last.mode;
   for (const StackFeature& feature : layout.features) {
@@ -211,7 +269,8 @@ void StackedBags::describe_bags(const StackLayout& layout, const Matrix& joined)
   term_.grad_rows = indices(bags.num_bags, cells / term_.grad.row_stride);
 }
 
-void StackedBags::mark_sections(const std::vector<Span>& spans) {
+void StackedBags::mark_sections() {
+  const std::span<const Span> spans(spans_.get(), num_features_);
   sections_ = std::make_shared<std::vector<Section>>();
   for (int64_t i = 0; i < num_features_; ++i) {
     if (i == 0 || spans[i].feature.first_row != sections_->back().first_id) {
@@ -223,34 +282,30 @@ void StackedBags::mark_sections(const std::vector<Span>& spans) {
   term_.sections = *sections_;
 }
 
-void StackedBags::resolve(const StackLayout& layout, const std::vector<Span>& spans,
-                          int64_t row_step) {
+void StackedBags::resolve(int64_t row_step, Fault* fault, const void* table) {
   const Context& context = *context_;
   Bags& bags = term_.bags;
   const Pieces pieces{spans_.get(), num_features_, input_, input_.by_sample ? num_inputs_ : 1};
-  const auto fault = zeroed<int64_t>(context, 1);
+  const auto from_end = zeroed<int64_t>(context, 1);
   if (bags.ids.is_int64) {
-    shift_ids_into(context, pieces, static_cast<int64_t*>(bags.ids.data), fault.get());
+    shift_ids_into(context, pieces, static_cast<int64_t*>(bags.ids.data), from_end.get());
   } else {
-    shift_ids_into(context, pieces, static_cast<int32_t*>(bags.ids.data), fault.get());
+    shift_ids_into(context, pieces, static_cast<int32_t*>(bags.ids.data), from_end.get());
   }
-  place_bags(context, pieces, bags, term_.grad_rows, row_step);
+  if (fault != nullptr) {
+    record_outside(context, pieces, from_end.get(), {table, Demand::kRange, "ids"}, fault);
+  }
+  place_bags(context, pieces, bags, term_.grad_rows, term_.grad.row_stride, row_step);
+  if (has_tail_) {
+    fill_tail(context, spans_.get() + num_features_ - 1, bags);
+  }
   if (input_.bags.weights != nullptr) {
     with_sum_type(term_.grad.dtype, [&]<class S>() {
       S* weights = array<S>(bags.num_ids);
+      zero_bytes(context, weights, has_tail_ ? bags.num_ids * int64_t{sizeof(S)} : 0);
       reorder(context, pieces, static_cast<const S*>(input_.bags.weights), weights);
       bags.weights = weights;
     });
-  }
-  const int64_t position = input_.bags.num_ids - read_value(context, fault.get());
-  for (size_t i = 0; position < input_.bags.num_ids && i < spans.size(); ++i) {
-    const int64_t distance = position - spans[i].source;
-    if (distance >= 0 && distance % pieces.step == 0 && distance / pieces.step < spans[i].count) {
-      const std::string range = join("the table of feature ", layout.names[i], ", at position ",
-                                     distance / pieces.step, " of that feature's ids");
-      fail_out_of_range("ids", position, read_index(context, input_.bags.ids, position),
-                        spans[i].feature.rows, range.c_str());
-    }
   }
 }
 
@@ -263,12 +318,14 @@ void join_bags(const Context& context, std::span<const Bags> features, Indices i
                Indices offsets) {
   int64_t first_id = 0;
   int64_t first_bag = 0;
-  for (const Bags& bags : features) {
+  for_each_part(context, std::ssize(features), [&](int64_t i) {
+    const Bags& bags = features[i];
     copy_indices(context, bags.ids, ids.part(first_id, first_id + bags.num_ids));
-    shift_offsets(context, bags, first_id, offsets.part(first_bag, first_bag + bags.num_bags + 1));
+    const int64_t own = bags.num_bags + (i + 1 == std::ssize(features) ? 1 : 0);
+    shift_offsets(context, bags, first_id, offsets.part(first_bag, first_bag + own));
     first_id += bags.num_ids;
     first_bag += bags.num_bags;
-  }
+  });
 }
 
 }  // namespace tsg

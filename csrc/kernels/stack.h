@@ -1,16 +1,18 @@
 // The ids of many features, as bags over the one matrix that holds all their tables.
 #pragma once
 
-#include <string>
 #include <vector>
 
+#include "kernels/faults.h"
 #include "kernels/terms.h"
 
 namespace tsg {
 
+// Small, as a GPU gets them among a kernel's arguments.
 struct StackFeature {
-  int64_t position;   // among the features of the input
-  int64_t column;     // its first in the output
+  const char* name;   // see `lasting`
+  int32_t position;   // among the features of the input
+  int32_t column;     // its first in the output
   int64_t first_row;  // of its table in the matrix
   int64_t rows;
   int64_t padding_id;
@@ -23,14 +25,14 @@ struct StackLayout {
   int64_t num_columns = 0;
   int64_t width = 0;
   std::vector<StackFeature> features;  // by their tables' first rows
-  std::vector<std::string> names;
 };
 
-// The bags of the first feature, then those of the second. Their offsets have been checked.
+// The bags of the first feature, then those of the second. Their offsets are safe to use.
 struct StackInput {
   Bags bags;
   int64_t batch = 0;
   bool by_sample = false;  // the ids are instead a matrix, with a column for each feature
+  bool may_wait = true;    // to learn how many of the ids a matrix reads
 };
 
 // Where the entries of each of the input's features begin, and where the last one's end.
@@ -39,12 +41,13 @@ std::vector<int64_t> feature_starts(const Context& context, const StackInput& in
 
 class StackedBags {
  public:
-  // Throws for an id that is outside its own table. On CUDA this waits for the stream.
+  // An id that is outside its own table reads no row, and goes into `fault`, if any, as one of `table`.
   // `joined` is the output or its gradient, of which only the strides are used.
   StackedBags(const Context& context, const StackLayout& layout, const StackInput& input,
-              const Matrix& joined);
+              const Matrix& joined, Fault* fault, const void* table = nullptr);
 
   // The ids are rows of the matrix. `grad` and `grad_rows` give each bag's place in `joined`.
+  // Unless the input `may_wait`, skipped ids may follow the last bag.
   const Term& term() const { return term_; }
 
   // The way back: each entry's place in the input.
@@ -56,22 +59,22 @@ class StackedBags {
     int64_t source;
     int64_t target;
     int64_t count;
-    int64_t first_cell;
   };
 
  private:
   template <class T>
   T* array(int64_t count);
   Indices indices(int64_t count, int64_t limit);
-  std::vector<Span> place_features(const StackLayout& layout);
-  void mark_sections(const std::vector<Span>& spans);
+  void place_features(const StackLayout& layout);
+  void mark_sections();
   void describe_bags(const StackLayout& layout, const Matrix& joined);
-  void resolve(const StackLayout& layout, const std::vector<Span>& spans, int64_t row_step);
+  void resolve(int64_t row_step, Fault* fault, const void* table);
 
   const Context* context_;
   StackInput input_;
   int64_t num_inputs_;
   int64_t num_features_;
+  bool has_tail_ = false;
   Scratch<Span> spans_;
   std::shared_ptr<std::vector<Section>> sections_;
   Term term_;

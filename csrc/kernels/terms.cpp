@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "kernels/bag_gains.h"
+#include "kernels/device.h"
 #include "launch.h"
 
 namespace tsg {
@@ -21,7 +22,7 @@ bool has_small_rows(const Term& term, const Matrix& all) {
 }
 
 template <class From, class To>
-void copy_ids(const Context& context, const Bags& bags, const From* from, To* to) {
+void copy_unpadded(const Context& context, const Bags& bags, const From* from, To* to) {
   const int64_t padding = bags.padding_id;
   for_each(context, bags.num_ids, [=] TSG_HOST_DEVICE(int64_t j) {
     to[j] = static_cast<To>(from[j] == padding ? kSkippedId : from[j]);
@@ -32,10 +33,11 @@ template <class Id>
 void join_ids(const Context& context, const std::vector<Term>& terms, JoinedTerms& joined) {
   const auto ids = context.scratch<Id>(joined.term.bags.num_ids);
   Id* next = ids.get();
-  for (const Term& term : terms) {
-    term.bags.ids.typed([&](const auto* from) { copy_ids(context, term.bags, from, next); });
-    next += term.bags.num_ids;
-  }
+  for_each_part(context, std::ssize(terms), [&](int64_t i) {
+    const Bags& bags = terms[i].bags;
+    bags.ids.typed([&](const auto* from) { copy_unpadded(context, bags, from, next); });
+    next += bags.num_ids;
+  });
   joined.term.bags.ids = Indices(ids.get(), joined.term.bags.num_ids);
   joined.memory.push_back(ids);
 }
@@ -137,11 +139,11 @@ JoinedTerms join_terms(const Context& context, std::span<const Term> given) {
                    array(uneven, all.num_bags, int32_t{}),
                    array(scaled, all.num_bags, S{}),
                    array(weighted, all.num_ids, S{})};
-    for (const Term& term : terms) {
-      place_term(context, term, joined.term.grad, place);
-      place.first_bag += term.bags.num_bags;
-      place.first_id += term.bags.num_ids;
-    }
+    for_each_part(context, std::ssize(terms), [&](int64_t i) {
+      place_term(context, terms[i], joined.term.grad, place);
+      place.first_bag += terms[i].bags.num_bags;
+      place.first_id += terms[i].bags.num_ids;
+    });
     joined.term.grad_rows = place.grad_rows;
     all.offsets = uneven ? Indices(place.offsets, all.num_bags) : Indices();
     all.scales = place.scales;

@@ -17,8 +17,7 @@ Mode parse_mode(Name name, const std::string& text) {
   return Mode::kSqrtN;
 }
 
-const Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows,
-                                             DType dtype) const {
+Bags BagArguments::read_shapes(Call& call, int64_t num_rows, DType dtype) const {
   const Name ids_name("ids", index, key);
   const Name offsets_name("offsets", index, key);
   require_count("the number of rows", num_rows, kMaxRows);
@@ -51,14 +50,19 @@ const Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t
     require_count("padding_idx", *padding_idx, num_rows - 1);
     bags.padding_id = *padding_idx;
   }
-  return checks.bag_offsets(offsets_name, bags, include_last_offset);
+  return bags;
+}
+
+Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows,
+                                       DType dtype) const {
+  return checks.bag_offsets({"offsets", index, key}, read_shapes(call, num_rows, dtype),
+                            include_last_offset);
 }
 
 const Bags& BagArguments::read(Call& call, Checks& checks, int64_t num_rows, DType dtype,
                                Indices own_ids) const {
-  const Bags& bags = read_but_trust_ids(call, checks, num_rows, dtype);
-  const auto check = bags.padding_id == kSkippedId ? &Checks::in_range_or_hole : &Checks::in_range;
-  (checks.*check)({"ids", index}, bags.ids, num_rows, "the table's rows", own_ids);
+  Bags& bags = read_but_trust_ids(call, checks, num_rows, dtype);
+  checks.bag_ids({"ids", index}, bags, num_rows, own_ids);
   return bags;
 }
 

@@ -28,7 +28,10 @@ struct BagArguments {
                    Indices own_ids = {}) const;
 
   // The same, but the caller checks the ids.
-  const Bags& read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows, DType dtype) const;
+  Bags& read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows, DType dtype) const;
+
+  // For bags that a lookup has checked and copied: only their shapes are checked again.
+  Bags read_shapes(Call& call, int64_t num_rows, DType dtype) const;
 };
 
 // The copy that a lookup makes of its ids must hold any row's.

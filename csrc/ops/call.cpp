@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include "core/limits.h"
+#include "ops/deferred_errors.h"
 #include "ops/host_memory.h"
 
 namespace tsg {
@@ -124,13 +125,17 @@ Tensor Call::copy(const Tensor& tensor, ScalarType type) const {
   return result;
 }
 
-std::shared_ptr<void> Call::allocate(int64_t count, int64_t element_bytes) const {
+std::shared_ptr<void> Call::obtain(int64_t count, int64_t element_bytes) const {
   constexpr int64_t kSmall = 1 << 14;  // below this, making a tensor costs more than using it
   if (is_cpu_ && count <= kSmall && element_bytes <= kSmall && count * element_bytes <= kSmall) {
     return std::shared_ptr<char[]>(new char[count * element_bytes]);
   }
   const Tensor bytes = empty({count, element_bytes}, ScalarType::Byte);
   return {bytes.mutable_data_ptr(), [bytes](void* /*data*/) {}};
+}
+
+Fault* Call::status() const {
+  return deferred_status(*this, device_index_);
 }
 
 int64_t Call::num_threads() const {

@@ -26,12 +26,14 @@ class Call final : public Context {
   Tensor empty(const Shape& shape, ScalarType type) const;
   Tensor copy(const Tensor& tensor, ScalarType type) const;
 
-  std::shared_ptr<void> allocate(int64_t count, int64_t element_bytes) const override;
   int64_t num_threads() const override;
   void run_workers(int64_t count, const std::function<void(int64_t)>& worker) const override;
   void* stream() const override { return stream_; }
+  Fault* status() const override;
 
  private:
+  std::shared_ptr<void> obtain(int64_t count, int64_t element_bytes) const override;
+
   Name first_name_;
   int32_t device_type_ = 0;
   int32_t device_index_ = 0;

@@ -1,8 +1,11 @@
 // The arguments that describe a compacted table.
 #pragma once
 
+#include <algorithm>
+
 #include "core/limits.h"
 #include "kernels/compact_index.h"
+#include "kernels/device.h"
 #include "ops/call.h"
 
 namespace tsg {
@@ -19,6 +22,14 @@ inline CompactIndex read_compact_index(Call& call, const Tensor& coarse, const T
                            uint64_t(num_embeddings), uint64_t(fine.numel()), uint64_t(rows.rows)};
   require_shape("coarse", coarse, {divide_up(num_embeddings, kIdsPerCoarseWord)});
   return index;
+}
+
+// `missed` has the word of each of `count` calls of pool_compact. On CUDA this waits for the
+// stream.
+inline std::optional<int64_t> first_to_miss(const Call& call, int64_t* missed, int64_t count) {
+  const std::vector<int64_t> words = download(call, Indices(missed, count));
+  const auto found = std::ranges::find(words, 1);
+  return found == words.end() ? std::nullopt : std::optional(found - words.begin());
 }
 
 [[noreturn]] inline void fail_damaged(const CompactIndex& index) {

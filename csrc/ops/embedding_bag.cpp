@@ -31,16 +31,17 @@ class Lookups {
   // `own_ids` gets a copy of the ids, which the lookup then reads in their place.
   void add(Name name, const Tensor& table, const BagArguments& arguments, Indices own_ids = {}) {
     const Matrix rows = read_table(call_, name, table);
+    checks_.concern(rows.data);
     const Bags& bags = arguments.read(call_, checks_, rows.rows, rows.dtype, own_ids);
     if (own_ids.present()) {
       require_id_type(own_ids.is_int64 ? ScalarType::Long : ScalarType::Int, rows.rows);
     }
     features_.push_back(
-        {rows, table.scalar_type(), &bags, arguments.mode ? nullptr : &arguments.ids, own_ids});
+        {rows, table.scalar_type(), &bags, arguments.mode ? nullptr : &arguments.ids});
   }
 
   std::vector<Tensor> run() {
-    checks_.run();
+    checks_.run_or_defer();
     std::vector<Tensor> outputs;
     outputs.reserve(features_.size());
     for (const Feature& feature : features_) {
@@ -55,8 +56,7 @@ class Lookups {
     for_each_job(call_, std::ssize(features_), work, [&](int64_t i) {
       const Feature& feature = features_[i];
       const Matrix out = new_rows(outputs[i], outputs[i].dim() - 1);
-      Bags bags = *feature.bags;
-      bags.ids = feature.own_ids.present() ? feature.own_ids : bags.ids;
+      const Bags& bags = *feature.bags;
       if (feature.unpooled_ids != nullptr) {  // padding reads its stored row, as in torch
         gather_rows(call_, feature.table, bags.ids, out);
       } else {
@@ -71,8 +71,12 @@ class Lookups {
     return call_.empty(shape, id_type);
   }
 
-  // Call `run` first, which checks them.
-  void copy_offsets(int64_t i, Indices to) const { write_offsets(call_, *features_[i].bags, to); }
+  // Feature i's go to `place(i)`. Call `run` first, which checks them.
+  template <class Place>
+  void copy_offsets(const Place& place) const {
+    for_each_part(call_, std::ssize(features_),
+                  [&](int64_t i) { write_offsets(call_, *features_[i].bags, place(i)); });
+  }
 
  private:
   struct Feature {
@@ -80,7 +84,6 @@ class Lookups {
     ScalarType type;
     const Bags* bags;            // the checks own them
     const Tensor* unpooled_ids;  // null if it is pooled
-    Indices own_ids;
   };
 
   Call call_;
@@ -124,7 +127,7 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> look_up(
   const Tensor out = lookups.run()[0];
   if (id_type && offsets) {
     own_offsets = lookups.new_copy(shape_of(*offsets), *id_type);
-    lookups.copy_offsets(0, new_indices(*own_offsets));
+    lookups.copy_offsets([&](int64_t /*only*/) { return new_indices(*own_offsets); });
   }
   return {out, own_ids, own_offsets};
 } catch (...) {
@@ -153,8 +156,8 @@ std::tuple<std::vector<Tensor>, OptionalTensor> look_up_many(
     lookups.add({"tables", features.table(i)}, tables[features.table(i)], features[i], part(2 * i));
   }
   std::vector<Tensor> outputs = lookups.run();
-  for (int64_t i = 0; copies && i < features.size(); ++i) {
-    lookups.copy_offsets(i, part(2 * i + 1));
+  if (copies) {
+    lookups.copy_offsets([&](int64_t i) { return part(2 * i + 1); });
   }
   return {std::move(outputs), copies};
 }
@@ -185,13 +188,13 @@ struct Backward {
   Bags bags;
 };
 
-Backward read_backward(Call& call, const Tensor& grad, int64_t num_rows,
+// `checks` may come to own the bags' memory.
+Backward read_backward(Call& call, Checks& checks, const Tensor& grad, int64_t num_rows,
                        const BagArguments& arguments) {
-  Checks checks(call);
   const Matrix source = call.float_rows("grad", grad);
   const Bags& bags = arguments.read(call, checks, num_rows, source.dtype);
   require_shape("grad", grad, {bags.num_bags, source.width});
-  checks.run();
+  checks.run_or_defer();
   return {source, bags};
 }
 
@@ -200,8 +203,9 @@ std::tuple<Tensor, Tensor> sparse_grad(const Tensor& grad, int64_t num_rows, con
                                        const std::string& mode, bool include_last_offset,
                                        Padding padding, bool keep_precision) {
   Call call("grad", grad);
+  Checks checks(call);
   const auto [source, bags] = read_backward(
-      call, grad, num_rows,
+      call, checks, grad, num_rows,
       {ids, offsets, weights, parse_mode("mode", mode), include_last_offset, padding});
   const ScalarType type = keep_precision ? sum_type(grad.scalar_type()) : grad.scalar_type();
   const auto result = compact_gradient(call, {call, source, bags, num_rows}, {source.width}, type,
@@ -213,8 +217,9 @@ Tensor dense_grad(const Tensor& grad, int64_t num_rows, const Tensor& ids,
                   const OptionalTensor& offsets, const OptionalTensor& weights,
                   const std::string& mode, bool include_last_offset, Padding padding) {
   Call call("grad", grad);
+  Checks checks(call);
   const auto [source, bags] = read_backward(
-      call, grad, num_rows,
+      call, checks, grad, num_rows,
       {ids, offsets, weights, parse_mode("mode", mode), include_last_offset, padding});
   return dense_gradient(call, {call, source, bags, num_rows}, {num_rows, source.width},
                         grad.scalar_type());
@@ -225,14 +230,31 @@ Tensor weights_grad(const Tensor& grad, const Tensor& table, const Tensor& ids,
                     const std::string& mode, bool include_last_offset, Padding padding) {
   Call call("grad", grad);
   const Matrix rows = read_table(call, "table", table);
+  Checks checks(call);
   const auto [source, bags] = read_backward(
-      call, grad, rows.rows,
+      call, checks, grad, rows.rows,
       {ids, offsets, weights, parse_mode("mode", mode), include_last_offset, padding});
   require_type("grad", grad, table.scalar_type());
   require_shape("grad", grad, {bags.num_bags, rows.width});
   Tensor out = call.empty(shape_of(ids), sum_type(table.scalar_type()));
   weight_gradient(call, {source, bags}, rows, out.mutable_data_ptr());
   return out;
+}
+
+// The gradients of many features, for a fused backward pass to keep.
+std::vector<Tensor> copy_each(const std::vector<Tensor>& tensors) {
+  require(!tensors.empty(), "tensors is empty");
+  Call call({"tensors", 0}, tensors[0]);
+  std::vector<Matrix> sources;
+  std::vector<Tensor> copies;
+  for (int64_t i = 0; i < std::ssize(tensors); ++i) {
+    sources.push_back(read_table(call, {"tensors", i}, tensors[i]));
+    copies.push_back(call.empty(shape_of(tensors[i]), tensors[i].scalar_type()));
+  }
+  for_each_job(
+      call, std::ssize(tensors), [&](int64_t i) { return sources[i].rows * sources[i].width; },
+      [&](int64_t i) { gather_rows(call, sources[i], {}, new_rows(copies[i])); });
+  return copies;
 }
 
 }  // namespace
@@ -243,6 +265,7 @@ TSG_KERNELS(library) {
   implement<look_up>(library, "_look_up", "");
   implement<look_up_many>(library, "_look_up_many", "embedding_bag_collection");
   implement<embedding_bag_collection>(library, "embedding_bag_collection");
+  implement<copy_each>(library, "_copy_each");
   implement<sparse_grad>(library, "embedding_bag_grad");
   implement<dense_grad>(library, "_embedding_bag_dense_grad");
   implement<weights_grad>(library, "_embedding_bag_weights_grad");

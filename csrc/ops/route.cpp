@@ -160,8 +160,9 @@ Routed route_stack(const Tensor& like, int64_t num_rows, const std::string& text
   Router router("the table", like, shards);
   Call& call = router.call;
   const SharedLayout layout = read_layout("layout", text, num_rows, router.rows.width);
+  Checks checks(call);
   const StackInput input =
-      StackArguments{ids, offsets, weights}.read(call, *layout, router.rows.dtype);
+      StackArguments{ids, offsets, weights}.read(call, *layout, router.rows.dtype, checks);
   Matrix out = router.rows;
   out.rows = input.batch;
   out.width = out.row_stride = layout->num_columns;
@@ -177,13 +178,11 @@ Routed route_stack(const Tensor& like, int64_t num_rows, const std::string& text
   }
   const std::vector<int64_t> starts = feature_starts(call, input, layout->num_inputs);
   std::array<StackLayout, 2> split;  // the features that go by row, and by bag
-  split.fill({layout->num_inputs, layout->num_columns, layout->width, {}, {}});
-  for (size_t i = 0; i < layout->features.size(); ++i) {
-    const StackFeature& feature = layout->features[i];
+  split.fill({layout->num_inputs, layout->num_columns, layout->width, {}});
+  for (const StackFeature& feature : layout->features) {
     const int64_t count = starts[feature.position + 1] - starts[feature.position];
     StackLayout& own = split.at(pools_at_owners(count, input.batch, feature.rows, shards) ? 1 : 0);
     own.features.push_back(feature);
-    own.names.push_back(layout->names[i]);
   }
   return finish(bags_of(split[0]), bags_of(split[1]));
 }

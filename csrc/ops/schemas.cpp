@@ -62,6 +62,7 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   define(
       "_look_up_many(Tensor[] tables, Tensor?[] arrays, SymInt[] layouts, ScalarType? id_type) "
       "-> (Tensor[] outputs, Tensor? copies)");
+  define("_copy_each(Tensor[] tensors) -> Tensor[]");
   define("embedding_bag_grad(Tensor grad, SymInt num_rows, " + bags +
          ", bool keep_precision=False) -> (Tensor values, Tensor rows)");
   define("_embedding_bag_dense_grad(Tensor grad, SymInt num_rows, " + bags + ") -> Tensor");
@@ -95,6 +96,10 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   // compact.cpp
   define("compact_embedding_bag(Tensor rows, Tensor coarse, Tensor fine, SymInt num_embeddings, " +
          bags + ") -> Tensor");
+  define(
+      "compact_embedding_bag_collection(Tensor[] rows, Tensor[] coarse, Tensor[] fine, SymInt[] "
+      "num_embeddings, int[] feature_tables, Tensor[] ids, Tensor?[] offsets, Tensor?[] weights, "
+      "str[] modes, bool[] include_last_offset, SymInt[] padding_idx) -> Tensor[]");
 
   // features.cpp
   define("fingerprint(Tensor values, Tensor? row_splits=None) -> Tensor");

@@ -2,6 +2,7 @@
 #include "core/limits.h"
 #include "kernels/bag_gains.h"
 #include "kernels/compact.h"
+#include "kernels/device.h"
 #include "kernels/indexing.h"
 #include "ops/bag_arguments.h"
 #include "ops/compact_arguments.h"
@@ -26,7 +27,9 @@ class Stack {
   // `row_counts` is for matrices that store fewer rows than they stand for.
   Stack(const char* name, const Tensors& tables, const Texts& layouts,
         const StackArguments& arguments, const std::vector<int64_t>* row_counts = nullptr)
-      : call({name, 0}, first_of(name, tables)), type_(tables[0].scalar_type()) {
+      : call({name, 0}, first_of(name, tables)),
+        type_(tables[0].scalar_type()),
+        log_(call, /*may_defer=*/true) {
     require_length("layouts", layouts.size(), tables.size());
     for (int64_t i = 0; i < std::ssize(tables); ++i) {
       const Matrix& rows = matrices.emplace_back(call.table({name, i}, tables[i]));
@@ -38,17 +41,21 @@ class Stack {
                                      rows.width));
     }
     require_whole_output(layouts_);
-    input = arguments.read(call, *layouts_[0], matrices[0].dtype);
+    input = arguments.read(call, *layouts_[0], matrices[0].dtype, checks_, log_.record());
   }
 
   Shape output_shape() const { return {input.batch, layouts_[0]->num_columns}; }
 
-  // Calls `body(i, bags)` for each matrix, with its bags placed in `joined`.
+  // Checks the ids, and calls `body(i, bags)` for each matrix, with its bags placed in `joined`.
   template <class Body>
   void for_each_matrix(const Matrix& joined, const Body& body) const {
-    for (int64_t i = 0; i < std::ssize(matrices); ++i) {
-      body(i, StackedBags(call, *layouts_[i], input, joined));
-    }
+    std::vector<StackedBags> bags;
+    bags.reserve(matrices.size());
+    for_each_part(call, std::ssize(matrices), [&](int64_t i) {
+      bags.emplace_back(call, *layouts_[i], input, joined, log_.record(), matrices[i].data);
+    });
+    log_.raise();
+    for_each_part(call, std::ssize(matrices), [&](int64_t i) { body(i, bags[i]); });
   }
 
   // `pool(i, term)` writes the sums of one matrix to the places of `term`.
@@ -72,6 +79,8 @@ class Stack {
 
  private:
   ScalarType type_;
+  FaultLog log_;
+  Checks checks_{call};
   std::vector<SharedLayout> layouts_;
 };
 
@@ -94,7 +103,7 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> look_up_stack(
     require_id_type(*id_type, matrix.rows);
   }
   const Tensor own_ids = stack.call.empty(shape_of(ids), *id_type);
-  copy_indices(stack.call, stack.input.bags.ids, new_indices(own_ids));
+  copy_ids(stack.call, stack.input.bags.ids, new_indices(own_ids));
   OptionalTensor own_offsets;
   if (offsets) {
     own_offsets = stack.call.empty(shape_of(*offsets), *id_type);
@@ -111,21 +120,34 @@ Tensor compact_embedding_stack(const Tensors& rows, const Tensors& coarse, const
   require_length("fine", fine.size(), rows.size());
   require_length("num_embeddings", num_embeddings.size(), rows.size());
   Stack stack("rows", rows, layouts, {ids, offsets, weights}, &num_embeddings);
-  return stack.look_up([&](int64_t i, const Term& term) {
-    const Matrix& stored = stack.matrices[i];
-    const CompactIndex index =
-        read_compact_index(stack.call, coarse[i], fine[i], num_embeddings[i], stored);
-    if (!pool_compact(stack.call, index, stored, term.bags, term.grad, term.grad_rows)) {
-      fail_damaged(index);
-    }
+  std::vector<CompactIndex> indices;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    indices.push_back(
+        read_compact_index(stack.call, coarse[i], fine[i], num_embeddings[i], stack.matrices[i]));
+  }
+  const auto missed = zeroed<int64_t>(stack.call, std::ssize(rows));
+  Tensor out = stack.look_up([&](int64_t i, const Term& term) {
+    Bags bags = term.bags;  // on a GPU they may have skipped ids beside padding
+    bags.padding_id = waits_to_read() ? kSkippedId : bags.padding_id;
+    pool_compact(stack.call, indices[i], stack.matrices[i], bags, term.grad, missed.get() + i,
+                 term.grad_rows);
   });
+  if (const auto first = first_to_miss(stack.call, missed.get(), std::ssize(rows))) {
+    fail_damaged(indices[*first]);
+  }
+  return out;
 }
 
 RowGradient row_gradient(Call& call, const Tensor& grad, int64_t num_rows,
                          const StackLayout& layout, const StackArguments& arguments) {
   const Matrix source = call.float_rows("grad", grad);
   require_dims("grad", grad, 2);
-  const StackedBags bags = arguments.read_backward(call, layout, source);
+  Checks checks(call);
+  const FaultLog log(call, /*may_defer=*/true);
+  const StackInput input = arguments.read(call, layout, source.dtype, checks, log.record());
+  require_output_shape(source, layout, input);
+  const StackedBags bags(call, layout, input, source, log.record());
+  log.raise();
   return {call, {&bags.term(), 1}, num_rows};
 }
 
@@ -180,20 +202,22 @@ std::tuple<Tensor, Tensor> join_features(const Tensors& ids,
   require_length("include_last_offset", include_last_offset.size(), ids.size());
   require_length("names", names.size(), ids.size());
   Checks checks(call);
-  std::vector<Bags> features;
+  std::vector<const Bags*> kept;
   int64_t total = 0;
   for (size_t i = 0; i < ids.size(); ++i) {
     const BagArguments arguments{
         ids[i],       offsets[i], std::nullopt,    Mode::kSum, include_last_offset[i],
         std::nullopt, -1,         names[i].c_str()};
     const Bags& bags =
-        features.emplace_back(arguments.read_but_trust_ids(call, checks, 0, DType::kFloat32));
-    require(bags.num_bags == features[0].num_bags, "feature '", names[i], "' has ", bags.num_bags,
-            " bags, but '", names[0], "' has ", features[0].num_bags);
+        *kept.emplace_back(&arguments.read_but_trust_ids(call, checks, 0, DType::kFloat32));
+    require(bags.num_bags == kept[0]->num_bags, "feature '", names[i], "' has ", bags.num_bags,
+            " bags, but '", names[0], "' has ", kept[0]->num_bags);
     total += bags.num_ids;
   }
   require_count("the number of ids", total, kMaxIds);
-  checks.run();
+  checks.run_or_defer();
+  std::vector<Bags> features(kept.size());
+  std::ranges::transform(kept, features.begin(), [](const Bags* bags) { return *bags; });
   const int64_t num_bags = std::ssize(ids) * features[0].num_bags;
   require_count("the number of bags", num_bags, kMaxIds - 1);
   const Tensor all_ids = call.empty({total}, ScalarType::Long);

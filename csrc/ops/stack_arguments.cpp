@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "core/limits.h"
+#include "kernels/device.h"
 #include "ops/bag_arguments.h"
 
 namespace tsg {
@@ -22,19 +23,25 @@ StackLayout parse_layout(Name name, const std::string& text) {
   StackFeature last{};
   while (!(in >> std::ws).eof()) {
     StackFeature next{};
-    in >> next.position >> next.column >> next.first_row >> next.rows >> word >> next.padding_id;
-    require(bool(std::getline(in >> std::ws, layout.names.emplace_back())), name,
-            " is cut short or garbled in line ", layout.names.size() + 1);
+    int64_t position = 0;
+    int64_t column = 0;
+    std::string feature;
+    in >> position >> column >> next.first_row >> next.rows >> word >> next.padding_id;
+    require(bool(std::getline(in >> std::ws, feature)), name, " is cut short or garbled in line ",
+            layout.features.size() + 2);
     next.mode = parse_mode("a feature's mode", word);
-    require_count("a feature's position", next.position, layout.num_inputs - 1);
-    require_count("a feature's column", next.column, layout.num_columns - layout.width);
+    require_count("a feature's position", position, layout.num_inputs - 1);
+    require_count("a feature's column", column, layout.num_columns - layout.width);
+    next.name = lasting(feature);
+    next.position = static_cast<int32_t>(position);
+    next.column = static_cast<int32_t>(column);
     require_count("a feature's first row", next.first_row, kMaxRows);
     require_count("a feature's rows", next.rows, kMaxRows);
     require_count("a feature's padding", listed_padding(next.padding_id).value_or(0),
                   next.padding_id == kNoPadding ? 0 : next.rows - 1);
     const bool shares_table = next.first_row == last.first_row && next.rows == last.rows;
     require(shares_table || next.first_row >= last.first_row + last.rows, name, " puts feature ",
-            layout.names.back(), " at row ", next.first_row, ", inside or before an earlier table");
+            feature, " at row ", next.first_row, ", inside or before an earlier table");
     layout.features.push_back(last = next);
   }
   require(!layout.features.empty(), name, " has no feature");
@@ -88,12 +95,26 @@ void require_whole_output(const std::vector<SharedLayout>& layouts) {
   }
 }
 
-StackInput StackArguments::read(Call& call, const StackLayout& layout, DType dtype) const {
+StackInput StackArguments::read(Call& call, const StackLayout& layout, DType dtype, Checks& checks,
+                                Fault* fault) const {
+  const BagArguments arguments{ids, offsets, weights, Mode::kSum, true, std::nullopt};
+  const Bags& bags = arguments.read_but_trust_ids(call, checks, 0, dtype);
+  StackInput input = input_of(bags, layout);
+  input.may_wait = fault == nullptr || !waits_to_read();
+  input.may_wait ? checks.run() : checks.start(fault);
+  input.bags = offsets ? bags : input.bags;
+  return input;
+}
+
+StackInput StackArguments::read_shapes(Call& call, const StackLayout& layout, DType dtype) const {
+  const BagArguments arguments{ids, offsets, weights, Mode::kSum, true, std::nullopt};
+  StackInput input = input_of(arguments.read_shapes(call, 0, dtype), layout);
+  input.may_wait = false;
+  return input;
+}
+
+StackInput StackArguments::input_of(const Bags& bags, const StackLayout& layout) const {
   const int64_t features = layout.num_inputs;
-  Checks checks(call);
-  const Bags& bags =
-      BagArguments{ids, offsets, weights, Mode::kSum, true, std::nullopt}.read_but_trust_ids(
-          call, checks, 0, dtype);
   if (!offsets) {
     require(ids.size(1) == features, "ids has shape ", ShapeOf{ids},
             ", but must have a column for each of the ", features, " features");
@@ -103,16 +124,12 @@ StackInput StackArguments::read(Call& call, const StackLayout& layout, DType dty
   }
   require(bags.num_bags % features == 0, "offsets has ", bags.offsets.size,
           " entries, but must have features * batch + 1, with ", features, " features");
-  checks.run();
   return {bags, bags.num_bags / features, /*by_sample=*/false};
 }
 
-StackedBags StackArguments::read_backward(Call& call, const StackLayout& layout,
-                                          const Matrix& grad) const {
-  const StackInput input = read(call, layout, grad.dtype);
+void require_output_shape(const Matrix& grad, const StackLayout& layout, const StackInput& input) {
   require(grad.rows == input.batch && grad.width == layout.num_columns, "grad has ", grad.rows,
           " rows of ", grad.width, ", but must have ", input.batch, " of ", layout.num_columns);
-  return {call, layout, input, grad};
 }
 
 }  // namespace tsg

@@ -24,11 +24,18 @@ struct StackArguments {
   const OptionalTensor& offsets;
   const OptionalTensor& weights;  // shaped like ids
 
-  // Checks all but the ids' values. On CUDA this waits for the stream.
-  StackInput read(Call& call, const StackLayout& layout, DType dtype) const;
+  // Checks all but the ids' values. Given `fault`, a GPU records bad offsets there and does not
+  // wait. `checks` may come to own the result's memory.
+  StackInput read(Call& call, const StackLayout& layout, DType dtype, Checks& checks,
+                  Fault* fault = nullptr) const;
 
-  // The bags with their places in `grad`, which is the gradient of the whole output.
-  StackedBags read_backward(Call& call, const StackLayout& layout, const Matrix& grad) const;
+  // For an input that a lookup has checked and copied.
+  StackInput read_shapes(Call& call, const StackLayout& layout, DType dtype) const;
+
+  StackInput input_of(const Bags& bags, const StackLayout& layout) const;
 };
+
+// `grad` is the gradient of the whole output.
+void require_output_shape(const Matrix& grad, const StackLayout& layout, const StackInput& input);
 
 }  // namespace tsg

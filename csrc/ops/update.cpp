@@ -1,10 +1,11 @@
 // One step of any rule over many parameters. Everything is checked, and all scratch memory taken,
 // before the first of them changes.
 //
-// For each parameter, `slots` and `settings` have the rule's, in its order, and `counters` has the
-// number of the step and a seed. A gradient is one term or more, each an entry of `grads` with the
-// bags that it came through: see ListedBags. A dense one is a single term with no ids. `stacks` has
-// the layout of each term that came through a stack.
+// For each parameter, `slots` and `settings` have the rule's, in its order. `counters` has the
+// number of the step, a seed, and the number of rows that a lookup has checked the gradient's ids
+// against, or -1. A gradient is one term or more, each an entry of `grads` with the bags that it
+// came through: see ListedBags. A dense one is a single term with no ids. `stacks` has the layout
+// of each term that came through a stack.
 #include "core/limits.h"
 #include "kernels/products.h"
 #include "ops/bag_arguments.h"
@@ -17,15 +18,25 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
-constexpr size_t kCounters = 2;
+constexpr size_t kCounters = 3;
 
 // One parameter's share of the step.
 struct Job {
   Update update;
   std::vector<int64_t> terms;  // their positions in the op's lists
   bool distinct = false;       // whether the only term already has one row for each updated row
+  bool trusted = false;        // whether the lookups' checks stand in for ours
   int64_t work = 0;
   std::optional<RowGradient> gradient;
+};
+
+// A term that came through a stack, before its ids have become rows.
+struct StackTerm {
+  int64_t term;
+  SharedLayout layout;
+  StackInput input;
+  Fault* fault;
+  const void* table;
 };
 
 class Step {
@@ -48,6 +59,9 @@ class Step {
       set_in_order(update.settings, settings.data() + i * rule_.settings.size());
       update.settings.step = counters[i * kCounters];
       update.settings.seed = counters[i * kCounters + 1];
+      // A CPU checks again: it does not wait for that, and so learns which bags have one size.
+      const int64_t checked_rows = counters[i * kCounters + 2];
+      jobs_[i].trusted = waits_to_read() && checked_rows >= 0 && checked_rows <= update.table.rows;
       require_count("step", update.settings.step, INT64_MAX);
       rule_.check(update.settings, update.table.dtype);
     }
@@ -73,14 +87,20 @@ class Step {
         return grads[t].defined() && grads[t].scalar_type() == params_[i].scalar_type();
       };
       const bool keeps_type = std::ranges::all_of(job.terms, has_own_type);
-      int64_t num_ids = 0;
+      checks_.concern(job.update.table.data);
       for (const int64_t t : job.terms) {
         read_grad(t, grads[t], params_[i], keeps_type);
         if (bags.is_stack(t)) {
-          read_stack(t, bags[t], stacks[stack_of[t]], job.update.table);
+          read_stack(t, bags[t], stacks[stack_of[t]], job);
         } else {
           read_bags(t, bags, grads[t]);
         }
+      }
+    }
+    resolve_stacks();
+    for (Job& job : jobs_) {
+      int64_t num_ids = 0;
+      for (const int64_t t : job.terms) {
         num_ids += bags_[t]->num_ids;
         job.work += 4 * pooling_work(*bags_[t], grads_[t]);
       }
@@ -92,12 +112,17 @@ class Step {
 
   void run(bool check_only) {
     writes_.require_disjoint();
-    checks_.run();
+    checks_.run_or_defer();
     if (check_only) {
       return;
     }
     const auto work = [&](int64_t i) { return jobs_[i].work; };
     for_each_job(call_, std::ssize(jobs_), work, [&](int64_t i) { prepare(jobs_[i]); });
+    if (const Fault* status = call_.status()) {
+      const auto halted = snapshot_claims(call_, status);
+      for_each_part(call_, std::ssize(jobs_),
+                    [&](int64_t i) { jobs_[i].gradient.value().halt_if(halted.get()); });
+    }
     for_each_job(call_, std::ssize(jobs_), work,
                  [&](int64_t i) { jobs_[i].gradient.value().apply(rule_, jobs_[i].update); });
     writes_.finish();
@@ -130,22 +155,42 @@ class Step {
     }
     require(params_[i].dim() > 0, Name("params", i), " is a scalar, but its gradient has rows");
     const BagArguments arguments = listed[t];
-    bags_[t] = &arguments.read(call_, checks_, job.update.table.rows, grads_[t].dtype);
-    if (alone && !arguments.mode && !arguments.padding_idx) {
+    const int64_t rows = job.update.table.rows;
+    bags_[t] = job.trusted ? &checks_.keep(arguments.read_shapes(call_, rows, grads_[t].dtype))
+                           : &arguments.read(call_, checks_, rows, grads_[t].dtype);
+    if (alone && !job.trusted && !arguments.mode && !arguments.padding_idx) {
       checks_.ask_if_increasing(bags_[t]->ids, &job.distinct);
     }
     writes_.input({"ids", t}, arguments.ids);
     require_shape({"grads", t}, grad, with_leading({bags_[t]->num_bags}, params_[i]));
   }
 
-  void read_stack(int64_t t, const BagArguments& given, const std::string& text,
-                  const Matrix& table) {
+  void read_stack(int64_t t, const BagArguments& given, const std::string& text, const Job& job) {
+    const Matrix& table = job.update.table;
     const SharedLayout layout = read_layout("stacks", text, table.rows, table.width);
     const StackArguments arguments{given.ids, given.offsets, given.weights};
-    const Term& term =
-        stacks_[t].emplace(arguments.read_backward(call_, *layout, grads_[t])).term();
-    grads_[t] = term.grad;
-    bags_[t] = &term.bags;
+    if (!job.trusted && !log_) {
+      log_.emplace(call_, /*may_defer=*/true);
+    }
+    Fault* fault = job.trusted ? nullptr : log_.value().record();
+    const DType dtype = grads_[t].dtype;
+    const StackInput input = job.trusted
+                                 ? arguments.read_shapes(call_, *layout, dtype)
+                                 : arguments.read(call_, *layout, dtype, stack_checks_, fault);
+    require_output_shape(grads_[t], *layout, input);
+    stack_terms_.push_back({t, layout, input, fault, table.data});
+  }
+
+  void resolve_stacks() {
+    for_each_part(call_, std::ssize(stack_terms_), [&](int64_t i) {
+      const auto& [t, layout, input, fault, table] = stack_terms_[i];
+      const Term& term = stacks_[t].emplace(call_, *layout, input, grads_[t], fault, table).term();
+      grads_[t] = term.grad;
+      bags_[t] = &term.bags;
+    });
+    if (log_) {
+      log_->raise();
+    }
   }
 
   void prepare(Job& job) const {
@@ -166,6 +211,9 @@ class Step {
   const Tensors& params_;
   Call call_;
   Checks checks_{call_};
+  Checks stack_checks_{call_};          // these run at once
+  std::optional<FaultLog> log_;         // of the stacks' ids
+  std::vector<StackTerm> stack_terms_;
   Writes writes_{call_};
   std::vector<Job> jobs_;
   std::vector<Matrix> grads_;                       // for each term

@@ -41,7 +41,7 @@ $(OUT)/threads.o: tests/native/cuda_on_host/threads.cpp
 -include $(OBJECTS:.o=.d)
 
 # The decoders' fuzz target. Without libFuzzer it is a program that replays the files it is given.
-DECODERS := $(patsubst %,$(OUT)/kernels/%.cpp.o,bag_gains checks csr_decode indexing products ragged_layout terms)
+DECODERS := $(patsubst %,$(OUT)/kernels/%.cpp.o,bag_gains checks csr_decode faults indexing products ragged_layout terms)
 DRIVER_fuzzer := -fsanitize=fuzzer
 DRIVER_address := -DREPLAY
 $(OUT)/decoders: tests/native/fuzz_decoders.cpp $(DECODERS) $(filter $(OUT)/cpu/%,$(OBJECTS))

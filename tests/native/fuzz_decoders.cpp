@@ -20,7 +20,7 @@ using Numbers = std::vector<int64_t>;
 using Floats = std::vector<float>;
 
 struct PlainContext final : Context {
-  std::shared_ptr<void> allocate(int64_t count, int64_t element_bytes) const override {
+  std::shared_ptr<void> obtain(int64_t count, int64_t element_bytes) const override {
     return std::shared_ptr<char[]>(new char[count * element_bytes]);
   }
   int64_t num_threads() const override { return 1; }

@@ -205,6 +205,34 @@ def _(draw, sample):
     return spoil_bags(draw, sample, features[-1], sizes[owners[-1]])
 
 
+@maker("compact_embedding_bag_collection")
+def _(draw, sample):
+    sizes, modes, features, lists = _draw_features(draw)
+    tables = [
+        draw.values(rows, draw.width + i) * (draw.values(rows, 1) > 0.5)
+        for i, rows in enumerate(sizes)
+    ]
+    small = [tsg.nn.compact(tsg.nn.EmbeddingBag.from_pretrained(table)) for table in tables]
+    stored = {name: [getattr(each, name) for each in small] for name in ("rows", "coarse", "fine")}
+    read = [tables[t] for t in lists["feature_tables"]]
+    sample.given(
+        lambda: [Entries.of_bags(**f).lookup(t) for f, t in zip(features, read, strict=True)],
+        **stored,
+        num_embeddings=sizes,
+        modes=modes,
+        **lists,
+    )
+    sample.spoil("num_embeddings", lambda counts: counts[:-1], "num_embeddings has")
+    return spoil_bags(draw, sample, features[-1], len(read[-1]))
+
+
+@maker("_copy_each")
+def _(draw, sample):
+    tensors = [draw.values(draw.rows(), draw.width + i) for i in range(draw.between(1, 20))]
+    sample.given(lambda: tensors, tensors=tensors)
+    return sample.spoil_type("tensors").spoil("tensors", lambda t: t[None], "dimension")
+
+
 @maker("_look_up")
 def _(draw, sample):
     rows, id_type = draw.rows(), draw.pick([None, torch.int32, torch.int64])

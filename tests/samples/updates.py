@@ -104,7 +104,7 @@ def _(draw, sample):
         lists["params"].append(state[0])
         lists["slots"] += state[1:]
         lists["settings"] += _in_order(rule, settings)
-        lists["counters"] += [settings.get("step", 0), 7]
+        lists["counters"] += [settings.get("step", 0), 7, -1]
         lists["grads"] += [grad for _, grad, _ in terms]
         features += [bags for bags, _, _ in terms]
         owners += [owner] * len(terms)

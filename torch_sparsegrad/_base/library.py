@@ -56,6 +56,9 @@ _cuda_problem = _load(library_path("cuda")) if torch.version.cuda else "this tor
 
 ops: Any = torch.ops.torch_sparsegrad
 services: Any = torch.ops._torch_sparsegrad
+device_services: dict[str, Any] = {"cpu": torch.ops._torch_sparsegrad_cpu}
+if not _cuda_problem:
+    device_services["cuda"] = torch.ops._torch_sparsegrad_cuda
 registrations = torch.library.Library("torch_sparsegrad", "IMPL")
 
 

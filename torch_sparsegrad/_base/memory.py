@@ -6,7 +6,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from .library import services
+from .library import ops, services
 from .torch_internals import copy_on_write
 
 Device = torch.device | str | int | None
@@ -29,12 +29,12 @@ def _has_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def private_copy(tensor: Tensor) -> Tensor:
-    """A copy, which on a CPU takes no time or memory until either is written.
+def _lazy_copy(tensor: Tensor) -> Tensor | None:
+    """A copy that takes no time or memory until either is written, where that is safe.
 
-    On a GPU it is made at once, as a CUDA graph writes where torch does not see it. So it is
-    beside a process group, whose threads free the tensors that they have filled: torch may hang if
-    two threads free such a pair at once.
+    It is not on a GPU, as a CUDA graph writes where torch does not see it. Nor is it beside a
+    process group, whose threads free the tensors that they have filled: torch may hang if two
+    threads free such a pair at once.
     """
     if type(tensor) is Tensor and tensor.is_cpu and not _has_process_group():
         try:
@@ -42,7 +42,22 @@ def private_copy(tensor: Tensor) -> Tensor:
                 return copy_on_write(tensor)
         except RuntimeError:  # it has no storage, or one from an unusual allocator
             pass
-    return tensor.clone()
+    return None
+
+
+def private_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone() if (copy := _lazy_copy(tensor)) is None else copy
+
+
+def private_copies(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Copies outside autograd, of tensors on one device, in one launch."""
+    distinct = {id(each): each for each in matrices}
+    copies = {key: copy for key, each in distinct.items() if (copy := _lazy_copy(each)) is not None}
+    if rest := [each for key, each in distinct.items() if key not in copies]:
+        are_plain = len(rest) > 1 and all(type(each) is Tensor for each in rest)
+        made = ops._copy_each(rest) if are_plain else map(Tensor.clone, rest)
+        copies.update(zip(map(id, rest), made, strict=True))
+    return [copies[id(each)] for each in matrices]
 
 
 def safe_to_save(tensor: Tensor) -> Tensor:

@@ -231,6 +231,14 @@ def arguments_of(op: Any) -> list[torch.Argument]:
     return op._schema.arguments
 
 
+def keep_out_of_compiled_graphs(op: Any) -> None:
+    """Stops torch.compile from capturing an op, which may wait for the device, in a CUDA graph.
+
+    The stable ABI has no tags before torch 2.12, and the compiler reads this list.
+    """
+    op._tags = [*op.tags, torch.Tag.cudagraph_unsafe]
+
+
 def results_of(op: Any) -> list[torch.Argument]:
     return op._schema.returns
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
+from .._base import deferral
 from .._base.memory import sum_dtype
 from .._base.torch_internals import without_memory
 from .dense_reads import Storageless, read_densely, refuse
@@ -17,23 +18,30 @@ from .terms import Term, any_dense, merge_rows, sum_terms, sum_to_coo, sum_to_de
 HANDLERS: dict[object, Callable[..., object]] = {}
 _DETACH, _ALIAS = torch.ops.aten.detach.default, torch.ops.aten.alias.default
 _MOST_PASSES_APART = 64
+UNCHECKED = -1
 
 
 class Ledger:
     """The terms that a deferred gradient and its detached aliases share. Nobody writes to them."""
 
-    __slots__ = ("edits", "overflowed", "summed", "terms")
+    __slots__ = ("checked_rows", "edits", "overflowed", "summed", "terms")
 
     def __init__(
-        self, terms: Sequence[Term], summed: bool = False, overflowed: bool = False
+        self,
+        terms: Sequence[Term],
+        summed: bool = False,
+        overflowed: bool = False,
+        checked_rows: int = UNCHECKED,
     ) -> None:
         self.terms = terms
         self.summed = summed  # whether each term is the result of `sum_terms`
         self.overflowed = overflowed  # on another rank, which a loss scaler here must hear of
+        self.checked_rows = checked_rows  # the rows that lookups have checked all its ids against
         self.edits = 0
 
-    def edit(self, terms: Sequence[Term], summed: bool) -> None:
+    def edit(self, terms: Sequence[Term], summed: bool, checked_rows: int = UNCHECKED) -> None:
         """Gives the gradient another value."""
+        self.checked_rows = checked_rows
         self.terms, self.summed, self.edits = terms, summed, self.edits + 1
 
 
@@ -65,7 +73,8 @@ class DeferredGradient(Storageless):
         return ledger.terms
 
     def copy_of_ledger(self) -> Ledger:
-        return Ledger(self.terms(), self.ledger.summed, self.ledger.overflowed)
+        ledger = self.ledger
+        return Ledger(self.terms(), ledger.summed, ledger.overflowed, ledger.checked_rows)
 
     def is_dense(self) -> bool:
         return any_dense(self.ledger.terms)
@@ -83,12 +92,16 @@ class DeferredGradient(Storageless):
         as_rows = summed and not any_dense(terms)
         term = merge_rows(terms, self.shape[0]) if as_rows else sum_terms(terms, self)
         self.ledger.terms, self.ledger.summed = [term], True
+        self.ledger.checked_rows = UNCHECKED  # the step's check also finds that they are distinct
         return term
 
-    def add_pass(self, terms: Sequence[Term]) -> None:
+    def add_pass(self, terms: Sequence[Term], checked_rows: int = UNCHECKED) -> None:
         """Accumulates another backward pass. Memory then follows the distinct rows, not the ids."""
         if not self.terms():
-            return self.ledger.edit(terms, summed=False)
+            return self.ledger.edit(terms, False, checked_rows)
+        if deferral.is_deferring(self.device):  # counting the distinct rows would wait
+            checked_rows = checked_rows if checked_rows == self.ledger.checked_rows else UNCHECKED
+            return self.ledger.edit([*self.terms(), *terms], False, checked_rows)
         first, *later = self.terms() if self.ledger.summed else [self.merge()]
         later.append(sum_terms(terms, self))
         self.ledger.edit([first, *later], summed=True)
@@ -160,3 +173,11 @@ def terms_of(gradient: Tensor) -> Sequence[Term]:
 
 def is_overflowed(gradient: Tensor) -> bool:
     return isinstance(gradient, DeferredGradient) and gradient.ledger.overflowed
+
+
+def checked_rows_of(*gradients: Tensor) -> int:
+    """What holds for the terms of them all."""
+    found = {
+        g.ledger.checked_rows if isinstance(g, DeferredGradient) else UNCHECKED for g in gradients
+    }
+    return found.pop() if len(found) == 1 else UNCHECKED

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._base.torch_internals import amp_unscale, current_backward, pytree, without_memory
-from .deferred import HANDLERS, DeferredGradient, Ledger, is_overflowed, terms_of
+from .deferred import HANDLERS, DeferredGradient, Ledger, checked_rows_of, is_overflowed, terms_of
 from .dense_reads import DenseView
 from .terms import Term, any_dense, sum_to_coo, sum_to_dense
 
@@ -47,7 +47,8 @@ def _add(op: Op, first: Any, second: Any, alpha: float = 1) -> Tensor:
         return sum_to_coo(terms, first.shape, first.dtype)
     if current_backward() < 0:  # a running total of the user's, which may take in any number
         return _add_in_place(op, _clone(op, first), second, alpha)
-    ledger = Ledger([*first.terms(), *addend], False, is_overflowed(first) or is_overflowed(second))
+    overflowed = is_overflowed(first) or is_overflowed(second)
+    ledger = Ledger([*first.terms(), *addend], False, overflowed, checked_rows_of(first, second))
     # A traced gradient that must end up sparse passes that on.
     return (second if getattr(second, "ends_sparse", False) else first).holding(ledger)
 
@@ -58,7 +59,7 @@ def _add_in_place(op: Op, first: Tensor, second: Any, alpha: float = 1) -> Tenso
         return op(first, plain, alpha=alpha)
     if not _are_alike(first, second):
         return NotImplemented
-    first.add_pass(_addend(op, first, second, alpha))
+    first.add_pass(_addend(op, first, second, alpha), checked_rows_of(second))
     first.ledger.overflowed |= is_overflowed(second)
     return first
 
@@ -97,7 +98,7 @@ def _new_strided(
 def _copy(op: Op, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not (isinstance(target, DeferredGradient) and target.shape == getattr(source, "shape", ())):
         return NotImplemented
-    target.ledger.edit(_addend(op, target, source, 1), summed=False)
+    target.ledger.edit(_addend(op, target, source, 1), False, checked_rows_of(source))
     target.ledger.overflowed = is_overflowed(source)
     return target
 

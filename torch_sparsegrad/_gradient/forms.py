@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._base.bags import Bags
-from .._base.memory import private_copy
+from .._base.memory import private_copies, private_copy
 from .._base.reserved import Reservation, reservation_of
 from .._base.torch_internals import is_being_traced, is_exporting, is_leaf, is_transformed
-from .deferred import DeferredGradient, Ledger
+from .deferred import UNCHECKED, DeferredGradient, Ledger
 from .modes import last_derivative
 from .terms import Term, sum_to_coo, sum_to_dense
 
@@ -51,7 +51,7 @@ def require_same_numbering(form: Form) -> None:
         )
 
 
-def table_gradient(form: Form, terms: Sequence[Term]) -> Tensor:
+def table_gradient(form: Form, terms: Sequence[Term], checked_rows: int = UNCHECKED) -> Tensor:
     """A deferred gradient keeps the terms, so nobody else may write to their bags."""
     shape, dtype, sparse, fused, traced, numbering = form
     if numbering:
@@ -64,14 +64,37 @@ def table_gradient(form: Form, terms: Sequence[Term]) -> Tensor:
         return sum_to_coo(terms, shape, dtype)
     if torch.is_grad_enabled() or is_transformed():  # someone may differentiate the gradient
         sources = [tensor for grad, bags in terms for tensor in (grad, bags and bags.weights)]
-        return last_derivative(lambda *_: _defer(terms, shape, dtype), *sources)
-    return _defer(terms, shape, dtype)
+        return last_derivative(lambda *_: _defer(terms, shape, dtype, checked_rows), *sources)
+    return _defer(terms, shape, dtype, checked_rows)
 
 
-def _defer(terms: Sequence[Term], shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def _defer(
+    terms: Sequence[Term], shape: torch.Size, dtype: torch.dtype, checked_rows: int
+) -> Tensor:
     """A result's gradient may also be another parameter's, or the caller's own buffer."""
     own = [Term(private_copy(grad), bags) for grad, bags in terms]
-    return DeferredGradient.of(Ledger(own), shape, dtype, own[0].grad.device)
+    ledger = Ledger(own, False, False, checked_rows)
+    return DeferredGradient.of(ledger, shape, dtype, own[0].grad.device)
+
+
+def gradients_of_lookups(
+    forms: Sequence[Form], terms: Sequence[Sequence[Term]]
+) -> list[Tensor | None]:
+    """For the tables of one call, whose bags it has checked. One without terms has no gradient."""
+    tables = list(zip(forms, terms, strict=True))
+    is_plain = len(tables) > 1 and not (torch.is_grad_enabled() or is_transformed())
+    shares = [is_plain and f.sparse and f.fused and not f.traced and not f.numbering for f in forms]
+    shared = [own for own, does in zip(terms, shares, strict=True) if does]
+    copies = iter(private_copies([grad for own in shared for grad, _ in own]) if shared else ())
+    gradients: list[Tensor | None] = []
+    for (form, own), does in zip(tables, shares, strict=True):
+        if own and does:
+            own = [Term(next(copies), bags) for _, bags in own]
+            ledger = Ledger(own, False, False, form.shape[0])
+            gradients.append(DeferredGradient.of(ledger, *form[:2], own[0].grad.device))
+        else:
+            gradients.append(table_gradient(form, own, form.shape[0]) if own else None)
+    return gradients
 
 
 class _Facts(NamedTuple):

@@ -20,7 +20,7 @@ from .._base.torch_internals import (
     direct_call,
     is_tracked_by_torch_func,
 )
-from .forms import Form, table_gradient
+from .forms import Form, gradients_of_lookups, table_gradient
 from .modes import ReverseOnly, last_derivative
 from .terms import Term, sum_to_dense
 
@@ -68,7 +68,9 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (ids, offsets, weights, table), (form, options) = ctx.saved_tensors, ctx.facts
         bags = Bags(ids, offsets, weights, *options)
-        of_table = table_gradient(form, [_term(grad, bags)]) if ctx.needs_input_grad[0] else None
+        of_table = None
+        if ctx.needs_input_grad[0]:
+            of_table = table_gradient(form, [_term(grad, bags)], form.shape[0])
         return of_table, _weights_gradient(grad, table, bags), None, None
 
 
@@ -110,13 +112,10 @@ class _ManyLookups(torch.autograd.Function):
                     (parts[2 * i].view(shape), None) if count is None else parts[2 * i : 2 * i + 2]
                 )
                 bags = Bags(ids, offsets, saved[2 * i], *options)
-                terms[t].append(_term(grad, bags))
+                if ctx.needs_input_grad[2 + t]:
+                    terms[t].append(_term(grad, bags))
                 of_weights[i] = _weights_gradient(grad, saved[2 * i + 1], bags)
-        of_tables = [
-            table_gradient(form, own) if own and needed else None
-            for form, own, needed in zip(ctx.forms, terms, ctx.needs_input_grad[2:], strict=False)
-        ]
-        return None, None, *of_tables, *of_weights
+        return None, None, *gradients_of_lookups(ctx.forms, terms), *of_weights
 
 
 class _TransformedLookup(ReverseOnly):

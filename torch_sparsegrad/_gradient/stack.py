@@ -10,7 +10,7 @@ from .._base.bags import Bags
 from .._base.library import ops
 from .._base.memory import raise_in_torchs_kind
 from .._base.torch_internals import any_requires_grad, direct_apply, direct_call
-from .forms import Form, table_gradient
+from .forms import Form, gradients_of_lookups
 from .lookup import id_type_for
 from .terms import Term
 
@@ -32,10 +32,11 @@ class _StackLookup(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (ids, offsets, weights, *tables), (forms, layouts) = ctx.saved_tensors, ctx.facts
         arrays = ids, offsets, weights
-        of_tables = [
-            table_gradient(form, [Term(grad, Bags(*arrays, layout, True))]) if needed else None
-            for form, layout, needed in zip(forms, layouts, ctx.needs_input_grad[2:], strict=True)
+        terms = [
+            [Term(grad, Bags(*arrays, layout, True))] if needed else []
+            for layout, needed in zip(layouts, ctx.needs_input_grad[2:], strict=True)
         ]
+        of_tables = gradients_of_lookups(forms, terms)
         if not tables:
             return None, None, *of_tables
         return None, ops._embedding_stack_weights_grad(grad, tables, layouts, *arrays), *of_tables

@@ -71,7 +71,8 @@ def _(grad: Tensor, table: Tensor, ids: Tensor, *rest: object) -> Tensor:
 
 
 no_gradient("embedding_bag_grad", "_embedding_bag_dense_grad", "_embedding_bag_weights_grad")
-outside_autograd("_look_up", "_look_up_many")
+fake("_copy_each")(lambda tensors: [each.new_empty(each.shape) for each in tensors])
+outside_autograd("_look_up", "_look_up_many", "_copy_each")
 
 
 @differentiable_form("embedding_bag")
@@ -93,7 +94,7 @@ def require_length(length: int, **lists: Sized) -> None:
             raise ValueError(f"{name} has {len(values)} entries, but must have {length}")
 
 
-def _features_of(tables: list[Tensor], feature_tables: list[int], *rest: list) -> list[Feature]:
+def features_of(tables: list[Tensor], feature_tables: list[int], *rest: list) -> list[Feature]:
     """From the arguments of embedding_bag_collection."""
     ids, offsets, weights, modes, with_last, padding, sparse = rest
     require_length(len(tables), modes=modes, padding_idx=padding, sparse_gradient=sparse)
@@ -113,10 +114,10 @@ def _features_of(tables: list[Tensor], feature_tables: list[int], *rest: list) -
 
 @fake("embedding_bag_collection")
 def _(tables: list[Tensor], *rest: list) -> list[Tensor]:
-    return [result_like(tables[table], bags) for table, bags in _features_of(tables, *rest)]
+    return [result_like(tables[table], bags) for table, bags in features_of(tables, *rest)]
 
 
 @differentiable_form("embedding_bag_collection")
 def _(tables: list[Tensor], *rest: list) -> Sequence[Tensor]:
-    features = _features_of(tables, *rest)
+    features = features_of(tables, *rest)
     return list(look_up_many(tables, list(map(announced_form, tables, rest[-1])), features))

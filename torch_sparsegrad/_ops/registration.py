@@ -16,6 +16,7 @@ from .._base.torch_internals import (
     below_autograd,
     below_versioning,
     is_transformed,
+    keep_out_of_compiled_graphs,
     pytree,
     results_of,
 )
@@ -57,6 +58,7 @@ def fake(*names: str, any_device: tuple[int, ...] = ()) -> Callable[[Function], 
 
             torch.library.register_fake(f"torch_sparsegrad::{name}", kernel, lib=registrations)
             explain_missing_cuda(name)
+            keep_out_of_compiled_graphs(getattr(ops, name).default)
             _explain_missing_vmap(name)
         return shapes
 

@@ -40,6 +40,7 @@ def _record(name: str, *args: object) -> object:
 
 for _name in (
     "embedding_bag_collection",
+    "compact_embedding_bag_collection",
     "embedding_stack",
     "compact_embedding_stack",
     "join_features",

@@ -41,8 +41,8 @@ def check_features(features: Mapping[str, str], tables: list[str]) -> None:
 class Collection(torch.nn.Module):
     """Named tables, and the table that each feature reads."""
 
-    __constants__ = ("_calls_tables",)
-    _calls_tables = False  # what a scripted collection goes by
+    __constants__ = ("_calls_tables", "_compacted")
+    _calls_tables = _compacted = False  # what a scripted collection goes by
 
     def __init__(self, tables: Mapping[str, Table], features: Mapping[str, str] | None) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class Collection(torch.nn.Module):
 
     def __prepare_scriptable__(self) -> "Collection":
         self._bind()
-        self._calls_tables = self._must_call_tables()
+        self._calls_tables, self._compacted = self._must_call_tables(), self._is_compacted()
         return self
 
     def _bind(self) -> None:
@@ -71,10 +71,13 @@ class Collection(torch.nn.Module):
 
     def _must_call_tables(self) -> bool:
         """Whether a table does more than the one kernel call for all would: the user's, or ours."""
-        return any(
-            must_be_called(table) or type(table)._pool is not Table._pool
-            for table in self.tables.values()
-        )
+        tables = self.tables.values()
+        if any(must_be_called(table) or type(table)._pool is not Table._pool for table in tables):
+            return any(map(must_be_called, tables)) or not self._is_compacted()
+        return False
+
+    def _is_compacted(self) -> bool:
+        return all(table._is_compact for table in self.tables.values())
 
     def _by_table(
         self,
@@ -155,6 +158,10 @@ def _entry(given: dict[str, Tensor] | None, feature: str) -> Tensor | None:
     return None if given is None else given.get(feature)
 
 
+def _listed(padding_idx: int | None) -> int:
+    return -1 if padding_idx is None else padding_idx
+
+
 def require_among(name: str, given: dict[str, Tensor] | None, inputs: dict[str, Tensor]) -> None:
     if given is not None:
         for feature in given:
@@ -199,11 +206,39 @@ class EmbeddingBagCollection(Collection):
             apart = self._changes_on_lookup() if torch.compiler.is_compiling() else in_torch_func()
             if apart or self._must_call_tables():
                 return self._call_tables(inputs, offsets, per_sample_weights)
+            if self._is_compacted():
+                return self._look_up_compacted(inputs, offsets, per_sample_weights)
             return self._look_up_together(inputs, offsets, per_sample_weights)
-        if self._calls_tables:
+        if self._calls_tables:  # TorchScript compiles only the branch that a constant selects
             return self._call_tables(inputs, offsets, per_sample_weights)
-        else:  # TorchScript compiles only the branch that a constant selects
+        elif self._compacted:
+            return self._look_up_compacted(inputs, offsets, per_sample_weights)
+        else:
             return self._look_up_together(inputs, offsets, per_sample_weights)
+
+    def _look_up_compacted(
+        self,
+        inputs: dict[str, MaybeRagged],
+        offsets: dict[str, Tensor] | None,
+        weights: dict[str, MaybeRagged] | None,
+    ) -> dict[str, Tensor]:
+        features = self._features(inputs, offsets, weights)
+        if len(features) == 0:
+            return {}
+        pooled = ops.compact_embedding_bag_collection(
+            [table.rows for table in self.tables.values()],
+            [table.coarse for table in self.tables.values()],
+            [table.fine for table in self.tables.values()],
+            [table.num_embeddings for table in self.tables.values()],
+            [feature.table for feature in features],
+            [feature.bags.ids for feature in features],
+            [feature.bags.offsets for feature in features],
+            [feature.bags.weights for feature in features],
+            [table.mode for table in self.tables.values()],
+            [feature.bags.include_last_offset for feature in features],
+            [_listed(table._skipped_id()) for table in self.tables.values()],
+        )
+        return {name: pooled[i] for i, name in enumerate(inputs.keys())}
 
     def _look_up_together(
         self,
@@ -226,24 +261,14 @@ class EmbeddingBagCollection(Collection):
 
     def _public_op(self, features: list[Feature]) -> list[Tensor]:
         """What a scripted, exported or compiled model holds."""
-        weights: list[Tensor] = []
-        modes: list[str] = []
-        padding: list[int] = []
-        sparse: list[bool] = []
-        for table in self.tables.values():
-            padding_idx: int | None = table._skipped_id()
-            weights.append(table.weight)
-            modes.append(table.mode)
-            padding.append(-1 if padding_idx is None else padding_idx)
-            sparse.append(table.sparse)
         return ops.embedding_bag_collection(
-            weights,
+            [table.weight for table in self.tables.values()],
             [feature.table for feature in features],
             [feature.bags.ids for feature in features],
             [feature.bags.offsets for feature in features],
             [feature.bags.weights for feature in features],
-            modes,
+            [table.mode for table in self.tables.values()],
             [feature.bags.include_last_offset for feature in features],
-            padding,
-            sparse,
+            [_listed(table._skipped_id()) for table in self.tables.values()],
+            [table.sparse for table in self.tables.values()],
         )

@@ -43,6 +43,7 @@ class CompactEmbeddingBag(Table):
     rows: Tensor
     coarse: Tensor
     fine: Tensor
+    _is_compact = True
 
     def __init__(
         self, like: Table, blocks: Iterable[tuple[range, Tensor]], device: torch.device

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from .._base import deferral
 from .._base.bags import Bags, is_stacked, listed
 from .._base.library import ops
 from .._base.memory import raise_in_torchs_kind
@@ -17,7 +18,7 @@ from .._base.torch_internals import (
     is_profiling,
     lean_step,
 )
-from .._gradient.deferred import DeferredGradient
+from .._gradient.deferred import UNCHECKED, DeferredGradient
 from .._gradient.terms import Term, term_of
 from .._table import require_float
 from ._rule import Rule
@@ -80,6 +81,26 @@ class RowOptimizer(torch.optim.Optimizer):
     def _before_update(self, group: Group, parameter: Tensor, terms: Sequence[Term]) -> None:
         """May warn or raise. Nothing has changed yet."""
 
+    def _before_step(self) -> None:
+        """The same, once `_before_update` has seen every parameter."""
+
+    def _depends_on_count(self, group: Group, parameter: Tensor) -> str | None:
+        """What, if anything, makes this parameter's next step differ from the one after it."""
+        if group.get("lr_decay"):
+            return f"lr_decay is {group['lr_decay']}"
+        if "seed" in self.defaults and parameter.dtype.itemsize == 2:
+            return f"a parameter is {parameter.dtype}, and is rounded stochastically"
+        return None
+
+    def _require_replayable(self) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None and (why := self._depends_on_count(group, parameter)):
+                    raise RuntimeError(
+                        f"{type(self).__name__}.step cannot be captured in a CUDA graph, which "
+                        f"would replay one step's count: {why}. Call it outside the graph"
+                    )
+
     def _after_update(self, parameters: list[Tensor]) -> None:
         """The step has succeeded for these."""
         for parameter in parameters:
@@ -121,6 +142,8 @@ class RowOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if deferral.is_capturing():
+            self._require_replayable()
         rule = self._rule
         batches: dict[torch.device, _Batch] = {}
         for group in self.param_groups:
@@ -144,12 +167,15 @@ class RowOptimizer(torch.optim.Optimizer):
                     slots.append(state[slot.name])
                 settings += group_settings
                 counters += (int(state["step"]) + 1, state["seed"]) if "step" in state else (0, 0)
+                counters.append(gradient.ledger.checked_rows if is_deferred else UNCHECKED)
+        self._before_step()
         try:
             if len(batches) > 1:  # check them all before any changes
                 for batch in batches.values():
                     batch.run(rule.name, check_only=True)
+            is_halted = deferral.depth > 0 and any(map(deferral.has_fault_beside, batches))
             for batch in batches.values():
-                batch.run(rule.name, check_only=False)
+                batch.run(rule.name, check_only=is_halted)
                 increment_versions(batch.params)
                 self._after_update(batch.params)
         except RuntimeError as error:

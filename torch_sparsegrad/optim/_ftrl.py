@@ -1,5 +1,7 @@
 """FTRL-proximal, and warnings for its three traps."""
 
+import functools
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._base.memory import row_blocks
+from .._base import deferral
 from .._base.reserved import in_use
 from .._gradient.terms import Term
 from .._table import tables_by_weight
@@ -32,9 +34,9 @@ _TRAPS = {
 }
 
 
-def _has_non_zero(tensor: Tensor) -> bool:
-    blocks = row_blocks(in_use(tensor).detach(), 1 << 14)
-    return not tensor.is_meta and any(torch.count_nonzero(block) for block in blocks)
+def _has_non_zero(tensor: Tensor) -> Tensor:
+    """This reduction, unlike `any` and `count_nonzero`, makes no copy on either device."""
+    return torch.linalg.vector_norm(in_use(tensor).detach(), math.inf) != 0
 
 
 class FTRL(RowOptimizer):
@@ -95,6 +97,7 @@ class FTRL(RowOptimizer):
         self._last_lr: dict[int, float] = {}
         self._is_table: dict[int, bool] = {}
         self._has_new_lr = False
+        self._may_be_wiped: list[Tensor] = []
 
     def _before_update(self, group: Group, parameter: Tensor, terms: Sequence[Term]) -> None:
         key, is_dense = id(parameter), terms[0].bags is None
@@ -106,15 +109,34 @@ class FTRL(RowOptimizer):
                 self._is_table = {id(p): p in known for p in self.state} | self._is_table
             self._is_table[key] |= not is_dense
             unsure = group["warm_start"] is None and "wipe" not in self._warned
-            linear = self.state[parameter]["linear"]
-            if unsure and _has_non_zero(parameter) and not _has_non_zero(linear):
-                self._warn("wipe")
+            if unsure and not parameter.is_meta and in_use(parameter).numel():
+                self._may_be_wiped.append(parameter)
         elif last_lr != group["lr"]:
             self._has_new_lr = True
             if group["lr"] > 0 and not group["multiply_linear_by_lr"]:
                 self._warn("lr")
         if is_dense and self._is_table[key]:
             self._warn("dense")
+
+    def _before_step(self) -> None:
+        if not self._may_be_wiped:
+            return
+        parameters, self._may_be_wiped = self._may_be_wiped, []
+        if deferral.is_capturing():  # each replay would scan the tables
+            return
+        wiped: dict[torch.device, Tensor] = {}
+        for parameter in parameters:
+            found = _has_non_zero(parameter) & ~_has_non_zero(self.state[parameter]["linear"])
+            wiped[parameter.device] = found | wiped.get(parameter.device, False)
+        for device, found in wiped.items():
+            if deferral.is_deferring(device):
+                deferral.postponed.append(functools.partial(self._warn_if_wiped, found))
+            elif found:
+                self._warn("wipe")
+
+    def _warn_if_wiped(self, found: Tensor) -> None:
+        if found:
+            self._warn("wipe")
 
     def _after_update(self, parameters: list[Tensor]) -> None:
         if self._has_new_lr:

@@ -41,6 +41,9 @@ class SparseAdam(RowOptimizer):
         named = zip(self._rule.settings, super()._settings(group), strict=True)
         return [betas.get(name, value) for name, value in named]
 
+    def _depends_on_count(self, group: Group, parameter: Tensor) -> str:
+        return "Adam corrects its moments by it"
+
     def _unsaved_state(self, parameter: Tensor) -> State:
         """torch's class makes a parameter's state at its first gradient."""
         zeros = torch.zeros(()).expand(parameter.shape)

@@ -12,11 +12,13 @@
 #define __global__
 #define __device__
 #define __host__
+#define __grid_constant__
 #define __launch_bounds__(threads)
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxThreadsPerMultiProcessor };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+inline constexpr unsigned cudaOccupancyDefault = 0;
 using cudaStream_t = struct CUstream_st*;
 
 struct dim3 {
@@ -31,6 +33,9 @@ namespace cuda_on_host {
 inline constexpr int kBlocks = 2;
 inline constexpr int kThreadsPerBlock = 128;
 
+enum Counter { kLaunches, kWaits, kUploads };
+
+void count(Counter counter, int64_t more);
 void run_grid(unsigned blocks, const std::function<void()>& kernel);
 void* shared_memory(size_t bytes);
 uint64_t exchange(uint64_t value, int lane_mask);
@@ -79,6 +84,7 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Argument), dim3 grid, dim3 block, vo
   if (grid.x == 0 || grid.x > cuda_on_host::kBlocks || block.x != cuda_on_host::kThreadsPerBlock) {
     return cudaErrorInvalidConfiguration;
   }
+  cuda_on_host::count(cuda_on_host::kLaunches, 1);
   cuda_on_host::run_grid(grid.x, [&] { kernel(*static_cast<Argument*>(arguments[0])); });
   return cudaSuccess;
 }
@@ -92,9 +98,15 @@ inline cudaError_t cudaGetDevice(int* device) {
   return cudaSuccess;
 }
 
-inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
-  *value = attribute == cudaDevAttrMultiProcessorCount ? cuda_on_host::kBlocks
-                                                       : cuda_on_host::kThreadsPerBlock;
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*attribute*/,
+                                          int /*device*/) {
+  *value = cuda_on_host::kBlocks;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
+    int* blocks, const void* /*kernel*/, int /*threads*/, size_t /*shared*/, unsigned /*flags*/) {
+  *blocks = 1;
   return cudaSuccess;
 }
 
@@ -103,10 +115,14 @@ inline cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStre
   return cudaSuccess;
 }
 
-inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes,
-                                   cudaMemcpyKind /*kind*/, cudaStream_t /*stream*/) {
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                                   cudaStream_t /*stream*/) {
+  cuda_on_host::count(cuda_on_host::kUploads, kind == cudaMemcpyHostToDevice ? 1 : 0);
   memcpy(to, from, bytes);
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+inline cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) {
+  cuda_on_host::count(cuda_on_host::kWaits, 1);
+  return cudaSuccess;
+}

@@ -66,9 +66,13 @@ unsigned this_thread() {
   return blockIdx.x * kThreadsPerBlock + threadIdx.x;
 }
 
-std::atomic<int64_t> synchronisations{0};
+std::array<std::atomic<int64_t>, 3> counters;
 
 }  // namespace
+
+void count(Counter counter, int64_t more) {
+  counters.at(counter) += more;
+}
 
 void run_grid(unsigned blocks, const std::function<void()>& kernel) {
   Card& gpu = card();
@@ -111,11 +115,6 @@ void __syncwarp() {
   pthread_barrier_wait(&card().warp_barriers[this_thread() / kWarp]);
 }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) {
-  ++cuda_on_host::synchronisations;
-  return cudaSuccess;
-}
-
-extern "C" [[gnu::visibility("default")]] int64_t count_synchronisations() {
-  return cuda_on_host::synchronisations;
+extern "C" [[gnu::visibility("default")]] int64_t read_counter(int counter) {
+  return cuda_on_host::counters.at(counter);
 }

@@ -28,6 +28,8 @@ struct DeviceRadixSort {
       bytes = 1;
       return cudaSuccess;
     }
+    // As many as CUB's takes for a large input: a histogram, its scan, and a pass for each byte.
+    cuda_on_host::count(cuda_on_host::kLaunches, 2 + (end_bit - begin_bit + 7) / 8);
     const auto digits = [&](int i) {
       return (keys.Current()[i] & ((uint64_t{1} << end_bit) - 1)) >> begin_bit;
     };

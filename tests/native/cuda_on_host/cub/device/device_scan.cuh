@@ -14,6 +14,7 @@ struct DeviceScan {
     if (memory == nullptr) {
       bytes = 1;
     } else {
+      cuda_on_host::count(cuda_on_host::kLaunches, 2);  // as CUB's has
       std::exclusive_scan(in, in + count, out, T{0});
     }
     return cudaSuccess;

@@ -1,0 +1,287 @@
+"""tsg.deferred_errors. On a CPU it changes nothing, so test_cuda_on_host.py runs these again."""
+
+import copy
+import threading
+import warnings
+
+import pytest
+import torch
+from torch._inductor.utils import is_cudagraph_unsafe_fx_node
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import torch_sparsegrad as tsg
+from torch_sparsegrad._base import deferral
+
+OPTIMIZERS = {
+    "ftrl": lambda p: tsg.optim.FTRL(p, lr=0.1, warm_start=True),
+    "rowwise": lambda p: tsg.optim.RowwiseAdagrad(p, lr=0.1),
+    "adam": lambda p: tsg.optim.SparseAdam(p, lr=0.1),
+}
+
+
+def defers():
+    with tsg.deferred_errors():
+        tsg.nn.EmbeddingBag(1, 1)(torch.tensor([[0]]))
+        return deferral.is_deferring(torch.empty(0).device)
+
+
+@pytest.fixture
+def deferring():
+    if not defers():
+        pytest.skip("this device raises its errors at once")
+
+
+class Model(torch.nn.Module):
+    """Features "a" and "b", through one kind of module, and then a dense layer."""
+
+    def __init__(self, kind):
+        super().__init__()
+        a = tsg.nn.EmbeddingBag(10, 4, mode="mean", padding_idx=3, fused=True)
+        b = tsg.nn.EmbeddingBag(20, 2, mode="sum", fused=True)
+        make = {
+            "tables": torch.nn.ModuleDict,
+            "collection": tsg.nn.EmbeddingBagCollection,
+            "stack": tsg.nn.EmbeddingStack,
+            "stack of a dict": tsg.nn.EmbeddingStack,
+        }
+        self.kind, self.sparse = kind, make[kind]({"a": a, "b": b})
+        self.dense = torch.nn.Linear(6, 1)
+
+    def forward(self, ids, offsets, weights):
+        if self.kind == "tables":
+            pooled = torch.cat([self.sparse[k](ids[k], offsets[k], weights[k]) for k in "ab"], 1)
+        elif self.kind == "collection":
+            pooled = torch.cat(list(self.sparse(ids, offsets, weights).values()), 1)
+        elif self.kind == "stack":
+            ends = torch.full([1], len(ids["a"]) + len(ids["b"]))
+            joined = torch.cat([offsets["a"], offsets["b"] + len(ids["a"]), ends])
+            pooled = self.sparse(torch.cat([*ids.values()]), joined, torch.cat([*weights.values()]))
+        else:
+            pooled = self.sparse(ids, offsets, weights)
+        return self.dense(pooled).square().sum()
+
+
+KINDS = ["tables", "collection", "stack", "stack of a dict"]
+
+
+def batch(bad_id=None, bad_offset=None):
+    ids = {"a": torch.tensor([1, 3, 1, 9]), "b": torch.tensor([0, 19, 7, 7, 2])}
+    offsets = {"a": torch.tensor([0, 2, 2]), "b": torch.tensor([0, 1, 4])}
+    weights = {k: torch.linspace(1, 2, len(v)).requires_grad_() for k, v in ids.items()}
+    if bad_id is not None:
+        ids["b"][3] = bad_id
+    if bad_offset is not None:
+        offsets["b"][1] = bad_offset
+    return ids, offsets, weights
+
+
+def train(model, optimizer, *batches):
+    optimizer.zero_grad()
+    for inputs in batches:
+        model(*inputs).backward()
+    optimizer.step()
+
+
+def values(model, optimizer):
+    leaves = tree_leaves([model.state_dict(), optimizer.state_dict()["state"]])
+    return [leaf.clone() for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+@pytest.mark.parametrize("rule", OPTIMIZERS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_inside_ends_where_training_outside_does(kind, rule):
+    outside = Model(kind)
+    inside = copy.deepcopy(outside)
+    first, second = (OPTIMIZERS[rule](model.parameters()) for model in (outside, inside))
+    for batches in (1, 2):
+        train(outside, first, *[batch()] * batches)
+        with tsg.deferred_errors():
+            train(inside, second, *[batch()] * batches)
+    torch.testing.assert_close(values(inside, second), values(outside, first))
+
+
+@pytest.mark.parametrize("bad_id", [20, -1, -2, 2**32 + 1, -(2**63)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_bad_id_changes_nothing_and_training_goes_on(deferring, kind, bad_id):
+    model = Model(kind)
+    twin = copy.deepcopy(model)
+    optimizer, twins = (OPTIMIZERS["ftrl"](each.parameters()) for each in (model, twin))
+    before = values(model, optimizer)
+    table = {"tables": r"'sparse\.b\.weight'", "collection": r"'sparse\.tables\.b\.weight'"}
+    place = rf"{table[kind]}.*\[3\]" if kind in table else r"ids\[7\]"
+    feature = "" if kind in table else ".*feature 'b', at position 3"
+    with tsg.deferred_errors():
+        train(model, optimizer, batch(bad_id))
+        train(model, optimizer, batch())
+        train(model, optimizer, batch(bad_id=77))
+        with pytest.raises(IndexError, match=rf"{place} = {bad_id} is outside \[0, 20\){feature}"):
+            tsg.check_errors()
+        torch.testing.assert_close(values(model, optimizer), before, rtol=0, atol=0)
+        train(model, optimizer, batch())
+    train(twin, twins, batch())
+    torch.testing.assert_close(values(model, optimizer), values(twin, twins))
+
+
+@pytest.mark.parametrize("bad_offset", [-5, 2**40])
+@pytest.mark.parametrize("kind", KINDS)
+def test_bad_offsets_are_raised_on_leaving(deferring, kind, bad_offset):
+    model = Model(kind)
+    optimizer = OPTIMIZERS["rowwise"](model.parameters())
+    before, finished = values(model, optimizer), False
+    with pytest.raises(ValueError, match=r"offsets.* is (below|past)"), tsg.deferred_errors():
+        train(model, optimizer, batch(bad_offset=bad_offset))
+        finished = True
+    assert finished
+    torch.testing.assert_close(values(model, optimizer), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{"fused": True}, {}, {"sparse": False}])
+def test_a_bad_id_reads_zeros_and_halts_every_optimizer_of_ours(deferring, options):
+    table, other = tsg.nn.Embedding(5, 3, **options), torch.nn.Parameter(torch.ones(2))
+    optimizers = tsg.optim.SGD(table.parameters(), lr=1), tsg.optim.SGD([other], lr=1)
+    before = table.weight.detach().clone()
+    with pytest.raises(IndexError, match=r"ids\[1\] = 5"), tsg.deferred_errors():
+        rows = table(torch.tensor([2, 5]))
+        (rows.sum() + other.sum()).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert torch.equal(rows, torch.stack([before[2], torch.zeros(3)]))
+    assert torch.equal(table.weight, before) and other.tolist() == [1, 1]
+
+
+def test_a_step_still_checks_rows_that_no_lookup_has(deferring):
+    table = tsg.nn.EmbeddingBag(5, 1, fused=True)
+    optimizer = tsg.optim.SGD(table.parameters(), lr=1)
+    table(torch.tensor([[4]])).sum().backward()
+    bad = torch.sparse_coo_tensor([[9]], [[1.0]], (5, 1), check_invariants=False)
+    before = table.weight.detach().clone()
+    with pytest.raises(IndexError, match="= 9 is outside"), tsg.deferred_errors():
+        table.weight.grad += bad
+        optimizer.step()
+    assert torch.equal(table.weight, before)
+
+
+def test_only_the_outermost_block_raises_and_it_covers_other_threads(deferring):
+    table, reached = tsg.nn.EmbeddingBag(5, 1), []
+
+    def look_up(ids=torch.tensor([[6]])):  # noqa: B008
+        reached.append(table(ids).item())
+
+    with pytest.raises(IndexError, match="= 6"), tsg.deferred_errors():
+        with tsg.deferred_errors():
+            (thread := threading.Thread(target=look_up)).start()
+            thread.join()
+        look_up(torch.tensor([[7]]))
+    assert reached == [0, 0]
+    with pytest.raises(IndexError, match="= 6"):
+        look_up()
+    tsg.check_errors()
+
+
+def test_ids_in_no_bags_are_refused_at_once():
+    table = tsg.nn.EmbeddingBag(5, 1, include_last_offset=True)
+    with tsg.deferred_errors(), pytest.raises(ValueError, match="ends short"):
+        table(torch.tensor([1]), torch.tensor([0]))
+
+
+def test_a_cpu_raises_at_once():
+    table = tsg.nn.EmbeddingBag(5, 1, device="cpu")
+    with tsg.deferred_errors():
+        if not deferral.is_deferring(table.weight.device):
+            with pytest.raises(IndexError, match="= 5"):
+                table(torch.tensor([[5]], device="cpu"))
+
+
+class Reads(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op is torch.ops.aten._local_scalar_dense.default
+        return op(*args, **(kwargs or {}))
+
+
+def parameters_with_gradients():
+    parameters = [torch.nn.Parameter(torch.zeros(20_000, 1)) for _ in range(3)]
+    parameters[-1].data[-1] = 1
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    return parameters
+
+
+def test_ftrls_first_warning_reads_once():
+    optimizer = tsg.optim.FTRL(parameters_with_gradients())
+    with pytest.warns(UserWarning, match="wipes"), Reads() as reads:
+        optimizer.step()
+    assert reads.count == 1
+
+
+def test_ftrls_first_warning_is_postponed(deferring):
+    optimizer = tsg.optim.FTRL(parameters_with_gradients())
+    with pytest.warns(UserWarning, match="wipes"), tsg.deferred_errors():
+        with warnings.catch_warnings(), Reads() as reads:
+            warnings.simplefilter("error")
+            optimizer.step()
+        assert reads.count == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype", "reason"),
+    [
+        (tsg.optim.SparseAdam, torch.float32, "Adam corrects"),
+        (lambda p: tsg.optim.Adagrad(p, lr_decay=0.5), torch.float32, "lr_decay is 0.5"),
+        (lambda p: tsg.optim.SGD(p, lr=1), torch.bfloat16, "bfloat16"),
+    ],
+)
+def test_a_step_that_depends_on_its_count_refuses_capture(monkeypatch, make, dtype, reason):
+    parameter = torch.nn.Parameter(torch.ones(2, dtype=dtype))
+    optimizer, parameter.grad = make([parameter]), torch.ones_like(parameter)
+    monkeypatch.setattr(deferral, "is_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match=f"cannot be captured.*{reason}"):
+        optimizer.step()
+    assert parameter.tolist() == [1, 1] and optimizer.state[parameter]["step"] == 0
+
+
+def test_the_compiler_captures_none_of_our_ops():
+    graph = torch.fx.Graph()
+    names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("torch_sparsegrad::")]
+    ops = [getattr(torch.ops.torch_sparsegrad, name.split("::")[1]).default for name in names]
+    assert ops and all(is_cudagraph_unsafe_fx_node(graph.call_function(op)) for op in ops)
+    assert not is_cudagraph_unsafe_fx_node(graph.call_function(torch.ops.aten.relu.default))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_captured_step_equals_an_eager_one(kind):
+    eager = Model(kind)
+    captured = copy.deepcopy(eager)
+    first, second = (OPTIMIZERS["ftrl"](model.parameters()) for model in (eager, captured))
+    inputs, graph, side = batch(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    for _ in range(3):
+        train(eager, first, batch())
+    with tsg.deferred_errors():
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            train(captured, second, inputs)
+        with torch.cuda.graph(graph, stream=side):
+            train(captured, second, inputs)
+    graph.replay()
+    graph.replay()
+    torch.testing.assert_close(values(captured, second), values(eager, first))
+    inputs[0]["b"][3] = 20
+    graph.replay()
+    with pytest.raises(IndexError, match="= 20 is outside"):
+        tsg.check_errors()
+    torch.testing.assert_close(values(captured, second), values(eager, first))
+
+
+@pytest.mark.gpu
+def test_reduce_overhead_trains_as_eager_does():
+    eager = Model("collection")
+    twin = copy.deepcopy(eager)
+    compiled = torch.compile(twin, mode="reduce-overhead")
+    first, second = (OPTIMIZERS["ftrl"](model.parameters()) for model in (eager, twin))
+    for _ in range(4):
+        train(eager, first, batch())
+        train(compiled, second, batch())
+    torch.testing.assert_close(values(twin, second), values(eager, first))

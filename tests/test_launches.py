@@ -1,0 +1,108 @@
+"""The launches and host waits in docs/cuda.md. test_cuda_on_host.py runs these on its build."""
+
+import contextlib
+import ctypes
+
+import pytest
+import torch
+
+import torch_sparsegrad as tsg
+
+library = ctypes.CDLL(tsg.library_path())
+pytestmark = pytest.mark.skipif(
+    not hasattr(library, "read_counter"), reason="it needs the CUDA sources built for the host"
+)
+IDS = torch.arange(32).view(8, 4) * 37 % 100
+
+
+def counted(action):
+    """The launches, the waits, and the copies from the host's pageable memory."""
+    before = [library.read_counter(i) for i in range(3)]
+    action()
+    return tuple(library.read_counter(i) - start for i, start in enumerate(before))
+
+
+def tables(count, widths=(4,), fused=True):
+    return {
+        f"t{i}": tsg.nn.EmbeddingBag(100, widths[i % len(widths)], mode="sum", fused=fused)
+        for i in range(count)
+    }
+
+
+def one_table(lookups):
+    table = tables(1)["t0"]
+    return table, lambda: sum(table(IDS) for _ in range(lookups))
+
+
+def embedding():
+    table = tsg.nn.Embedding(100, 4, fused=True)
+    return table, lambda: table(IDS)
+
+
+def collection(count):
+    model = tsg.nn.EmbeddingBagCollection(tables(count))
+    return model, lambda: torch.cat(list(model(dict.fromkeys(model.tables, IDS)).values()), 1)
+
+
+def stack(count, widths=(4,), form="vector"):
+    model = tsg.nn.EmbeddingStack(tables(count, widths))
+    inputs = {
+        "vector": (IDS.flatten().repeat(count), torch.arange(count * 8 + 1) * 4),
+        "matrix": (IDS[:, :1].repeat(1, count),),
+        "dict": (dict.fromkeys(model.features, IDS),),
+    }
+    return model, lambda: model(*inputs[form])
+
+
+STEPS = {  # the model, then the launches and waits of a step, and its launches while deferring
+    "one table": (lambda: one_table(1), 0, 1, 0),
+    "one table, twice": (lambda: one_table(2), 0, 2, 0),
+    "an Embedding": (embedding, 0, 1, 0),
+    "a collection of 26": (lambda: collection(26), 0, 1, 0),
+    "a stack of 26": (lambda: stack(26), 0, 1, 0),
+    "a stack of 26, of 3 widths": (lambda: stack(26, (4, 8, 16)), 0, 1, 0),
+    "a stack of 26, from a matrix": (lambda: stack(26, form="matrix"), 0, 1, 0),
+    "a stack of 26, from a dict": (lambda: stack(26, form="dict"), 0, 1, 0),
+    "a stack of 300": (lambda: stack(300), 0, 1, 0),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_fused_step(name):
+    make, launches, waits, deferred_launches = STEPS[name]
+    model, look_up = make()
+    optimizer = tsg.optim.FTRL(model.parameters(), warm_start=False)
+
+    def step():
+        look_up().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    found = counted(step)
+    with tsg.deferred_errors():
+        assert (found, counted(step)) == ((launches, waits, 0), (deferred_launches, 0, 0))
+
+
+@pytest.mark.parametrize("deferring", [False, True])
+def test_accumulating_waits_only_outside_deferred_errors(deferring):
+    model, look_up = collection(3)
+    optimizer = tsg.optim.Adagrad(model.parameters())
+    with tsg.deferred_errors() if deferring else contextlib.nullcontext():
+        look_up().sum().backward()
+        _, waits, _ = counted(lambda: (look_up().sum().backward(), optimizer.step()))
+    assert (waits == 0) == deferring
+
+
+def test_an_unfused_step():
+    table = tables(1, fused=False)["t0"]
+    optimizer, outputs = tsg.optim.Adagrad(table.parameters()), []
+    assert counted(lambda: outputs.append(table(IDS).sum()))[1] == 1
+    assert counted(outputs[0].backward)[1] == 2
+    assert counted(optimizer.step)[1] == 1
+
+
+def test_a_compacted_lookup():
+    model = tsg.nn.compact(collection(26)[0])
+    assert counted(lambda: model(dict.fromkeys(model.tables, IDS))) == (0, 1, 0)
+    model = tsg.nn.compact(stack(26)[0])
+    assert counted(lambda: model(IDS[:, :1].repeat(1, 26))) == (0, 2, 0)
