@@ -43,7 +43,11 @@ def _row(model: torch.nn.Module, tables: list[Workload], own: list[Batch], one: 
         times |= race({"deferred": step}, str(device))
     best = fastest(times, "ours", "deferred", "graph")
     row: Row = {**times, "GB/s": _unavoidable_bytes(whole.width, one[0]) / best / 1e6}
-    row |= {f"{peer} / ours": times[peer] / times["ours"] for peer in ("PyTorch", "FBGEMM") if peer in times}
+    row |= {
+        f"{peer} / ours": times[peer] / times["ours"]
+        for peer in ("PyTorch", "FBGEMM")
+        if peer in times
+    }
     if device.type == "cuda":
         row["share of bandwidth"] = float(row["GB/s"]) * 1e9 / ours.bandwidth(device)
     return row

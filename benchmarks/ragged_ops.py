@@ -15,7 +15,7 @@ ROWS = 100_000
 _LARGEST_PADDED = 1 << 27  # elements
 
 
-def _long_tailed(rows: int, device: str) -> Tensor:
+def long_tailed(rows: int, device: str) -> Tensor:
     """Log-normal lengths: the median is 4, the mean 9, and the longest near 1,000."""
     return (
         (torch.randn(rows, generator=torch.Generator().manual_seed(0)) * 1.25 + 1.5)
@@ -99,7 +99,7 @@ def _coalesce(width: int, device: str) -> Row:
 
 def ragged(settings: Settings) -> list[Row]:
     """Forward and backward on 100,000 long-tailed rows, and coalescing pooled's ids, in ms."""
-    lengths, device = _long_tailed(ROWS, settings.device), settings.device
+    lengths, device = long_tailed(ROWS, settings.device), settings.device
     splits = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     rows: list[Row] = []
     for name in ("sum", "mean", "softmax"):
@@ -134,7 +134,7 @@ def ragged(settings: Settings) -> list[Row]:
 
 
 def _encode_and_backward(rows: int, device: str) -> Contender:
-    lengths = _long_tailed(rows, device)
+    lengths = long_tailed(rows, device)
     values = torch.randn(int(lengths.sum()), device=device, requires_grad=True)
     rt = tsg.RaggedTensor.from_row_lengths(values, lengths)
 

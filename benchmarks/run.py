@@ -18,6 +18,7 @@ import predictions
 import ragged_ops
 import raw_logs
 import rules
+import sequences
 import sharded_models
 import sharding
 import steps
@@ -32,7 +33,13 @@ SUITES = {
         *(raw_logs.hashing, raw_logs.raw_log),
         *(growing.hash_table, growing.collisions, growing.tracker),
         *(rules.rules, rules.twice),
-        *(growth.scaling, growth.memory, ragged_ops.ragged, ragged_ops.variant),
+        *(
+            growth.scaling,
+            growth.memory,
+            ragged_ops.ragged,
+            sequences.sequences,
+            ragged_ops.variant,
+        ),
         *(layouts.csr, layouts.compact),
         *(sharded_models.sharded_models, predictions.more_ranks),
         *(sharding.sharded_table, sharding.sharded_memory),

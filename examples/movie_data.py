@@ -70,13 +70,19 @@ def read_movielens(folder: Path) -> Ratings:
 
 
 def generate_ratings(users: int = 600, movies: int = 2000, kinds: int = 18) -> Ratings:
-    """Each user has a taste for each genre, and histories have long-tailed lengths."""
+    """Each user has a taste for each genre, and histories have long-tailed lengths.
+
+    A user either goes on to a movie's sequel, which has the next number, or picks a popular one.
+    """
     random = torch.Generator().manual_seed(0)
     has_genre = torch.rand(movies, kinds, generator=random) < 0.12
     rows, columns = has_genre.nonzero().t()
     lengths = (torch.randn(users, generator=random) * 0.8 + 4).exp().long() + 10
     user = torch.repeat_interleave(lengths)
-    movie = torch.randint(movies, user.shape, generator=random)
+    picks = (movies * torch.rand(user.shape, generator=random) ** 2).long()
+    steps = torch.arange(len(user))
+    last_pick = (steps * (torch.rand(user.shape, generator=random) < 0.6)).cummax(0).values
+    movie = (picks[last_pick] + steps - last_pick) % movies
     taste = 1.5 * torch.randn(users, kinds, generator=random)
     liked = (
         torch.rand(user.shape, generator=random) < (taste[user] * has_genre[movie]).sum(1).sigmoid()

@@ -1,12 +1,14 @@
-"""Predicts whether a user likes a movie, by attention over their history, with no padding.
+"""Trains two models by attention over each user's history, with no padding.
 
-A history has two ragged levels: user, then movie, then genre.
+One predicts whether a user likes a movie, from two ragged levels: user, then movie, then genre. The
+other, in next_item.py, predicts which movie comes next.
 """
 
 import argparse
 import sys
 from pathlib import Path
 
+import next_item
 import torch
 from click_report import Scores
 from delimited import DataError
@@ -45,10 +47,8 @@ def predict(
 ) -> tuple[Tensor, Tensor]:
     """The logit and the label of one rating of each user, given the ones before it."""
     first = data.movies.row_splits[users]
-    earlier = tsg.RaggedTensor.from_row_lengths(
-        torch.arange(int(position.sum()), device=users.device), position
-    )
-    earlier = earlier + (first - earlier.row_splits[:-1])[:, None]  # positions among all ratings
+    earlier = tsg.RaggedTensor.from_row_lengths(first.repeat_interleave(position), position)
+    earlier += earlier.positions()  # places among all ratings
     genres = data.genres[data.movies.values[earlier.values]]
     history = tsg.RaggedTensor.from_row_splits(genres, earlier.row_splits)
     movie = data.movies.values[first + position]
@@ -59,7 +59,9 @@ def predict(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a MovieLens folder: ratings.csv and movies.csv")
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument(
+        "--steps", type=int, default=600, help="the next-item model takes 3 times as many"
+    )
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     try:
@@ -92,6 +94,7 @@ def main() -> None:
             for offset in range(HELD_OUT):
                 scores.add(*predict(model, data, batch, known[batch] + offset))
     print(f"test log loss {scores.log_loss:.4f}\ntest AUC      {scores.auc:.4f}")
+    next_item.report(data.movies, len(data.genres), users, HELD_OUT, 3 * args.steps)
 
 
 if __name__ == "__main__":

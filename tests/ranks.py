@@ -52,7 +52,8 @@ def on_ranks(world, function, *arguments, timeout=60, may_die=()):
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
             processes.Process(
-                target=_main, args=(rank, world, folder, device.type, backend, timeout, function, arguments)
+                target=_main,
+                args=(rank, world, folder, device.type, backend, timeout, function, arguments),
             )
             for rank in range(world)
         ]

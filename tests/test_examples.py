@@ -129,7 +129,26 @@ def test_the_daily_example_learns_and_forgets(tmp_path):
 
 @pytest.mark.toolchain
 def test_the_history_example_learns():
-    assert figure("AUC", python("examples/train_history.py", "--steps", 150).stdout) > 0.6
+    printed = python("examples/train_history.py", "--steps", 150).stdout
+    assert figure("AUC", printed) > 0.6
+    assert figure("next item", printed) > 2 * figure("popularity", printed) > 0
+
+
+def test_the_next_item_model_exports_for_any_batch_and_lengths(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from next_item import NextItemModel
+
+    def inputs(*lengths):
+        return (
+            torch.randint(30, (sum(lengths),)),
+            torch.tensor(lengths),
+            torch.arange(sum(lengths) % 9),
+        )
+
+    model, any_size = NextItemModel(30).eval(), {0: torch.export.Dim.DYNAMIC}
+    exported = torch.export.export(model, inputs(2, 4), dynamic_shapes=[any_size] * 3).module()
+    for given in (inputs(1), inputs(3, 80, 1, 2)):
+        torch.testing.assert_close(exported(*given), model(*given))
 
 
 @pytest.mark.toolchain

@@ -55,15 +55,15 @@ def stack(count, widths=(4,), form="vector"):
 
 
 STEPS = {  # the model, then the launches and waits of a step, and its launches while deferring
-    "one table": (lambda: one_table(1), 0, 1, 0),
-    "one table, twice": (lambda: one_table(2), 0, 2, 0),
-    "an Embedding": (embedding, 0, 1, 0),
-    "a collection of 26": (lambda: collection(26), 0, 1, 0),
-    "a stack of 26": (lambda: stack(26), 0, 1, 0),
-    "a stack of 26, of 3 widths": (lambda: stack(26, (4, 8, 16)), 0, 1, 0),
-    "a stack of 26, from a matrix": (lambda: stack(26, form="matrix"), 0, 1, 0),
-    "a stack of 26, from a dict": (lambda: stack(26, form="dict"), 0, 1, 0),
-    "a stack of 300": (lambda: stack(300), 0, 1, 0),
+    "one table": (lambda: one_table(1), 11, 1, 15),
+    "one table, twice": (lambda: one_table(2), 16, 2, 22),
+    "an Embedding": (embedding, 11, 1, 15),
+    "a collection of 26": (lambda: collection(26), 19, 1, 24),
+    "a stack of 26": (lambda: stack(26), 29, 1, 31),
+    "a stack of 26, of 3 widths": (lambda: stack(26, (4, 8, 16)), 35, 1, 37),
+    "a stack of 26, from a matrix": (lambda: stack(26, form="matrix"), 23, 1, 25),
+    "a stack of 26, from a dict": (lambda: stack(26, form="dict"), 32, 1, 34),
+    "a stack of 300": (lambda: stack(300), 37, 1, 39),
 }
 
 
@@ -103,6 +103,6 @@ def test_an_unfused_step():
 
 def test_a_compacted_lookup():
     model = tsg.nn.compact(collection(26)[0])
-    assert counted(lambda: model(dict.fromkeys(model.tables, IDS))) == (0, 1, 0)
+    assert counted(lambda: model(dict.fromkeys(model.tables, IDS))) == (5, 1, 0)
     model = tsg.nn.compact(stack(26)[0])
-    assert counted(lambda: model(IDS[:, :1].repeat(1, 26))) == (0, 2, 0)
+    assert counted(lambda: model(IDS[:, :1].repeat(1, 26))) == (7, 2, 0)

@@ -259,7 +259,7 @@ def test_bad_row_splits(splits, message):
     [
         (lambda rt: rt[2], IndexError, "row 2 is outside"),
         (lambda rt: rt[tensor([0, -3])], IndexError, r"index\[1\] = -3"),
-        (lambda rt: rt[:, 0], IndexError, "only a slice"),
+        (lambda rt: rt[:, [0]], IndexError, "only a slice"),
         (lambda rt: rt.sum(2), IndexError, "dim is 2"),
         (lambda rt: rt + torch.ones(2), ValueError, "sizes 1 and 2"),
         (lambda rt: rt.with_flat_values(torch.ones(4)), ValueError, r"shape \[4\]"),

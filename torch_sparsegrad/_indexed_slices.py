@@ -13,6 +13,7 @@ from ._base.torch_internals import make_coo, register_container
 from ._gradient.deferred import DeferredGradient
 from ._gradient.forms import announce_lookup
 from ._gradient.terms import term_of
+from ._ragged.levels import typed_if_empty
 from ._ragged.tensor import MaybeRagged, RaggedTensor
 
 
@@ -27,7 +28,7 @@ def gather(params: Tensor, indices: MaybeRagged) -> MaybeRagged:
     """
     if not torch.jit.is_scripting():
         if isinstance(indices, RaggedTensor):
-            return indices.with_flat_values(gather(params, indices.flat_values))
+            return indices.with_flat_values(gather(params, typed_if_empty(indices.flat_values)))
         announce_lookup(params, True)
     return ops.gather(params, indices, True)
 

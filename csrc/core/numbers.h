@@ -44,6 +44,14 @@ constexpr int bit_length(uint64_t value) {
   return static_cast<int>(std::bit_width(value));
 }
 
+TSG_HOST_DEVICE inline int count_ones(uint64_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popcll(bits);
+#else
+  return __builtin_popcountll(bits);
+#endif
+}
+
 // a / b, for a >= 0 and b > 0. A shift is far quicker, and shard counts are often powers of two.
 TSG_HOST_DEVICE inline int64_t quotient(int64_t a, int64_t b) {
 #ifndef __CUDA_ARCH__

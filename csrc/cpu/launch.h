@@ -31,10 +31,10 @@ struct Team {
     return value;
   }
 
-  // The sum over the members before this one.
+  // `total` and the values up to this member's. It then adds all members' values to `total`.
   template <class T>
-  T sum_before(T /*value*/) const {
-    return 0;
+  T running_sum(T value, T& total) const {
+    return total += value;
   }
 
   // The sum of `term(i)` over [0, count), which is the same in any order as it wraps around.

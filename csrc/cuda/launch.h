@@ -28,14 +28,15 @@ struct Team {
   }
 
   template <class T>
-  TSG_HOST_DEVICE T sum_before(T value) const {
-    T before = 0;
+  TSG_HOST_DEVICE T running_sum(T value, T& total) const {
+    T own = total + value;
     for (int distance = 1; distance < kWarp; distance *= 2) {
       const T other = T(TSG_ON_DEVICE(__shfl_xor_sync(kAllLanes, value, distance)));
-      before += (lane & distance) != 0 ? other : 0;
+      own += (lane & distance) != 0 ? other : 0;
       value += other;
     }
-    return before;
+    total += value;
+    return own;
   }
 
   template <class Term>

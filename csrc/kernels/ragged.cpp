@@ -40,14 +40,17 @@ struct Strips {
 };
 
 // Calls `body.operator()<T>(strips)` for strips a vector wide, then for the columns left over.
+template <class T, class Body>
+void with_strips_of(const Matrix& values, Indices splits, const Body& body) {
+  constexpr int kWide = 8;
+  const int64_t left_over = values.width % kWide;
+  body.template operator()<T>(Strips<kWide>{splits, 0, values.width / kWide});
+  body.template operator()<T>(Strips<1>{splits, values.width - left_over, left_over});
+}
+
 template <class Body>
 void with_strips(const Matrix& values, Indices splits, const Body& body) {
-  constexpr int kWide = 8;
-  with_float_type(values.dtype, [&]<class T>() {
-    const int64_t left_over = values.width % kWide;
-    body.template operator()<T>(Strips<kWide>{splits, 0, values.width / kWide});
-    body.template operator()<T>(Strips<1>{splits, values.width - left_over, left_over});
-  });
+  with_float_type(values.dtype, [&]<class T>() { with_strips_of<T>(values, splits, body); });
 }
 
 struct MaxOrNan {
@@ -59,7 +62,7 @@ struct MaxOrNan {
 
 template <class T, int kColumns>
 TSG_HOST_DEVICE void find_maxima(const Matrix& values, const Strip<kColumns>& strip,
-                                 const Team& team, Sum<T>* maxima) {
+                                 const Team& team, Sum<T>* maxima, Sum<T> sign = 1) {
   for (int c = 0; c < kColumns; ++c) {
     maxima[c] = -INFINITY;
   }
@@ -67,7 +70,7 @@ TSG_HOST_DEVICE void find_maxima(const Matrix& values, const Strip<kColumns>& st
     const T* value = strip.template in<T>(values, j);
     TSG_EACH_LANE
     for (int c = 0; c < kColumns; ++c) {
-      maxima[c] = MaxOrNan{}(maxima[c], Sum<T>(value[c]));
+      maxima[c] = MaxOrNan{}(maxima[c], sign * Sum<T>(value[c]));
     }
   }
   for (int c = 0; c < kColumns; ++c) {
@@ -76,17 +79,61 @@ TSG_HOST_DEVICE void find_maxima(const Matrix& values, const Strip<kColumns>& st
 }
 
 template <class T, int kColumns>
-void max_as(const Context& context, const Matrix& values, Strips<kColumns> strips,
+void max_as(const Context& context, const Matrix& values, Strips<kColumns> strips, Sum<T> sign,
             const Matrix& out) {
+  for_each_row(
+      context, strips.size(), strips.work(values), [=] TSG_HOST_DEVICE(int64_t i, Team team) {
+        const auto strip = strips(i, team);
+        Sum<T> maxima[kColumns];
+        find_maxima<T>(values, strip, team, maxima, sign);
+        for (int c = 0; team.leads() && c < kColumns; ++c) {
+          strip.template in<T>(out, strip.row)[c] = T(strip.is_empty ? 0 : sign * maxima[c]);
+        }
+      });
+}
+
+// With all bits flipped, the smallest integer is the largest.
+void integer_extremes(const Context& context, const Matrix& values, Strips<1> strips, int64_t flip,
+                      const Matrix& out) {
   for_each_row(context, strips.size(), strips.work(values),
                [=] TSG_HOST_DEVICE(int64_t i, Team team) {
                  const auto strip = strips(i, team);
-                 Sum<T> maxima[kColumns];
-                 find_maxima<T>(values, strip, team, maxima);
-                 for (int c = 0; team.leads() && c < kColumns; ++c) {
-                   strip.template in<T>(out, strip.row)[c] = T(strip.is_empty ? 0 : maxima[c]);
+                 int64_t best = INT64_MIN;
+                 for (const int64_t j : strip.positions) {
+                   best = larger(best, *strip.in<int64_t>(values, j) ^ flip);
+                 }
+                 best = team.reduce(best, [](int64_t a, int64_t b) { return larger(a, b); });
+                 if (team.leads()) {
+                   *strip.in<int64_t>(out, strip.row) = strip.is_empty ? 0 : best ^ flip;
                  }
                });
+}
+
+// Floats are added up as doubles, as torch does on a CPU. Integers wrap around.
+template <class T, int kColumns>
+void cumsum_as(const Context& context, const Matrix& values, Strips<kColumns> strips, bool reverse,
+               const Matrix& out) {
+  using Value = std::conditional_t<std::is_integral_v<T>, T, Sum<T>>;
+  using Total = std::conditional_t<std::is_integral_v<T>, T, double>;
+  for_each_row(
+      context, strips.size(), strips.work(values), [=] TSG_HOST_DEVICE(int64_t i, Team team) {
+        const auto strip = strips(i, team);
+        const int64_t begin = strips.splits[strip.row];
+        const int64_t end = strips.splits[strip.row + 1];
+        Total totals[kColumns] = {};
+        for (int64_t first = begin; first < end; first += Team::kSize) {
+          const bool is_inside = Team::kSize == 1 || first + team.lane < end;
+          const int64_t j = reverse ? begin + end - 1 - first - team.lane : first + team.lane;
+          TSG_EACH_LANE
+          for (int c = 0; c < kColumns; ++c) {
+            const Total value = is_inside ? Value(strip.template in<T>(values, j)[c]) : 0;
+            const Total sum = team.running_sum(value, totals[c]);
+            if (is_inside) {
+              strip.template in<T>(out, j)[c] = T(Value(sum));
+            }
+          }
+        }
+      });
 }
 
 template <class T, int kColumns>
@@ -181,9 +228,26 @@ void softmax_gradient_as(const Context& context, const Matrix& grad, const Matri
 
 }  // namespace
 
-void ragged_max(const Context& context, const Matrix& values, Indices splits, const Matrix& out) {
-  with_strips(values, splits,
-              [&]<class T>(auto strips) { max_as<T>(context, values, strips, out); });
+void ragged_extremes(const Context& context, const Matrix& values, Indices splits, bool smallest,
+                     const Matrix& out) {
+  if (values.dtype == DType::kOther) {
+    return integer_extremes(context, values, {splits, 0, values.width}, smallest ? -1 : 0, out);
+  }
+  with_strips(values, splits, [&]<class T>(auto strips) {
+    max_as<T>(context, values, strips, smallest ? -1 : 1, out);
+  });
+}
+
+void ragged_cumsum(const Context& context, const Matrix& values, Indices splits, bool reverse,
+                   const Matrix& out) {
+  const auto run = [&]<class T>(auto strips) {
+    cumsum_as<T>(context, values, strips, reverse, out);
+  };
+  if (values.dtype == DType::kOther) {
+    with_strips_of<uint64_t>(values, splits, run);
+  } else {
+    with_strips(values, splits, run);
+  }
 }
 
 void ragged_max_gradient(const Context& context, const Matrix& grad, const Matrix& values,

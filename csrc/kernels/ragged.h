@@ -8,8 +8,14 @@
 
 namespace tsg {
 
-// An empty row gives 0, and a NaN wins.
-void ragged_max(const Context& context, const Matrix& values, Indices splits, const Matrix& out);
+// The maxima, or with `smallest` the minima, of floats or int64. An empty row gives 0, and a NaN
+// wins.
+void ragged_extremes(const Context& context, const Matrix& values, Indices splits, bool smallest,
+                     const Matrix& out);
+
+// Of floats or int64, from each row's start, or with `reverse` from its end.
+void ragged_cumsum(const Context& context, const Matrix& values, Indices splits, bool reverse,
+                   const Matrix& out);
 
 // Equal maxima share their row's gradient.
 void ragged_max_gradient(const Context& context, const Matrix& grad, const Matrix& values,

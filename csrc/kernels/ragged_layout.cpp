@@ -53,30 +53,77 @@ void average_as(const Context& context, const Matrix& rows, Indices splits, cons
                });
 }
 
+// The part of a ragged row that a padded one holds.
+struct Window {
+  int64_t first_value;
+  int64_t first_slot;
+  int64_t count;
+};
+
+TSG_HOST_DEVICE inline Window window_of(Indices splits, int64_t row, Padding padding) {
+  const int64_t count = smaller(splits[row + 1] - splits[row], padding.length);
+  return padding.at_start
+             ? Window{splits[row + 1] - count, (row + 1) * padding.length - count, count}
+             : Window{splits[row], row * padding.length, count};
+}
+
 template <class Word>
-void pad_as(const Context& context, const Matrix& values, Indices splits, int64_t length,
-            const Word* padding, const Matrix& padded) {
-  const int64_t work = padded.rows * padded.width;
-  for_each_row(context, splits.size - 1, work, [=] TSG_HOST_DEVICE(int64_t row, Team team) {
-    const int64_t begin = splits[row];
-    const int64_t filled = splits[row + 1] - begin;
-    const Word fill = padding == nullptr ? 0 : *padding;
-    share_cells(team, length, padded.width, [&](int64_t i, int64_t column) {
-      padded.row<Word>(row * length + i)[column] =
-          i < filled ? values.row<Word>(begin + i)[column] : fill;
-    });
+TSG_HOST_DEVICE void fill_rows(const Team& team, const Matrix& to, int64_t begin, int64_t end,
+                               Word value) {
+  Word* __restrict__ cells = to.row<Word>(begin);
+  for (const int64_t i : team.share(0, (end - begin) * to.width)) {
+    cells[i] = value;
+  }
+}
+
+// `step` is 1, or -1 to read backwards.
+template <class Word>
+TSG_HOST_DEVICE void copy_rows(const Team& team, const Matrix& from, int64_t first_from,
+                               int64_t step, const Matrix& to, int64_t first_to, int64_t count) {
+  const Word* __restrict__ source = from.row<Word>(first_from);
+  Word* __restrict__ target = to.row<Word>(first_to);
+  const int64_t stride = step * from.row_stride;
+  const int64_t width = to.width;
+  share_cells(team, count, width, [=](int64_t i, int64_t column) {
+    target[i * width + column] = source[i * stride + column];
   });
 }
 
 template <class Word>
-void unpad_as(const Context& context, const Matrix& padded, Indices splits, int64_t length,
+void pad_as(const Context& context, const Matrix& values, Indices splits, Padding padding,
+            const Word* value, const Matrix& padded) {
+  const int64_t work = padded.rows * padded.width;
+  for_each_row(context, splits.size - 1, work, [=] TSG_HOST_DEVICE(int64_t row, Team team) {
+    // Filling the whole row takes the same steps each time, which is quicker than filling less.
+    fill_rows<Word>(team, padded, row * padding.length, (row + 1) * padding.length,
+                    value == nullptr ? 0 : *value);
+    team.sync();
+    const Window kept = window_of(splits, row, padding);
+    copy_rows<Word>(team, values, kept.first_value, 1, padded, kept.first_slot, kept.count);
+  });
+}
+
+template <class Word>
+void unpad_as(const Context& context, const Matrix& padded, Indices splits, Padding padding,
               const Matrix& values) {
   const int64_t work = values.rows * values.width;
   for_each_row(context, splits.size - 1, work, [=] TSG_HOST_DEVICE(int64_t row, Team team) {
-    const int64_t begin = splits[row];
-    share_cells(team, splits[row + 1] - begin, values.width, [&](int64_t i, int64_t column) {
-      values.row<Word>(begin + i)[column] = padded.row<Word>(row * length + i)[column];
-    });
+    const Window kept = window_of(splits, row, padding);
+    copy_rows<Word>(team, padded, kept.first_slot, 1, values, kept.first_value, kept.count);
+    if (splits[row + 1] - splits[row] > kept.count) {
+      fill_rows<Word>(team, values, splits[row], kept.first_value, 0);
+      fill_rows<Word>(team, values, kept.first_value + kept.count, splits[row + 1], 0);
+    }
+  });
+}
+
+template <class Word>
+void flip_as(const Context& context, const Matrix& values, Indices splits, const Matrix& out) {
+  const int64_t work = values.rows * values.width;
+  for_each_row(context, splits.size - 1, work, [=] TSG_HOST_DEVICE(int64_t row, Team team) {
+    const int64_t end = splits[row + 1];
+    copy_rows<Word>(team, values, larger<int64_t>(end - 1, 0), -1, out, splits[row],
+                    end - splits[row]);
   });
 }
 
@@ -101,23 +148,43 @@ void row_lengths(const Context& context, Indices splits, int64_t* lengths) {
   });
 }
 
-void pad_rows(const Context& context, const Matrix& values, Indices splits, int64_t length,
-              const void* padding, const Matrix& padded) {
+void pad_rows(const Context& context, const Matrix& values, Indices splits, Padding padding,
+              const void* value, const Matrix& padded) {
   if (padded.width == 0) {
     return;
   }
   with_word_type(values.element_bytes, [&]<class Word>() {
-    pad_as(context, values, splits, length, static_cast<const Word*>(padding), padded);
+    pad_as(context, values, splits, padding, static_cast<const Word*>(value), padded);
   });
 }
 
-void unpad_rows(const Context& context, const Matrix& padded, Indices splits, int64_t length,
+void unpad_rows(const Context& context, const Matrix& padded, Indices splits, Padding padding,
                 const Matrix& values) {
   if (values.width == 0) {
     return;
   }
   with_word_type(values.element_bytes,
-                 [&]<class Word>() { unpad_as<Word>(context, padded, splits, length, values); });
+                 [&]<class Word>() { unpad_as<Word>(context, padded, splits, padding, values); });
+}
+
+void flip_rows(const Context& context, const Matrix& values, Indices splits, const Matrix& out) {
+  if (out.width > 0) {
+    with_word_type(values.element_bytes,
+                   [&]<class Word>() { flip_as<Word>(context, values, splits, out); });
+  }
+}
+
+std::optional<int64_t> positions_at(const Context& context, Indices splits, int64_t index,
+                                    Indices out) {
+  const auto found = zeroed<int64_t>(context, 1);
+  find_first(context, out.size, found.get(), [=] TSG_HOST_DEVICE(int64_t row) {
+    const int64_t length = splits[row + 1] - splits[row];
+    const bool is_short = index >= length || index < -length;
+    out.set(row, is_short ? 0 : splits[index < 0 ? row + 1 : row] + index);
+    return is_short;
+  });
+  const int64_t from_end = read_value(context, found.get());
+  return from_end == 0 ? std::nullopt : std::optional(out.size - from_end);
 }
 
 void taken_splits(const Context& context, Indices splits, Indices index, int64_t* out) {

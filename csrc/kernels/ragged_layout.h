@@ -2,6 +2,8 @@
 // `splits` includes the last offset, and outputs are contiguous.
 #pragma once
 
+#include <optional>
+
 #include "core/views.h"
 #include "kernels/context.h"
 
@@ -15,12 +17,28 @@ void expand_rows(const Context& context, const Matrix& rows, Indices splits, boo
 // Safe on splits that are not yet checked.
 void row_lengths(const Context& context, Indices splits, int64_t* lengths);
 
-// `padded` has `length` rows for each ragged row. A null `padding` is zero.
-void pad_rows(const Context& context, const Matrix& values, Indices splits, int64_t length,
-              const void* padding, const Matrix& padded);
+// A dense matrix with `length` rows for each ragged row. A longer one is cut, and a shorter one
+// padded, at its end or `at_start`.
+struct Padding {
+  int64_t length;
+  bool at_start = false;
+};
 
-void unpad_rows(const Context& context, const Matrix& padded, Indices splits, int64_t length,
+// A null `value` is zero.
+void pad_rows(const Context& context, const Matrix& values, Indices splits, Padding padding,
+              const void* value, const Matrix& padded);
+
+// What was cut becomes zeros.
+void unpad_rows(const Context& context, const Matrix& padded, Indices splits, Padding padding,
                 const Matrix& values);
+
+// Reverses each row.
+void flip_rows(const Context& context, const Matrix& values, Indices splits, const Matrix& out);
+
+// Where each row's value of this index lies, which counts from the end if it is negative. Returns
+// the first row that is too short, if any is. Waits for the stream.
+std::optional<int64_t> positions_at(const Context& context, Indices splits, int64_t index,
+                                    Indices out);
 
 // The splits of the rows that `index` names: index.size + 1 values.
 void taken_splits(const Context& context, Indices splits, Indices index, int64_t* out);

@@ -113,11 +113,10 @@ void find_spans(const Context& context, const StackFeature* features, int64_t co
       const int64_t at = i < count ? features[i].position : 0;
       const int64_t begin = input.bags.begin(at * input.batch);
       const int64_t entries = i < count ? input.bags.begin((at + 1) * input.batch) - begin : 0;
-      const int64_t target = placed + team.sum_before(entries);
+      const int64_t target = team.running_sum(entries, placed) - entries;
       if (i < count) {
         spans[i] = {features[i], input.by_sample ? at : begin, target, entries};
       }
-      placed += team.sum(entries);
     }
   });
 }

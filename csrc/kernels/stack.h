@@ -41,8 +41,8 @@ std::vector<int64_t> feature_starts(const Context& context, const StackInput& in
 
 class StackedBags {
  public:
-  // An id that is outside its own table reads no row, and goes into `fault`, if any, as one of `table`.
-  // `joined` is the output or its gradient, of which only the strides are used.
+  // An id that is outside its own table reads no row, and goes into `fault`, if any, as one of
+  // `table`. `joined` is the output or its gradient, of which only the strides are used.
   StackedBags(const Context& context, const StackLayout& layout, const StackInput& input,
               const Matrix& joined, Fault* fault, const void* table = nullptr);
 

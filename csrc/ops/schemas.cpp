@@ -146,7 +146,7 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
       "int[] counters, Tensor[] grads, Tensor?[] arrays, int[] layouts, str[] stacks, "
       "bool check_only) -> ()");
 
-  // ragged.cpp
+  // ragged.cpp and ragged_layout.cpp
   define("ragged_reduce(Tensor values, Tensor row_splits, str reduction) -> Tensor");
   define(
       "ragged_expand(Tensor rows, Tensor row_splits, SymInt num_values, bool average=False) "
@@ -162,6 +162,19 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   define(
       "ragged_take_rows(Tensor row_splits, SymInt num_values, Tensor index) "
       "-> (Tensor row_splits, Tensor positions)");
+  define("ragged_cumsum(Tensor values, Tensor row_splits, bool reverse=False) -> Tensor");
+  define("ragged_flip(Tensor values, Tensor row_splits) -> Tensor");
+  define("ragged_index(Tensor row_splits, SymInt num_values, SymInt index) -> Tensor");
+  define(
+      "ragged_mask(Tensor values, Tensor row_splits, Tensor mask) -> (Tensor values, Tensor "
+      "row_splits)");
+  define("_ragged_unmask(Tensor values, Tensor mask) -> Tensor");
+  define(
+      "ragged_fit(Tensor values, Tensor row_splits, SymInt? length, Tensor? padding_value, bool "
+      "at_start, bool truncate) -> Tensor");
+  define(
+      "_ragged_unfit(Tensor padded, Tensor row_splits, SymInt num_values, bool at_start) -> "
+      "Tensor");
   define("_check_row_splits(Tensor row_splits, SymInt num_values) -> ()");
   define("_common_row_splits(Tensor first, Tensor second) -> Tensor");
 

@@ -211,8 +211,8 @@ class Step {
   const Tensors& params_;
   Call call_;
   Checks checks_{call_};
-  Checks stack_checks_{call_};          // these run at once
-  std::optional<FaultLog> log_;         // of the stacks' ids
+  Checks stack_checks_{call_};   // these run at once
+  std::optional<FaultLog> log_;  // of the stacks' ids
   std::vector<StackTerm> stack_terms_;
   Writes writes_{call_};
   std::vector<Job> jobs_;

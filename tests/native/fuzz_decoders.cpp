@@ -170,8 +170,8 @@ void fuzz_row_splits(Input& input) {
     return;
   }
   Floats values = counting(total), padded(lengths.size() * length), back(total);
-  pad_rows(kContext, column(values), splits, length, nullptr, column(padded));
-  unpad_rows(kContext, column(padded), splits, length, column(back));
+  pad_rows(kContext, column(values), splits, {length}, nullptr, column(padded));
+  unpad_rows(kContext, column(padded), splits, {length}, column(back));
   expect(back == values &&
          std::ssize(padded) - std::count(padded.begin(), padded.end(), 0.0F) == total);
 }

@@ -18,7 +18,7 @@ def _rows(values, splits):
 
 
 def _reduce(values, splits, reduction):
-    reduce = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[reduction]
+    reduce = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}[reduction]
     rows = [reduce(row, 0) if len(row) else row.sum(0) for row in _rows(values, splits)]
     return torch.stack(rows) if rows else values[:0].double()
 
@@ -29,8 +29,8 @@ def _softmax(values, splits):
 
 @maker("ragged_reduce")
 def _(draw, sample):
-    (values, splits), reduction = _draw_ragged(draw), draw.pick(["sum", "mean", "max"])
-    if reduction == "sum" and draw.between(0, 3) == 0:
+    (values, splits), reduction = _draw_ragged(draw), draw.pick(["sum", "mean", "max", "min"])
+    if reduction != "mean" and draw.between(0, 3) == 0:
         values = draw.strided((3 * values).long())
     sample.given(
         lambda: _reduce(values, splits, reduction),
@@ -38,7 +38,7 @@ def _(draw, sample):
         row_splits=splits,
         reduction=reduction,
     )
-    sample.spoil_offsets(draw, "row_splits").spoil_value("reduction", "min")
+    sample.spoil_offsets(draw, "row_splits").spoil_value("reduction", "prod")
     return sample.spoil_type("values").spoil_length("values")
 
 
@@ -130,6 +130,78 @@ def _(draw, sample):
     if longest:
         sample.spoil("padded", lambda t: t[:, : longest - 1], rf"row_lengths\[\d+\] = {longest}")
     return (sample.spoil_offsets(draw, "row_splits") if given else sample).spoil_length("padded")
+
+
+@maker("ragged_fit", "_ragged_unfit")
+def _(draw, sample):
+    (values, splits), at_start, length = _draw_ragged(draw), draw.flag(), draw.pick([0, 2, 9, 40])
+    padded = values.new_full((len(splits) - 1, length, *values.shape[1:]), -2.5)
+    uncut = torch.zeros_like(values)
+    for target, (begin, end) in zip(padded, pairwise(splits.tolist()), strict=True):
+        count = min(end - begin, length)
+        kept = slice(end - count, end) if at_start else slice(begin, begin + count)
+        uncut[kept] = target[slice(length - count, None) if at_start else slice(count)] = values[
+            kept
+        ]
+    shared = {"row_splits": splits, "at_start": at_start}
+    if sample.name == "ragged_fit":
+        options = {"length": length, "padding_value": values.new_tensor(-2.5), "truncate": True}
+        sample.given(lambda: padded, values=values, **shared, **options)
+        sample.spoil_value("length", *HUGE).spoil_length("values")
+    else:
+        sample.given(lambda: uncut, padded=draw.strided(padded), num_values=len(values), **shared)
+        sample.spoil_length("padded")
+    return sample.spoil_offsets(draw, "row_splits")
+
+
+@maker("ragged_cumsum", "ragged_flip")
+def _(draw, sample):
+    (values, splits), reverse = _draw_ragged(draw), draw.flag()
+    values = draw.strided((3 * values).long()) if draw.between(0, 3) == 0 else values
+
+    def each_row(row):
+        if sample.name == "ragged_flip":
+            return row.flip(0)
+        return row.flip(0).cumsum(0).flip(0) if reverse else row.cumsum(0)
+
+    sample.given(
+        lambda: torch.cat([values[:0].double(), *map(each_row, _rows(values, splits))]),
+        values=values,
+        row_splits=splits,
+        **({"reverse": reverse} if sample.name == "ragged_cumsum" else {}),
+    )
+    return sample.spoil_offsets(draw, "row_splits").spoil_length("values")
+
+
+@maker("ragged_mask", "_ragged_unmask")
+def _(draw, sample):
+    values, splits = _draw_ragged(draw)
+    mask = draw.strided(draw.values(len(values)) > draw.pick([-9, 0, 0, 1, 9]))
+    if sample.name == "ragged_mask":
+        before = torch.cat([splits.new_zeros(1), mask.cumsum(0)])
+        sample.given(
+            lambda: (values[mask], before[splits]), values=values, row_splits=splits, mask=mask
+        )
+        sample.spoil_offsets(draw, "row_splits").spoil_length("mask")
+    else:
+        want = torch.zeros_like(values).index_put_((mask,), values[mask])
+        sample.given(lambda: want, values=draw.strided(values[mask]), mask=mask)
+    return sample.spoil_length("values").spoil("mask", torch.Tensor.int, "mask is int32")
+
+
+@maker("ragged_index")
+def _(draw, sample):
+    splits, index = draw.splits(), draw.between(-2, 1)
+    splits = splits + 2 * torch.arange(len(splits), dtype=splits.dtype)
+    rows = [range(*bounds) for bounds in pairwise(splits.tolist())]
+    want = torch.tensor([row[index] for row in rows])
+    sample.given(lambda: want, row_splits=splits, num_values=int(splits[-1]), index=index)
+    if rows:
+        row = min(range(len(rows)), key=lambda i: len(rows[i]))
+        for bad in (len(rows[row]), -len(rows[row]) - 1):
+            sample.spoil("index", lambda _, bad=bad: bad, f"{bad} .*row {row} has length")
+        sample.spoil_value("index", 2**63 - 1)
+    return sample.spoil_offsets(draw, "row_splits")
 
 
 @maker("ragged_row_splits")

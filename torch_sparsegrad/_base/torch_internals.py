@@ -21,6 +21,7 @@ from torch.optim.optimizer import (
     _global_optimizer_pre_hooks,
 )
 from torch.utils import _pytree
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 pytree: Any = _pytree
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
@@ -140,6 +141,11 @@ def register_container(kind: type, fields: Sequence[str], context: Any = None) -
         serialized_type_name=f"torch_sparsegrad.{kind.__name__}",
         flatten_with_keys_fn=functools.partial(flatten, keyed=True),
     )
+
+
+def register_collation(kind: type, collate: Callable[[Any], object]) -> None:
+    """How a default DataLoader makes one batch of examples of this type."""
+    default_collate_fn_map[kind] = lambda batch, *, collate_fn_map=None: collate(batch)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -11,7 +11,9 @@ from .registration import fake, gradient, no_gradient, unknown_size, without_res
 without_results("_check_row_splits")
 
 
-@fake("_common_row_splits", "ragged_softmax", "_ragged_softmax_grad")
+@fake(
+    "_common_row_splits", "ragged_softmax", "_ragged_softmax_grad", "ragged_cumsum", "ragged_flip"
+)
 def _(like: Tensor, *rest: object) -> Tensor:
     return like.new_empty(like.shape)
 
@@ -31,14 +33,14 @@ def _(rows: Tensor, row_splits: Tensor, num_values: int, average: bool) -> Tenso
     return rows.new_empty(num_values, *rows.shape[1:])
 
 
-@fake("ragged_to_padded")
+@fake("ragged_to_padded", "ragged_fit")
 def _(values: Tensor, row_splits: Tensor, length: int | None, *rest: object) -> Tensor:
     longest = unknown_size(on_meta=values.shape[0]) if length is None else length
     return values.new_empty(row_splits.shape[0] - 1, longest, *values.shape[1:])
 
 
-@fake("ragged_from_padded")
-def _(padded: Tensor, row_splits: Tensor, num_values: int | None) -> Tensor:
+@fake("ragged_from_padded", "_ragged_unfit")
+def _(padded: Tensor, row_splits: Tensor, num_values: int | None, *rest: object) -> Tensor:
     rows = unknown_size(on_meta=0) if num_values is None else num_values
     return padded.new_empty(rows, *padded.shape[2:])
 
@@ -53,19 +55,35 @@ def _(row_splits: Tensor, num_values: int, index: Tensor) -> tuple[Tensor, Tenso
     return row_splits.new_empty(index.shape[0] + 1), row_splits.new_empty(unknown_size(on_meta=0))
 
 
+@fake("ragged_index")
+def _(row_splits: Tensor, num_values: int, index: int) -> Tensor:
+    return row_splits.new_empty(row_splits.shape[0] - 1, dtype=torch.int64)
+
+
+@fake("ragged_mask")
+def _(values: Tensor, row_splits: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    kept = values.new_empty(unknown_size(on_meta=0), *values.shape[1:])
+    return kept, row_splits.new_empty(row_splits.shape)
+
+
+@fake("_ragged_unmask")
+def _(values: Tensor, mask: Tensor) -> Tensor:
+    return values.new_empty(mask.shape[0], *values.shape[1:])
+
+
 no_gradient("_ragged_max_grad", "_ragged_softmax_grad")
 
 
 def _save_reduce(ctx: Any, output: Tensor, values: Tensor, splits: Tensor, reduction: str) -> None:
     ctx.reduction, ctx.num_values = reduction, values.shape[0]
-    ctx.save_for_backward(values if reduction == "max" else None, splits)
+    ctx.save_for_backward(values if reduction in ("max", "min") else None, splits)
 
 
 @gradient("ragged_reduce", _save_reduce)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     values, splits = ctx.saved_tensors
-    if ctx.reduction == "max":
-        return (ops._ragged_max_grad(grad, values, splits),)
+    if values is not None:
+        return (ops._ragged_max_grad(grad, values if ctx.reduction == "max" else -values, splits),)
     return (ops.ragged_expand(grad, splits, ctx.num_values, ctx.reduction == "mean"),)
 
 
@@ -84,21 +102,44 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (ops._ragged_softmax_grad(grad, *ctx.saved_tensors),)
 
 
-def _save_padding(ctx: Any, output: Tensor, source: Tensor, splits: Tensor, *rest: object) -> None:
-    ctx.source_shape = source.shape
+def _save_splits(ctx: Any, output: Tensor, source: Tensor, splits: Tensor, *rest: object) -> None:
+    ctx.source_shape, ctx.flags = source.shape, [each for each in rest if isinstance(each, bool)]
     ctx.save_for_backward(splits)
 
 
-@gradient("ragged_to_padded", _save_padding)
+@gradient("ragged_cumsum", _save_splits)
+def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
+    return (ops.ragged_cumsum(grad, *ctx.saved_tensors, not ctx.flags[0]),)
+
+
+@gradient("ragged_flip", _save_splits)
+def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
+    return (ops.ragged_flip(grad, *ctx.saved_tensors),)
+
+
+@gradient("ragged_fit", _save_splits)
+@gradient("ragged_to_padded", _save_splits)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (splits,) = ctx.saved_tensors
-    values_grad = ops.ragged_from_padded(grad, splits, ctx.source_shape[0])
+    (splits,), at_start = ctx.saved_tensors, any(ctx.flags[:1])
+    values_grad = ops._ragged_unfit(grad, splits, ctx.source_shape[0], at_start)
     if not any(ctx.needs_input_grad[3:]):
         return (values_grad,)
     is_padding = torch.arange(grad.shape[1], device=grad.device) >= splits.diff()[:, None]
-    return values_grad, None, None, grad[is_padding].sum()
+    return values_grad, None, None, grad[is_padding.flip(1) if at_start else is_padding].sum()
 
 
-@gradient("ragged_from_padded", _save_padding)
+@gradient("_ragged_unfit", _save_splits)
+@gradient("ragged_from_padded", _save_splits)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (ops.ragged_to_padded(grad, *ctx.saved_tensors, ctx.source_shape[1]),)
+    length, at_start = ctx.source_shape[1], any(ctx.flags)
+    return (ops.ragged_fit(grad, *ctx.saved_tensors, length, None, at_start, True),)
+
+
+@gradient("ragged_mask", lambda ctx, out, values, splits, mask: ctx.save_for_backward(mask))
+def _(ctx: Any, grad: Tensor, of_splits: object) -> tuple[Tensor]:
+    return (ops._ragged_unmask(grad, *ctx.saved_tensors),)
+
+
+@gradient("_ragged_unmask", lambda ctx, out, values, mask: ctx.save_for_backward(mask))
+def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
+    return (grad[ctx.saved_tensors[0]],)

@@ -99,9 +99,12 @@ def _register_autograd(name: str, kernel: Callable[..., Any]) -> None:
 def unknown_size(on_meta: int, at_least: int = 0) -> Any:
     """A size that depends on the data. The meta device has no symbols, and takes `on_meta`."""
     try:
-        return torch.library.get_ctx().new_dynamic_size(min=at_least)
+        context = torch.library.get_ctx()
     except RuntimeError:
         return on_meta
+    return context.new_dynamic_size(
+        min=at_least
+    )  # where this raises, the compiler breaks its graph
 
 
 def gradient(name: str, save: Callable[..., None]) -> Callable[[Function], Function]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base.library import ops
-from .layout import Parts, rows_below, splits_from_lengths
+from .layout import Parts, arange, rows_below, splits_from_lengths
 
 
 def _overlay(values: Tensor, splits: list[Tensor], dim: int) -> tuple[Tensor, Tensor, list[Tensor]]:
@@ -41,3 +41,9 @@ def reduce_across(values: Tensor, splits: list[Tensor], dim: int, reduction: str
 def softmax_across(values: Tensor, splits: list[Tensor], dim: int) -> Tensor:
     order, runs, _ = _overlay(values, splits, dim)
     return ops.densify(order, ops.ragged_softmax(ops.gather(values, order), runs), values.shape[0])
+
+
+def cumsum_across(values: Tensor, splits: list[Tensor], dim: int) -> Tensor:
+    order, runs, _ = _overlay(values, splits, dim)
+    back = torch.empty_like(order).scatter_(0, order, arange(order.shape[0], order))
+    return ops.gather(ops.ragged_cumsum(ops.gather(values, order), runs), back)

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._base.bags import Bags
 from .._base.torch_internals import jagged_like
 from .layout import common_splits
+from .levels import typed_if_empty
 from .tensor import MaybeRagged, RaggedTensor
 
 
@@ -37,13 +38,15 @@ def plain_bags(given: Bags) -> Bags:
     splits, flat_weights = ids.row_splits, given.weights
     if weights is not None:
         splits, flat_weights = common_splits(splits, weights.row_splits), weights.flat_values
-    return Bags(ids.flat_values, splits, flat_weights, given.mode, True, given.padding_idx)
+    return Bags(
+        typed_if_empty(ids.flat_values), splits, flat_weights, given.mode, True, given.padding_idx
+    )
 
 
 def map_ids(ids: MaybeRagged, look_up: Callable[[Tensor], Tensor]) -> MaybeRagged:
     """Looks up the plain ids within any kind of input, and gives the rows its structure."""
     if isinstance(ids, RaggedTensor):
-        return ids.with_flat_values(look_up(ids.flat_values))
+        return ids.with_flat_values(look_up(typed_if_empty(ids.flat_values)))
     if not isinstance(ids, Tensor):
         raise TypeError(f"input is a {type(ids).__name__}, but must be a Tensor or ragged")
     return jagged_like(ids, look_up(ids.values())) if ids.layout == torch.jagged else look_up(ids)

@@ -1,6 +1,6 @@
 """Checking and rearranging the levels of a ragged tensor. The first part also scripts."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,12 +38,36 @@ def splits_from_lengths(lengths: Tensor) -> Tensor:
     return torch.cat([lengths.new_zeros([1]), lengths.cumsum(0, dtype=lengths.dtype)])
 
 
-def pad(values: Tensor, splits: list[Tensor], padding: Tensor, length: int | None) -> Tensor:
+def pad(
+    values: Tensor, splits: list[Tensor], padding: Tensor, length: int | None, side: str, cut: bool
+) -> Tensor:
+    if side not in ["left", "right"]:
+        raise ValueError(f"side is '{side}', but must be 'left' or 'right'")
+    if cut and length is not None and len(splits) > 1 and not torch.jit.is_scripting():
+        # What is cut must not set the lengths of the levels inside.
+        kept = slice(-length, None) if side == "left" and length > 0 else slice(max(length, 0))
+        values, splits = slice_each_row(values, splits, kept)
     for level in range(len(splits) - 1, -1, -1):
-        values = ops.ragged_to_padded(
-            values, splits[level], length if level == 0 else None, padding
-        )
+        own_length = length if level == 0 else None
+        values = ops.ragged_fit(values, splits[level], own_length, padding, side == "left", cut)
     return values
+
+
+def arange(count: int, like: Tensor) -> Tensor:
+    return torch.arange(count, dtype=like.dtype, device=like.device)
+
+
+def even_splits(rows: int, length: int, like: Tensor) -> Tensor:
+    return torch.arange(rows + 1, device=like.device) * length
+
+
+def deepen(parts: Parts, rank: int) -> Parts:
+    """Makes dense dimensions ragged, until there are `rank` ragged ones at least."""
+    values, splits = parts
+    while len(splits) < rank:
+        splits = [*splits, even_splits(values.shape[0], values.shape[1], values)]
+        values = values.flatten(0, 1)
+    return values, splits
 
 
 def take_rows(values: Tensor, splits: list[Tensor], index: Tensor) -> Parts:
@@ -54,6 +78,11 @@ def take_rows(values: Tensor, splits: list[Tensor], index: Tensor) -> Parts:
         )
         taken.append(row_splits)
     return ops.gather(values, index), taken
+
+
+def take_from_each_row(values: Tensor, splits: list[Tensor], index: int) -> Parts:
+    positions = ops.ragged_index(splits[0], rows_below(values, splits, 0), index)
+    return take_rows(values, splits[1:], positions)
 
 
 def narrow_rows(values: Tensor, splits: list[Tensor], begin: int, end: int) -> Parts:
@@ -68,22 +97,25 @@ def narrow_rows(values: Tensor, splits: list[Tensor], begin: int, end: int) -> P
 
 def slice_each_row(values: Tensor, splits: list[Tensor], part: slice) -> Parts:
     step = 1 if part.step is None else part.step
-    if step <= 0:
-        raise ValueError(f"the step within ragged rows is {step}, but must be positive")
+    if step < 0:  # the same slice of the reversed rows
+        start, stop = (None if each is None else -1 - each for each in (part.start, part.stop))
+        return slice_each_row(*flip(values, splits, 1), slice(start, stop, -step))
+    if step == 0:
+        raise ValueError("the step within ragged rows is 0")
     lengths = splits[0].diff()
 
     def bound(value: int) -> Tensor:
         return (
-            (lengths + value).clamp(min=0)
+            (lengths + max(value, -(2**31))).clamp(min=0)
             if value < 0
             else lengths.clamp(max=min(value, 2**31 - 1))
         )
 
-    start = bound(part.start or 0)
-    stop = lengths if part.stop is None else bound(part.stop)
-    kept = splits_from_lengths((stop - start + step - 1).clamp(min=0) // step)
-    total = int(kept[-1])
-    shift = ops.ragged_expand(splits[0][:-1] + start - kept[:-1].long() * step, kept, total)
+    first = bound(part.start or 0)
+    end = lengths if part.stop is None else bound(part.stop)
+    kept = splits_from_lengths((end - first + step - 1).clamp(min=0) // step)
+    total: Any = kept[-1].item()  # `int` would stop an export
+    shift = ops.ragged_expand(splits[0][:-1] + first - kept[:-1].long() * step, kept, total)
     values, inner = take_rows(
         values, splits[1:], torch.arange(total, device=kept.device) * step + shift
     )
@@ -97,36 +129,29 @@ def common_splits(first: Tensor, second: Tensor) -> Tensor:
     return checked if torch.compiler.is_compiling() else first
 
 
-def common_rank(name: str, parts: Sequence[Parts]) -> int:
-    rank = len(parts[0][1])
-    for i, (_, splits) in enumerate(parts):
-        if len(splits) != rank:
-            raise ValueError(f"{name}[{i}] has ragged rank {len(splits)}, but {name}[0] has {rank}")
-    return rank
+def flip(values: Tensor, splits: list[Tensor], dim: int) -> Parts:
+    if dim > len(splits):
+        return values.flip(dim - len(splits)), splits
+    if dim == len(splits):
+        return ops.ragged_flip(values, splits[-1]), splits
+    rows = arange(splits[dim].shape[0] - 1, splits[dim])
+    order = rows.flip(0) if dim == 0 else ops.ragged_flip(rows, splits[dim - 1])
+    values, inner = take_rows(values, splits[dim:], order)
+    return values, [*splits[:dim], *inner]
 
 
-def concatenate(parts: Sequence[Parts], dim: int) -> Parts:
-    rank = common_rank("tensors", parts)
-    if dim > 1 and rank > 0:  # the outermost level is shared
-        outer = parts[0][1][0]
-        for _, splits in parts[1:]:
-            outer = common_splits(outer, splits[0])
-        values, inner = concatenate([(values, splits[1:]) for values, splits in parts], dim - 1)
-        return values, [outer, *inner]
-    if rank == 0:
-        return torch.cat([values for values, _ in parts], dim), []
-    all_splits = [level.long() for _, splits in parts for level in splits]
-    values, (_, *joined) = ops.ragged_tensor_from_variant(
-        [values for values, _ in parts], all_splits
-    )
-    if dim == 0:
-        return values, joined
-    rows = parts[0][1][0].shape[0] - 1
-    for i, (_, splits) in enumerate(parts):
-        if splits[0].shape[0] - 1 != rows:
-            raise ValueError(
-                f"tensors[{i}] has {splits[0].shape[0] - 1} rows, but tensors[0] has {rows}"
-            )
-    order = torch.arange(rows * len(parts), device=values.device).view(len(parts), rows).t()
-    values, (interleaved, *inner) = take_rows(values, joined, order.reshape(-1))
-    return values, [interleaved[:: len(parts)].contiguous(), *inner]
+def keep_masked(given: Parts, mask: Parts) -> Parts:
+    """The mask's dimensions are the leading ones. Dense ones among them become ragged."""
+    if mask[0].dtype != torch.bool:
+        raise IndexError(f"a ragged index is {mask[0].dtype}, but must be a mask of torch.bool")
+    rank, dims = len(mask[1]) + mask[0].dim() - 1, len(given[1]) + given[0].dim()
+    if rank >= dims:
+        raise IndexError(f"the mask has {rank + 1} dimensions, but the ragged tensor has {dims}")
+    (values, splits), (flags, mask_splits) = deepen(given, rank), deepen(mask, rank)
+    *outer, last = (common_splits(a, b) for a, b in zip(splits, mask_splits, strict=False))
+    if rank == len(splits):
+        values, last = ops.ragged_mask(values, last, flags)
+        return values, [*outer, last]
+    rows, last = ops.ragged_mask(arange(flags.shape[0], last), last, flags)
+    values, inner = take_rows(values, splits[rank:], rows)
+    return values, [*outer, last, *inner]

@@ -1,49 +1,23 @@
 """The methods of RaggedTensor that TorchScript cannot compile. It skips those of a base class."""
 
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
 from .._base.library import ops
-from . import layout
-from .broadcast import broadcast
+from . import joining, layout
+from .across import cumsum_across
 from .from_lists import parts_of_lists
-
-Ragged = TypeVar("Ragged", bound="PythonOnly")
-
-
-def _elementwise(function: Callable[[Any, Any], Tensor]) -> Callable[[Ragged, Any], Ragged]:
-    def method(self: Ragged, other: Any) -> Ragged:
-        if isinstance(other, (int, float)):
-            return self._wrap(function(self.flat_values, other), self.nested_row_splits)
-        if not isinstance(other, (Tensor, PythonOnly)):
-            return NotImplemented
-        mine, theirs, splits = broadcast(parts_of(self), parts_of(other))
-        return self._wrap(function(mine, theirs), splits)
-
-    return method
+from .indexing import Indexing
+from .levels import as_index, parts_of
+from .operators import Operators
 
 
-class PythonOnly:
-    flat_values: Tensor
-    nested_row_splits: list[Tensor]
-
-    if TYPE_CHECKING:
-
-        def __init__(self, values: Tensor, splits: list[Tensor], validate: bool = True) -> None: ...
-        def __len__(self) -> int: ...
-        def _axis(self, dim: int) -> int: ...
-
-    @classmethod
-    def _wrap(cls, values: Tensor, splits: list[Tensor]) -> Any:
-        """For parts that need no check. Ragged rank 0 gives the plain tensor."""
-        return cls(values, splits, False) if splits else values
-
+class PythonOnly(Operators, Indexing):
     @classmethod
     def from_list(
         cls,
@@ -92,12 +66,44 @@ class PythonOnly:
         return cls(jagged.values(), [jagged.offsets()])
 
     @classmethod
-    def cat(cls, tensors: Sequence[Self], dim: int = 0) -> Self:
+    def cat(cls, tensors: Sequence[Self | Tensor], dim: int = 0) -> Self:
         """Concatenates along any dimension: 0 appends rows, and 1 joins them row by row."""
-        if len(tensors) == 0:
-            raise ValueError("tensors is empty")
-        parts = list(map(parts_of, tensors))
-        return tensors[0]._wrap(*layout.concatenate(parts, tensors[0]._axis(dim)))
+        parts = joining.alike(list(map(parts_of, tensors)), least_rank=1)
+        return cls._wrap(*joining.concatenate(parts, cls._wrap(*parts[0])._axis(dim)))
+
+    @classmethod
+    def stack(cls, tensors: Sequence[Self | Tensor]) -> Self:
+        """One level deeper, with a row for each. Plain tensors may differ in length."""
+        return cls._wrap(*joining.stack(joining.alike(list(map(parts_of, tensors)), least_rank=0)))
+
+    def value_rowids(self) -> Tensor:
+        """The row of each of ``values``."""
+        splits = self.nested_row_splits[0]
+        return self._for_each_value(layout.arange(splits.shape[0] - 1, splits))
+
+    def positions(self) -> Self:
+        """The place of each of ``values`` in its row, from 0."""
+        splits = self.nested_row_splits[0]
+        starts = self._for_each_value(splits[:-1])
+        return self._wrap(layout.arange(starts.shape[0], splits) - starts, [splits])
+
+    def _for_each_value(self, by_row: Tensor) -> Tensor:
+        values, splits = parts_of(self)
+        return ops.ragged_expand(by_row, splits[0], layout.rows_below(values, splits, 0))
+
+    def cumsum(self, dim: int) -> Self:
+        """Running sums along ``dim``. Integers and flags give int64, as in torch."""
+        (values, splits), dim = parts_of(self), self._axis(dim)
+        if dim > len(splits):
+            return self._wrap(values.cumsum(dim - len(splits)), splits)
+        values = values if values.is_floating_point() or values.is_complex() else values.long()
+        if dim == len(splits):
+            return self._wrap(ops.ragged_cumsum(values, splits[-1]), splits)
+        return self._wrap(cumsum_across(values, splits, dim), splits)
+
+    def flip(self, dim: int) -> Self:
+        """Reverses the order along ``dim``: for a ragged dimension, within each row."""
+        return self._wrap(*layout.flip(*parts_of(self), self._axis(dim)))
 
     def to_list(self) -> list[Any]:
         """Nested Python lists."""
@@ -118,6 +124,14 @@ class PythonOnly:
         """Applies a function that keeps the first dimension, such as a layer or ``torch.exp``."""
         return self.with_flat_values(function(self.flat_values))  # type: ignore[attr-defined]
 
+    def sigmoid(self) -> Self:
+        """As ``torch.sigmoid``. ``torch.nn.functional.sigmoid`` calls this."""
+        return self.map_flat_values(torch.sigmoid)
+
+    def tanh(self) -> Self:
+        """Likewise."""
+        return self.map_flat_values(torch.tanh)
+
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As ``Tensor.to``. The splits follow the device and keep their type."""
         values = self.flat_values.to(*args, **kwargs)
@@ -134,54 +148,6 @@ class PythonOnly:
         """The same values, outside autograd."""
         return self.map_flat_values(Tensor.detach)
 
-    def __iter__(self) -> Iterator[Any]:
-        return (self[i] for i in range(len(self)))
-
-    def __getitem__(self, key: Any) -> Any:
-        values, splits = self.flat_values, self.nested_row_splits
-        if isinstance(key, tuple):
-            return self._index_levels(key)
-        if isinstance(key, slice):
-            begin, end, step = key.indices(len(self))
-            if step == 1:
-                return self._wrap(*layout.narrow_rows(values, splits, begin, max(begin, end)))
-            key = range(begin, end, step)
-        if isinstance(key, (list, range)):
-            key = as_index(key, values)
-        if isinstance(key, Tensor) and key.dim() > 0:
-            return self._wrap(*layout.take_rows(values, splits, self._row_index(key)))
-        row = operator.index(key)
-        if not -len(self) <= row < len(self):
-            raise IndexError(f"row {row} is outside a ragged tensor of {len(self)} rows")
-        values, splits = layout.narrow_rows(values, splits, row % len(self), row % len(self) + 1)
-        return self._wrap(values, splits[1:])
-
-    def _row_index(self, key: Tensor) -> Tensor:
-        rows = self.nested_row_splits[0].shape[0] - 1
-        key = key.to(self.flat_values.device)
-        if key.dtype != torch.bool:
-            return torch.where((key < 0) & (key >= -rows), key + rows, key)
-        if key.shape != (rows,):
-            raise IndexError(f"the mask has shape {list(key.shape)}, but there are {rows} rows")
-        return key.nonzero()[:, 0]
-
-    def _index_levels(self, keys: tuple[Any, ...]) -> Any:
-        if len(keys) <= 1:
-            return self[keys[0]] if keys else self
-        rows = self[keys[0]]
-        if len(parts_of(rows)[1]) < len(self.nested_row_splits):  # the key was one row
-            return rows[keys[1:]]
-        if not isinstance(keys[1], slice):
-            raise IndexError(
-                f"a ragged dimension takes only a slice across rows, but got {keys[1]!r}"
-            )
-        values, splits = rows.flat_values, rows.nested_row_splits
-        if keys[1] != slice(None):
-            values, splits = layout.slice_each_row(values, splits, keys[1])
-        inner = self._wrap(values, splits[1:])[(slice(None), *keys[2:])]
-        values, inner_splits = parts_of(inner)
-        return self._wrap(values, [splits[0], *inner_splits])
-
     def __repr__(self) -> str:
         def show(item: Any) -> str:
             if isinstance(item, Tensor) and item.dim() == 0:
@@ -197,32 +163,3 @@ class PythonOnly:
             f"RaggedTensor({show(self.detach()) if readable else '...'}, "
             f"shape={self.shape}, dtype={values.dtype}{device})"  # type: ignore[attr-defined]
         )
-
-    def __neg__(self) -> Self:
-        return self._wrap(-self.flat_values, self.nested_row_splits)
-
-    def __abs__(self) -> Self:
-        return self._wrap(self.flat_values.abs(), self.nested_row_splits)
-
-    __add__ = __radd__ = _elementwise(operator.add)
-    __mul__ = __rmul__ = _elementwise(operator.mul)
-    __sub__, __rsub__ = _elementwise(operator.sub), _elementwise(lambda a, b: b - a)
-    __truediv__, __rtruediv__ = _elementwise(operator.truediv), _elementwise(lambda a, b: b / a)
-    __pow__, __rpow__ = _elementwise(operator.pow), _elementwise(lambda a, b: b**a)
-    __floordiv__, __mod__ = _elementwise(operator.floordiv), _elementwise(operator.mod)
-
-
-def parts_of(tensor: Tensor | PythonOnly) -> layout.Parts:
-    """A plain tensor is one of ragged rank 0."""
-    if isinstance(tensor, PythonOnly):
-        return tensor.flat_values, tensor.nested_row_splits
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"expected a Tensor or a RaggedTensor, but got {type(tensor).__name__}")
-    return tensor, []
-
-
-def as_index(index: Any, values: Any) -> Tensor:
-    if isinstance(index, Tensor):
-        return index
-    dtype = None if len(index) else torch.int64
-    return torch.tensor(index, dtype=dtype, device=parts_of(values)[0].device)

@@ -9,15 +9,18 @@ from torch import dtype as DType
 
 from .. import _ops  # noqa: F401  (registers the gradients)
 from .._base.library import ops
-from .._base.torch_internals import register_container
+from .._base.torch_internals import register_collation, register_container
 from .across import reduce_across, softmax_across
 from .layout import check_levels, pad, splits_from_lengths
-from .python_only import PythonOnly, as_index, parts_of
+from .levels import as_index, parts_of
+from .python_only import PythonOnly
 
 if TYPE_CHECKING:
     MaybeRagged = Any
 else:
     MaybeRagged = Tensor  # TorchScript gets the plain case alone
+
+_NARROW_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32)
 
 
 class RaggedTensor(PythonOnly):
@@ -25,8 +28,9 @@ class RaggedTensor(PythonOnly):
 
     It holds ``flat_values`` and ``nested_row_splits``, outermost first. Row ``i`` of a level is
     items ``splits[i]:splits[i + 1]`` of the level below. Everything is differentiable in the
-    values. It takes ``len``, iteration, indexing by an int, a slice or a tensor, slices within rows
-    (``rt[:, -5:]``), and arithmetic with scalars, tensors and ragged tensors.
+    values. Operators, comparisons, elementwise functions of torch, and layers that act on the last
+    dimension work as on a Tensor. So does indexing, also within rows (``rt[:, -5:]``,
+    ``rt[:, -1]``) and by a ragged mask.
 
     >>> rt = tsg.RaggedTensor.from_list([[1.0, 2.0], [], [3.0]])
     >>> rt.mean(1).tolist()
@@ -127,10 +131,19 @@ class RaggedTensor(PythonOnly):
             )
         return RaggedTensor(values, self.nested_row_splits, False)
 
-    def to_padded(self, padding_value: float = 0.0, length: int | None = None) -> Tensor:
-        """A dense tensor, each level as long as its longest row. ``length`` fixes dimension 1."""
+    def to_padded(
+        self,
+        padding_value: float = 0.0,
+        length: int | None = None,
+        side: str = "right",
+        truncate: bool = False,
+    ) -> Tensor:
+        """A dense tensor, each level as long as its longest row. ``length`` fixes dimension 1.
+
+        A longer row is refused, or with ``truncate`` cut. ``"left"`` pads and cuts at the start.
+        """
         padding = torch.full([], padding_value, dtype=self.dtype, device=self.device)
-        return pad(self.flat_values, self.nested_row_splits, padding, length)
+        return pad(self.flat_values, self.nested_row_splits, padding, length, side, truncate)
 
     def sum(self, dim: int) -> MaybeRagged:
         """Sums along ``dim``. The result is a Tensor if no ragged dimension is left."""
@@ -143,6 +156,10 @@ class RaggedTensor(PythonOnly):
     def max(self, dim: int) -> MaybeRagged:
         """The maxima, without their positions. An empty row gives 0; ties share the gradient."""
         return self._reduce(dim, "max")
+
+    def min(self, dim: int) -> MaybeRagged:
+        """The minima, likewise."""
+        return self._reduce(dim, "min")
 
     def softmax(self, dim: int) -> "RaggedTensor":
         """The softmax of the values that are present along ``dim``."""
@@ -176,10 +193,17 @@ class RaggedTensor(PythonOnly):
 
 def _reduce_any(values: Tensor, splits: list[Tensor], dim: int, reduction: str) -> Any:
     if dim > len(splits):
-        dense = {"sum": Tensor.sum, "mean": Tensor.mean, "max": Tensor.amax}[reduction]
+        dense = {"sum": Tensor.sum, "mean": Tensor.mean, "max": Tensor.amax, "min": Tensor.amin}[
+            reduction
+        ]
         if values.shape[dim - len(splits)] == 0:
             dense = Tensor.sum  # zeros, as for an empty row
         return dense(values, dim - len(splits)), splits  # type: ignore[operator]
+    if reduction == "sum" and values.dtype == torch.bool:
+        values = values.long()
+    elif reduction in ("max", "min") and values.dtype in _NARROW_INTEGERS:
+        reduced, splits = _reduce_any(values.long(), splits, dim, reduction)
+        return reduced.to(values.dtype), splits
     if dim == len(splits):
         return ops.ragged_reduce(values, splits[-1], reduction), splits[:-1]
     return reduce_across(values, splits, dim, reduction)
@@ -202,3 +226,4 @@ def _require_counts(lengths: Tensor) -> None:
 
 
 register_container(RaggedTensor, ("flat_values", "nested_row_splits"))
+register_collation(RaggedTensor, RaggedTensor.stack)

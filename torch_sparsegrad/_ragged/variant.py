@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._base.library import ops
-from .layout import common_rank
-from .python_only import parts_of
+from .joining import common_rank
+from .levels import parts_of
 from .tensor import RaggedTensor
 
 

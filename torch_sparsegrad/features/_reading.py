@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base.limits import MAX_RAGGED_RANK
+from .._ragged.levels import typed_if_empty
 from .._ragged.tensor import RaggedTensor
 from ._column import Column, Piece, refuse_type
 
@@ -27,7 +28,7 @@ def _integers(name: str, values: Tensor) -> Piece:
 
 
 def _read_ragged(name: str, values: RaggedTensor) -> Column:
-    flat, levels = values.flat_values, tuple(values.nested_row_splits)
+    flat, levels = typed_if_empty(values.flat_values), tuple(values.nested_row_splits)
     if flat.dtype == torch.uint8:
         return Column([Piece(flat, levels[-1])], levels[:-1])
     return Column([_integers(name, flat)], levels)
