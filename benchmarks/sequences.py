@@ -17,20 +17,44 @@ def _ours(lengths: Tensor, mask: Tensor) -> dict[str, Form]:
     rows = tsg.RaggedTensor.from_row_lengths(mask, lengths)
     return {
         "mask": lambda v: rows.with_flat_values(v)[rows].flat_values,
-        "pad": lambda v: rows.with_flat_values(v).to_padded(0, LENGTH, truncate=True),
-        "pad left": lambda v: rows.with_flat_values(v).to_padded(0, LENGTH, "left", True),
+        "pad": lambda v: rows.with_flat_values(v).to_padded(0, LENGTH),
+        "pad left, cut": lambda v: rows.with_flat_values(v).to_padded(0, LENGTH, "left", True),
         "cumsum": lambda v: rows.with_flat_values(v).cumsum(1).flat_values,
         "flip": lambda v: rows.with_flat_values(v).flip(1).flat_values,
     }
 
 
-def _stock(lengths: Tensor, mask: Tensor) -> dict[str, dict[str, Form]]:
-    """Each starts from what ours does: the values, the splits and the mask."""
-    splits = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-    total, device = len(mask), mask.device
+def _padding(splits: Tensor, rowids: Tensor, left: bool) -> dict[str, Form]:
+    total, count = len(rowids), (len(splits) - 1) * LENGTH
+    firsts = splits[1:] - LENGTH if left else splits[:-1]
+    column = torch.arange(total, device=splits.device) - firsts[rowids]
+    (kept,) = ((column >= 0) & (column < LENGTH)).nonzero(as_tuple=True)
+    slots = (rowids * LENGTH + column)[kept]
+    sources = splits.new_full((count,), total).index_copy_(0, slots, kept)
 
-    def rowids() -> Tensor:
-        return torch.repeat_interleave(splits.diff(), output_size=total)
+    def gather(values: Tensor) -> Tensor:
+        longer = torch.cat([values, values.new_zeros(1, *values.shape[1:])])
+        return longer.index_select(0, sources).unflatten(0, (-1, LENGTH))
+
+    def scatter(values: Tensor) -> Tensor:
+        values = values if len(kept) == total else values.index_select(0, kept)
+        padded = values.new_zeros(count, *values.shape[1:]).index_copy_(0, slots, values)
+        return padded.unflatten(0, (-1, LENGTH))
+
+    def nested(values: Tensor) -> Tensor:
+        jagged = torch.nested.nested_tensor_from_jagged(values, splits, max_seqlen=LENGTH)
+        return jagged.to_padded_tensor(0.0, (len(splits) - 1, LENGTH, *values.shape[1:]))
+
+    can_nest = len(kept) == total and not left  # it has no gradient for a row that is cut
+    return {"gather": gather, "scatter": scatter} | ({"nested": nested} if can_nest else {})
+
+
+def _stock(lengths: Tensor, mask: Tensor) -> dict[str, dict[str, Form]]:
+    """What depends on the lengths alone is worked out beforehand, untimed."""
+    splits = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    rowids = torch.repeat_interleave(lengths)
+    firsts = splits[rowids]
+    mirror = firsts + splits[rowids + 1] - 1 - torch.arange(len(mask), device=mask.device)
 
     def masking(select: Form) -> Form:
         def run(values: Tensor) -> Tensor:
@@ -39,62 +63,29 @@ def _stock(lengths: Tensor, mask: Tensor) -> dict[str, dict[str, Form]]:
 
         return run
 
-    def sources(left: bool) -> tuple[Tensor, Tensor]:
-        places = (splits[1:] - LENGTH if left else splits[:-1])[:, None] + torch.arange(
-            LENGTH, device=device
-        )
-        return places, places >= splits[:-1, None] if left else places < splits[1:, None]
-
-    def padding(left: bool) -> dict[str, Form]:
-        def gather(values: Tensor) -> Tensor:
-            places, filled = sources(left)
-            longer = torch.cat([values, values.new_zeros(1, *values.shape[1:])])
-            return longer.index_select(0, places.where(filled, total).view(-1)).unflatten(
-                0, places.shape
-            )
-
-        def scatter(values: Tensor) -> Tensor:
-            rows, count = rowids(), len(lengths) * LENGTH
-            column = torch.arange(total, device=device) - (
-                splits[1:] - LENGTH if left else splits
-            ).index_select(0, rows)
-            slots = torch.where((column >= 0) & (column < LENGTH), rows * LENGTH + column, count)
-            padded = values.new_zeros(count + 1, *values.shape[1:]).index_copy_(0, slots, values)
-            return padded[:count].unflatten(0, (-1, LENGTH))
-
-        def nested(values: Tensor) -> Tensor:
-            jagged = torch.nested.nested_tensor_from_jagged(values, splits, max_seqlen=LENGTH)
-            return jagged.to_padded_tensor(0.0, (len(lengths), LENGTH, *values.shape[1:]))
-
-        return {"gather": gather, "scatter": scatter} | ({} if left else {"nested": nested})
-
     def cumsum(values: Tensor, by_column: bool = False) -> Tensor:
         """One sum over all rows, less each row's start. In float32 it loses digits."""
         sums = values.t().contiguous().cumsum(-1).t() if by_column else values.cumsum(0)
-        starts = (sums - values).index_select(0, splits[:-1].clamp(max=total - 1))
-        return sums - starts.index_select(0, rowids())
-
-    def mirror() -> Tensor:
-        ends = (splits[:-1] + splits[1:] - 1).index_select(0, rowids())
-        return ends.sub_(torch.arange(total, device=device))
+        return sums - (sums - values).index_select(0, firsts)
 
     return {
         "mask": {
             "index": masking(lambda v: v[mask]),
             "index_select": masking(lambda v: v.index_select(0, mask.nonzero()[:, 0])),
         },
-        "pad": padding(left=False),
-        "pad left": padding(left=True),
+        "pad": _padding(splits, rowids, left=False),
+        "pad left, cut": _padding(splits, rowids, left=True),
         "cumsum": {"by row": cumsum, "by column": lambda v: cumsum(v, by_column=True)},
         "flip": {
-            "index_select": lambda v: v.index_select(0, mirror()),
-            "index_copy": lambda v: torch.empty_like(v).index_copy_(0, mirror(), v),
+            "index_select": lambda v: v.index_select(0, mirror),
+            "index_copy": lambda v: torch.empty_like(v).index_copy_(0, mirror, v),
         },
     }
 
 
-def _inputs(rows: int, row_shape: tuple[int, ...], device: str) -> tuple[Tensor, Tensor, Tensor]:
+def _inputs(name: str, rows: int, row_shape: tuple[int, ...], device: str) -> tuple[Tensor, ...]:
     lengths = long_tailed(rows, device)
+    lengths = lengths.clamp(max=LENGTH) if name == "pad" else lengths
     values = torch.randn(int(lengths.sum()), *row_shape, device=device, requires_grad=True)
     return values, lengths, torch.rand(len(values), device=device) < 0.5
 
@@ -107,17 +98,15 @@ def _both_ways(form: Form, values: Tensor) -> Contender:
 def sequences(settings: Settings) -> list[Row]:
     """Forward and backward on 100,000 long-tailed rows, in ms, and on ten times as many."""
     rows: list[Row] = []
-    for row_shape in ((), (16,)):
-        values, *layout = _inputs(ROWS, row_shape, settings.device)
-        more_values, *more_layout = _inputs(10 * ROWS, row_shape, settings.device)
-        stock, larger = _stock(*layout), _ours(*more_layout)
-        for name, form in _ours(*layout).items():
-            for other in stock[name].values():
-                torch.testing.assert_close(other(values), form(values), atol=1e-2, rtol=0)
-            contenders = {
-                n: _both_ways(f, values) for n, f in {"ours": form, **stock[name]}.items()
-            }
-            contenders["larger"] = _both_ways(larger[name], more_values)
+    for name in ("mask", "pad", "pad left, cut", "cumsum", "flip"):
+        for row_shape in ((), (16,)):
+            values, *layout = _inputs(name, ROWS, row_shape, settings.device)
+            forms = {"ours": _ours(*layout)[name], **_stock(*layout)[name]}
+            for form in forms.values():
+                torch.testing.assert_close(form(values), forms["ours"](values), atol=1e-2, rtol=0)
+            contenders = {kind: _both_ways(form, values) for kind, form in forms.items()}
+            values, *layout = _inputs(name, 10 * ROWS, row_shape, settings.device)
+            contenders["larger"] = _both_ways(_ours(*layout)[name], values)
             times = race(contenders, settings.device, rounds=1)
             del contenders
             own, tenfold = times.pop("ours"), times.pop("larger")

@@ -9,6 +9,7 @@ from click_log import batches
 from click_report import Scores
 from helpers import five_rows, needs_torchscript
 from movie_data import read_movielens
+from next_item import NextItemModel
 from processes import ROOT, TORCHRUN, needs_tool, python, run
 
 import torch_sparsegrad as tsg
@@ -134,10 +135,7 @@ def test_the_history_example_learns():
     assert figure("next item", printed) > 2 * figure("popularity", printed) > 0
 
 
-def test_the_next_item_model_exports_for_any_batch_and_lengths(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    from next_item import NextItemModel
-
+def test_the_next_item_model_exports_for_any_batch_and_lengths():
     def inputs(*lengths):
         return (
             torch.randint(30, (sum(lengths),)),

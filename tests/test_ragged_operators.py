@@ -110,9 +110,15 @@ def test_every_listed_name_is_a_function_of_torch():
 
 @pytest.mark.filterwarnings("ignore")
 def test_every_elementwise_function_equals_the_dense_one():
-    floats, checked = torch.rand(3, 2, 4), 0
+    floats, checked = torch.rand(3, 2, 4), set()
     calls = [[floats] * n for n in (1, 2, 3)] + [[(floats * 5).long() + 1] * n for n in (1, 2)]
-    calls += [[floats, 0.5], [floats, 3], [floats, 0.5, 2.0], [floats, floats > 0.5, 2.0]]
+    calls += [
+        [floats, 0.5],
+        [floats, 3],
+        [floats, 0.5, 2.0],
+        [floats, 0.5, True],
+        [floats, floats > 0.5, 2.0],
+    ]
     methods = {getattr(torch.Tensor, name, None) for name in _ELEMENTWISE.split()}
     functions = [f for f in _ELEMENTWISE_FUNCTIONS if f not in {*methods, torch.empty_like}]
     for function in functions:
@@ -125,9 +131,9 @@ def test_every_elementwise_function_equals_the_dense_one():
             given = [RaggedTensor.from_padded(x) if torch.is_tensor(x) else x for x in dense]
             torch.manual_seed(0)
             assert_close(function(*given).to_padded(), want, equal_nan=True, msg=str(function))
-            checked += 1
+            checked.add(function)
             break
-    assert checked == len(functions)
+    assert checked == set(functions)
 
 
 def test_three_operands_broadcast():

@@ -76,13 +76,49 @@ TSG_HOST_DEVICE void fill_rows(const Team& team, const Matrix& to, int64_t begin
   }
 }
 
-// `step` is 1, or -1 to read backwards.
-template <class Word>
+// On a CPU, short rows of one column are moved in runs of this many values, whatever their lengths:
+// a loop that stops at each row's own end is mispredicted once a row.
+constexpr int64_t kRun = 16;
+
+TSG_HOST_DEVICE inline bool moves_in_runs(const Matrix& from) {
+  return Team::kSize == 1 && from.width == 1 && from.row_stride == 1;
+}
+
+// Calls `body(row, room, team)`. A thread takes rows in order, and so may write past a row's end,
+// up to the position `room`.
+template <class Body>
+void for_each_row_in_order(const Context& context, Indices splits, int64_t work, const Body& body) {
+  constexpr int64_t kRows = Team::kSize == 1 ? 256 : 1;
+  const int64_t rows = splits.size - 1;
+  for_each_row(context, divide_up(rows, kRows), work + rows,
+               [=] TSG_HOST_DEVICE(int64_t i, Team team) {
+                 const int64_t end = smaller((i + 1) * kRows, rows);
+                 const int64_t room = splits[end];
+                 for (int64_t row = i * kRows; row < end; ++row) {
+                   body(row, room, team);
+                 }
+               });
+}
+
+// `kStep` is 1, or -1 to read backwards. Rows of `to` after these and before `room` may be spoiled.
+template <class Word, int kStep>
 TSG_HOST_DEVICE void copy_rows(const Team& team, const Matrix& from, int64_t first_from,
-                               int64_t step, const Matrix& to, int64_t first_to, int64_t count) {
+                               const Matrix& to, int64_t first_to, int64_t count, int64_t room) {
   const Word* __restrict__ source = from.row<Word>(first_from);
   Word* __restrict__ target = to.row<Word>(first_to);
-  const int64_t stride = step * from.row_stride;
+  const int64_t readable = kStep == 1 ? from.rows - first_from : first_from + 1;
+  if (moves_in_runs(from) && count + kRun <= smaller(readable, room - first_to)) {
+    int64_t done = 0;
+    do {
+      TSG_EACH_LANE
+      for (int64_t i = 0; i < kRun; ++i) {
+        target[done + i] = source[kStep * (done + i)];
+      }
+      done += kRun;
+    } while (done < count);
+    return;
+  }
+  const int64_t stride = kStep * from.row_stride;
   const int64_t width = to.width;
   share_cells(team, count, width, [=](int64_t i, int64_t column) {
     target[i * width + column] = source[i * stride + column];
@@ -94,37 +130,53 @@ void pad_as(const Context& context, const Matrix& values, Indices splits, Paddin
             const Word* value, const Matrix& padded) {
   const int64_t work = padded.rows * padded.width;
   for_each_row(context, splits.size - 1, work, [=] TSG_HOST_DEVICE(int64_t row, Team team) {
-    // Filling the whole row takes the same steps each time, which is quicker than filling less.
-    fill_rows<Word>(team, padded, row * padding.length, (row + 1) * padding.length,
-                    value == nullptr ? 0 : *value);
-    team.sync();
+    const Word fill = value == nullptr ? 0 : *value;
     const Window kept = window_of(splits, row, padding);
-    copy_rows<Word>(team, values, kept.first_value, 1, padded, kept.first_slot, kept.count);
+    const int64_t first_slot = row * padding.length;
+    const int64_t skipped = kept.first_slot - first_slot;
+    const int64_t first = kept.first_value - skipped;
+    if (moves_in_runs(values) && padding.length <= 8 * kRun && first >= 0 &&
+        first + padding.length <= values.rows) {
+      const Word* __restrict__ from = values.row<Word>(first);
+      Word* __restrict__ to = padded.row<Word>(first_slot);
+      TSG_EACH_LANE
+      for (auto i = 0; i < int32_t(padding.length); ++i) {
+        const Word found = from[i];
+        to[i] = uint32_t(i - int32_t(skipped)) < uint32_t(kept.count) ? found : fill;
+      }
+      return;
+    }
+    fill_rows<Word>(team, padded, first_slot, kept.first_slot, fill);
+    copy_rows<Word, 1>(team, values, kept.first_value, padded, kept.first_slot, kept.count, 0);
+    fill_rows<Word>(team, padded, kept.first_slot + kept.count, first_slot + padding.length, fill);
   });
 }
 
 template <class Word>
 void unpad_as(const Context& context, const Matrix& padded, Indices splits, Padding padding,
               const Matrix& values) {
-  const int64_t work = values.rows * values.width;
-  for_each_row(context, splits.size - 1, work, [=] TSG_HOST_DEVICE(int64_t row, Team team) {
-    const Window kept = window_of(splits, row, padding);
-    copy_rows<Word>(team, padded, kept.first_slot, 1, values, kept.first_value, kept.count);
-    if (splits[row + 1] - splits[row] > kept.count) {
-      fill_rows<Word>(team, values, splits[row], kept.first_value, 0);
-      fill_rows<Word>(team, values, kept.first_value + kept.count, splits[row + 1], 0);
-    }
-  });
+  for_each_row_in_order(context, splits, values.rows * values.width,
+                        [=] TSG_HOST_DEVICE(int64_t row, int64_t room, Team team) {
+                          const Window kept = window_of(splits, row, padding);
+                          copy_rows<Word, 1>(team, padded, kept.first_slot, values,
+                                             kept.first_value, kept.count, room);
+                          if (splits[row + 1] - splits[row] > kept.count) {
+                            fill_rows<Word>(team, values, splits[row], kept.first_value, 0);
+                            fill_rows<Word>(team, values, kept.first_value + kept.count,
+                                            splits[row + 1], 0);
+                          }
+                        });
 }
 
 template <class Word>
 void flip_as(const Context& context, const Matrix& values, Indices splits, const Matrix& out) {
-  const int64_t work = values.rows * values.width;
-  for_each_row(context, splits.size - 1, work, [=] TSG_HOST_DEVICE(int64_t row, Team team) {
-    const int64_t end = splits[row + 1];
-    copy_rows<Word>(team, values, larger<int64_t>(end - 1, 0), -1, out, splits[row],
-                    end - splits[row]);
-  });
+  for_each_row_in_order(context, splits, values.rows * values.width,
+                        [=] TSG_HOST_DEVICE(int64_t row, int64_t room, Team team) {
+                          const int64_t begin = splits[row];
+                          const int64_t end = splits[row + 1];
+                          copy_rows<Word, -1>(team, values, larger<int64_t>(end - 1, 0), out, begin,
+                                              end - begin, room);
+                        });
 }
 
 }  // namespace
