@@ -28,7 +28,7 @@ bench: build $(VENV)/.examples $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 build: $(VENV)/.torch
-	@echo "Building the kernels, which takes about two minutes the first time"
+	@echo "Building the kernels, which takes about three minutes the first time"
 	@mkdir -p build
 	@$(BIN)/python setup.py build_ext --inplace >build/build.log 2>&1 || { cat build/build.log; false; }
 	@grep 'CPU alone' build/build.log || true

@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("--batch-scale", type=int, default=1, help="multiplies each batch's size")
     parser.add_argument("--click-log", type=Path, help="a log in Criteo's format, for real ids")
     parser.add_argument("--only", nargs="+", default=[], metavar="WORKLOAD")
-    parser.add_argument("--chart", type=Path, help="draw the ftrl suite in this image file")
+    parser.add_argument("--chart", type=Path, help="draw the models suite in this image file")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {sorted(unknown)}; choose among {list(SUITES)}")
@@ -88,7 +88,7 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             rows = process.submit(run_suite, name, settings).result()
         print(f"\n{name}: {SUITES[name].__doc__}\n\n{markdown(rows)}", flush=True)
-        if name == "ftrl" and args.chart:
+        if name == "models" and args.chart:
             chart.draw(rows, describe_machine(settings), args.chart)
 
 

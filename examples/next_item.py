@@ -45,7 +45,7 @@ def train(model: NextItemModel, known: tsg.RaggedTensor, steps: int) -> None:
     """A softmax over the batch's next movies and some random ones."""
     optimizer = tsg.optim.SparseAdam(model.parameters(), lr=0.005)
     position = known.positions().values
-    owners, count = known.value_rowids(), model.target.num_embeddings
+    count = model.target.num_embeddings
     (examples,) = position.nonzero(as_tuple=True)
     # Each score is corrected for how often its movie is among the candidates.
     frequency = torch.bincount(known.values[examples], minlength=count) / len(examples)

@@ -85,6 +85,11 @@ def test_snippets(page, tmp_path):
 
 
 @each_page
+def test_a_page_opens_with_a_program(page):
+    assert re.search(r"^```(python|pycon|sh)$", page.read_text().split("\n## ")[0], re.MULTILINE)
+
+
+@each_page
 def test_links(page):
     for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
         assert (page.parent / target).exists(), target

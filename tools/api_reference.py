@@ -62,6 +62,8 @@ def reference() -> str:
     parts = [
         "# API reference",
         "`make docs` writes this page from the docstrings. `tsg` is `torch_sparsegrad`.",
+        "```pycon\n>>> import torch_sparsegrad as tsg\n>>> tsg.nn.Embedding(10, 4).weight.shape\n"
+        "torch.Size([10, 4])\n```",
     ]
     for name, found in public_objects():
         call = textwrap.fill(

@@ -14,7 +14,7 @@ void gather_rows_as(const Context& context, const Matrix& table, Indices ids, co
     prefetch(table.row<Word>(later_id), table.width * sizeof(Word));
     const int64_t id = ids.or_position(i);
     Word* __restrict__ to = out.row<Word>(i);
-    if (id < 0) [[unlikely]] {
+    if (Team::kSize > 1 && id < 0) {
       for (const int64_t column : columns) {
         to[column] = 0;
       }

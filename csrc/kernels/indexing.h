@@ -24,8 +24,8 @@ void bag_of_each_entry(const Context& context, const Bags& bags, Indices out);
 // The largest value, or 0 if that is larger. On CUDA this waits for the stream.
 int64_t largest_index(const Context& context, Indices values);
 
-// out[i] = table[ids[i]], or zeros for a negative id, for any element type. `out` has contiguous
-// rows.
+// out[i] = table[ids[i]], for any element type. `out` has contiguous rows. On a GPU, an id that
+// Checks has made negative gives zeros.
 void gather_rows(const Context& context, const Matrix& table, Indices ids, const Matrix& out);
 
 // The plain sum of each bag's rows, for integer tables. It wraps around, as torch's sums do.
