@@ -29,7 +29,10 @@ class Context {
   // On a CPU, any thread may call it.
   std::shared_ptr<void> allocate(int64_t count, int64_t element_bytes) const {
     auto memory = obtain(count, element_bytes);
-    return keeper != nullptr ? keeper->emplace_back(std::move(memory)) : memory;
+    if (keeper != nullptr) {
+      keeper->push_back(memory);
+    }
+    return memory;
   }
 
   virtual int64_t num_threads() const = 0;

@@ -121,6 +121,7 @@ Tensor compact_embedding_stack(const Tensors& rows, const Tensors& coarse, const
   require_length("num_embeddings", num_embeddings.size(), rows.size());
   Stack stack("rows", rows, layouts, {ids, offsets, weights}, &num_embeddings);
   std::vector<CompactIndex> indices;
+  indices.reserve(rows.size());
   for (size_t i = 0; i < rows.size(); ++i) {
     indices.push_back(
         read_compact_index(stack.call, coarse[i], fine[i], num_embeddings[i], stack.matrices[i]));
