@@ -102,12 +102,14 @@ stage_sanitizer() {
     local options=(--kernel-name kns=run_kernel --kernel-name kns=cub)
     # It must see torch's kernels write the inputs. A struct's padding is copied, but never read.
     [ $tool != initcheck ] || options=(--check-api-memory-access no)
-    for share in 0 1 2 3; do
-      # Without torch's cache, each allocation has bounds of its own.
-      beside "$JOBS" "$tool-$share" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
-        --tool $tool --error-exitcode 1 --report-api-errors no "${options[@]}" \
-        "${calls[@]}" --suite sanitizer --share "$share" 4
+    # Without torch's cache, each allocation has bounds of its own.
+    local sanitize=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool"
+      --error-exitcode 1 --report-api-errors no "${options[@]}")
+    for share in 0 1 2; do
+      beside "$JOBS" "$tool-$share" "${sanitize[@]}" "${calls[@]}" --suite sanitizer --share $share 3
     done
+    beside "$JOBS" "$tool-deferred" "${sanitize[@]}" "${pytest[@]}" tests/test_deferred_errors.py \
+      -k "bad_id or bad_offsets"
   done
 }
 
