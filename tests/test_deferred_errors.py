@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from torch._inductor.utils import is_cudagraph_unsafe_fx_node
+from torch._inductor import utils as inductor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -246,8 +246,10 @@ def test_the_compiler_captures_none_of_our_ops():
     graph = torch.fx.Graph()
     names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("torch_sparsegrad::")]
     ops = [getattr(torch.ops.torch_sparsegrad, name.split("::")[1]).default for name in names]
-    assert ops and all(is_cudagraph_unsafe_fx_node(graph.call_function(op)) for op in ops)
-    assert not is_cudagraph_unsafe_fx_node(graph.call_function(torch.ops.aten.relu.default))
+    assert ops and all(inductor.is_cudagraph_unsafe_fx_node(graph.call_function(op)) for op in ops)
+    assert not inductor.is_cudagraph_unsafe_fx_node(
+        graph.call_function(torch.ops.aten.relu.default)
+    )
 
 
 @pytest.mark.gpu

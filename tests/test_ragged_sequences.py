@@ -106,6 +106,20 @@ def test_padding_and_cutting_at_either_side(rows, length):
     assert torch.equal(rt.to_padded(9, side="left"), rt.flip(1).to_padded(9).flip(1))
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("length", [7, 8, 9, 16, 17, 31, 32, 50, 128, 129])
+def test_many_short_rows_of_one_column(length, side):
+    """A CPU moves these in fixed runs, which overlap."""
+    lengths = (torch.randn(1000) * 1.25 + 1.5).exp().long()
+    values = torch.arange(1.0, int(lengths.sum()) + 1, requires_grad=True)
+    rt = RaggedTensor.from_row_lengths(values, lengths)
+    rows, fill, padded = rt.to_list(), [0] * length, rt.to_padded(0, length, side, True)
+    want = [(fill + row)[len(row) :] if side == "left" else (row + fill)[:length] for row in rows]
+    assert padded.tolist() == want and rt.flip(1).to_list() == [row[::-1] for row in rows]
+    (grad,) = torch.autograd.grad(padded, values, padded.detach() - (padded == 0).float())
+    assert torch.equal(grad, values * torch.isin(values, padded))
+
+
 def test_padding_two_levels_on_the_left():
     rt = ragged([[[1, 2, 3], [4], [5, 6]], []])
     assert rt.to_padded(0, 2, "left", True).tolist() == [[[0, 4], [5, 6]], [[0, 0], [0, 0]]]

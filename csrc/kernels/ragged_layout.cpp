@@ -78,29 +78,38 @@ TSG_HOST_DEVICE void fill_rows(const Team& team, const Matrix& to, int64_t begin
 
 // On a CPU, short rows of one column are moved in runs of this many values, whatever their lengths:
 // a loop that stops at each row's own end is mispredicted once a row.
-constexpr int64_t kRun = 16;
+constexpr int kRun = 16;
 
 TSG_HOST_DEVICE inline bool moves_in_runs(const Matrix& from) {
   return Team::kSize == 1 && from.width == 1 && from.row_stride == 1;
 }
 
-// Calls `body(row, room, team)`. A thread takes rows in order, and so may write past a row's end,
-// up to the position `room`.
+// Calls `body(begin, end, team)` for ranges of rows. A team takes its rows in order, and so may
+// write past the end of any but the last.
 template <class Body>
-void for_each_row_in_order(const Context& context, Indices splits, int64_t work, const Body& body) {
+void for_each_range(const Context& context, int64_t rows, int64_t work, const Body& body) {
   constexpr int64_t kRows = Team::kSize == 1 ? 256 : 1;
-  const int64_t rows = splits.size - 1;
   for_each_row(context, divide_up(rows, kRows), work + rows,
                [=] TSG_HOST_DEVICE(int64_t i, Team team) {
-                 const int64_t end = smaller((i + 1) * kRows, rows);
-                 const int64_t room = splits[end];
-                 for (int64_t row = i * kRows; row < end; ++row) {
-                   body(row, room, team);
-                 }
+                 body(i * kRows, smaller((i + 1) * kRows, rows), team);
                });
 }
 
-// `kStep` is 1, or -1 to read backwards. Rows of `to` after these and before `room` may be spoiled.
+// `kStep` is 1, or -1 to read backwards.
+template <class Word, int kStep>
+TSG_HOST_DEVICE void copy_runs(const Word* __restrict__ source, Word* __restrict__ target,
+                               int64_t count) {
+  int64_t done = 0;
+  do {
+    TSG_EACH_LANE
+    for (int64_t i = 0; i < kRun; ++i) {
+      target[done + i] = source[kStep * (done + i)];
+    }
+    done += kRun;
+  } while (done < count);
+}
+
+// Rows of `to` after these and before `room` may be spoiled.
 template <class Word, int kStep>
 TSG_HOST_DEVICE void copy_rows(const Team& team, const Matrix& from, int64_t first_from,
                                const Matrix& to, int64_t first_to, int64_t count, int64_t room) {
@@ -108,15 +117,7 @@ TSG_HOST_DEVICE void copy_rows(const Team& team, const Matrix& from, int64_t fir
   Word* __restrict__ target = to.row<Word>(first_to);
   const int64_t readable = kStep == 1 ? from.rows - first_from : first_from + 1;
   if (moves_in_runs(from) && count + kRun <= smaller(readable, room - first_to)) {
-    int64_t done = 0;
-    do {
-      TSG_EACH_LANE
-      for (int64_t i = 0; i < kRun; ++i) {
-        target[done + i] = source[kStep * (done + i)];
-      }
-      done += kRun;
-    } while (done < count);
-    return;
+    return copy_runs<Word, kStep>(source, target, count);
   }
   const int64_t stride = kStep * from.row_stride;
   const int64_t width = to.width;
@@ -125,58 +126,119 @@ TSG_HOST_DEVICE void copy_rows(const Team& team, const Matrix& from, int64_t fir
   });
 }
 
+// Pads the rows [begin, end) of one column. It reads a whole `length` of values for each.
+template <class Word, bool kAtStart>
+TSG_HOST_DEVICE void pad_in_runs(const Word* __restrict__ values, const int64_t* splits,
+                                 int64_t begin, int64_t end, int32_t length, Word fill,
+                                 Word* __restrict__ padded) {
+  for (int64_t row = begin; row < end; ++row) {
+    const auto count = static_cast<int32_t>(splits[row + 1] - splits[row]);
+    const Word* from = values + (kAtStart ? splits[row + 1] - length : splits[row]);
+    Word* to = padded + row * length;
+    prefetch(padded + smaller(row + 16, end) * length, length * sizeof(Word));
+    const auto move_run = [=](int64_t first) {
+      const auto border = static_cast<int32_t>((kAtStart ? length - count : count) - first);
+      TSG_EACH_LANE
+      for (int32_t i = 0; i < kRun; ++i) {
+        const Word found = from[first + i];
+        to[first + i] = (i < border) != kAtStart ? found : fill;
+      }
+    };
+    for (int64_t first = 0; first < length - kRun; first += kRun) {
+      move_run(first);
+    }
+    move_run(length - kRun);
+  }
+}
+
 template <class Word>
 void pad_as(const Context& context, const Matrix& values, Indices splits, Padding padding,
             const Word* value, const Matrix& padded) {
+  const int64_t length = padding.length;
   const int64_t work = padded.rows * padded.width;
-  for_each_row(context, splits.size - 1, work, [=] TSG_HOST_DEVICE(int64_t row, Team team) {
-    const Word fill = value == nullptr ? 0 : *value;
-    const Window kept = window_of(splits, row, padding);
-    const int64_t first_slot = row * padding.length;
-    const int64_t skipped = kept.first_slot - first_slot;
-    const int64_t first = kept.first_value - skipped;
-    if (moves_in_runs(values) && padding.length <= 8 * kRun && first >= 0 &&
-        first + padding.length <= values.rows) {
-      const Word* __restrict__ from = values.row<Word>(first);
-      Word* __restrict__ to = padded.row<Word>(first_slot);
-      TSG_EACH_LANE
-      for (auto i = 0; i < int32_t(padding.length); ++i) {
-        const Word found = from[i];
-        to[i] = uint32_t(i - int32_t(skipped)) < uint32_t(kept.count) ? found : fill;
-      }
-      return;
+  for_each_range(
+      context, splits.size - 1, work, [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
+        const Word fill = value == nullptr ? 0 : *value;
+        if (moves_in_runs(values) && length >= kRun && length <= 8 * kRun && splits.is_int64 &&
+            values.rows <= INT32_MAX && splits[begin] >= length &&
+            splits[end] + length <= values.rows) {
+          const auto* typed = static_cast<const int64_t*>(splits.data);
+          const Word* from = values.row<Word>(0);
+          Word* to = padded.row<Word>(0);
+          return padding.at_start
+                     ? pad_in_runs<Word, true>(from, typed, begin, end, int32_t(length), fill, to)
+                     : pad_in_runs<Word, false>(from, typed, begin, end, int32_t(length), fill, to);
+        }
+        for (int64_t row = begin; row < end; ++row) {
+          const Window kept = window_of(splits, row, padding);
+          fill_rows<Word>(team, padded, row * length, kept.first_slot, fill);
+          copy_rows<Word, 1>(team, values, kept.first_value, padded, kept.first_slot, kept.count,
+                             0);
+          fill_rows<Word>(team, padded, kept.first_slot + kept.count, (row + 1) * length, fill);
+        }
+      });
+}
+
+// The way back, for rows that are not cut, and while runs fit. Returns the first row that is left.
+template <class Word>
+TSG_HOST_DEVICE int64_t unpad_in_runs(const Word* __restrict__ padded, const int64_t* splits,
+                                      int64_t row, int64_t end, Padding padding,
+                                      Word* __restrict__ values) {
+  const int64_t room = splits[end] - kRun;
+  for (; row < end - 2 && splits[row + 1] <= room; ++row) {
+    const int64_t count = splits[row + 1] - splits[row];
+    if (count > padding.length) {
+      break;
     }
-    fill_rows<Word>(team, padded, first_slot, kept.first_slot, fill);
-    copy_rows<Word, 1>(team, values, kept.first_value, padded, kept.first_slot, kept.count, 0);
-    fill_rows<Word>(team, padded, kept.first_slot + kept.count, first_slot + padding.length, fill);
-  });
+    const Word* from =
+        padded + row * padding.length + (padding.at_start ? padding.length - count : 0);
+    copy_runs<Word, 1>(from, values + splits[row], count);
+  }
+  return row;
 }
 
 template <class Word>
 void unpad_as(const Context& context, const Matrix& padded, Indices splits, Padding padding,
               const Matrix& values) {
-  for_each_row_in_order(context, splits, values.rows * values.width,
-                        [=] TSG_HOST_DEVICE(int64_t row, int64_t room, Team team) {
-                          const Window kept = window_of(splits, row, padding);
-                          copy_rows<Word, 1>(team, padded, kept.first_slot, values,
-                                             kept.first_value, kept.count, room);
-                          if (splits[row + 1] - splits[row] > kept.count) {
-                            fill_rows<Word>(team, values, splits[row], kept.first_value, 0);
-                            fill_rows<Word>(team, values, kept.first_value + kept.count,
-                                            splits[row + 1], 0);
-                          }
-                        });
+  const int64_t work = values.rows * values.width;
+  for_each_range(
+      context, splits.size - 1, work, [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
+        for (int64_t row = begin; row < end; ++row) {
+          if (moves_in_runs(padded) && padding.length >= kRun / 2 && splits.is_int64) {
+            row = unpad_in_runs(padded.row<Word>(0), static_cast<const int64_t*>(splits.data), row,
+                                end, padding, values.row<Word>(0));
+          }
+          const Window kept = window_of(splits, row, padding);
+          copy_rows<Word, 1>(team, padded, kept.first_slot, values, kept.first_value, kept.count,
+                             splits[end]);
+          if (splits[row + 1] - splits[row] > kept.count) {
+            fill_rows<Word>(team, values, splits[row], kept.first_value, 0);
+            fill_rows<Word>(team, values, kept.first_value + kept.count, splits[row + 1], 0);
+          }
+        }
+      });
 }
 
 template <class Word>
 void flip_as(const Context& context, const Matrix& values, Indices splits, const Matrix& out) {
-  for_each_row_in_order(context, splits, values.rows * values.width,
-                        [=] TSG_HOST_DEVICE(int64_t row, int64_t room, Team team) {
-                          const int64_t begin = splits[row];
-                          const int64_t end = splits[row + 1];
-                          copy_rows<Word, -1>(team, values, larger<int64_t>(end - 1, 0), out, begin,
-                                              end - begin, room);
-                        });
+  const int64_t work = values.rows * values.width;
+  for_each_range(context, splits.size - 1, work,
+                 [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
+                   const int64_t room = splits[end];
+                   for (int64_t row = begin; row < end; ++row) {
+                     const int64_t last = larger<int64_t>(splits[row + 1] - 1, 0);
+                     copy_rows<Word, -1>(team, values, last, out, splits[row],
+                                         splits[row + 1] - splits[row], room);
+                   }
+                 });
+}
+
+template <class Predicate>
+std::optional<int64_t> first_row(const Context& context, int64_t rows, const Predicate& holds) {
+  const auto found = zeroed<int64_t>(context, 1);
+  find_first(context, rows, found.get(), holds);
+  const int64_t from_end = read_value(context, found.get());
+  return from_end == 0 ? std::nullopt : std::optional(rows - from_end);
 }
 
 }  // namespace
@@ -197,6 +259,12 @@ void expand_rows(const Context& context, const Matrix& rows, Indices splits, boo
 void row_lengths(const Context& context, Indices splits, int64_t* lengths) {
   for_each(context, splits.size - 1, [=] TSG_HOST_DEVICE(int64_t row) {
     lengths[row] = static_cast<int64_t>(uint64_t(splits[row + 1]) - uint64_t(splits[row]));
+  });
+}
+
+std::optional<int64_t> first_row_longer(const Context& context, Indices splits, int64_t length) {
+  return first_row(context, splits.size - 1, [=] TSG_HOST_DEVICE(int64_t row) {
+    return splits[row + 1] - splits[row] > length;
   });
 }
 
@@ -228,15 +296,12 @@ void flip_rows(const Context& context, const Matrix& values, Indices splits, con
 
 std::optional<int64_t> positions_at(const Context& context, Indices splits, int64_t index,
                                     Indices out) {
-  const auto found = zeroed<int64_t>(context, 1);
-  find_first(context, out.size, found.get(), [=] TSG_HOST_DEVICE(int64_t row) {
+  return first_row(context, out.size, [=] TSG_HOST_DEVICE(int64_t row) {
     const int64_t length = splits[row + 1] - splits[row];
     const bool is_short = index >= length || index < -length;
     out.set(row, is_short ? 0 : splits[index < 0 ? row + 1 : row] + index);
     return is_short;
   });
-  const int64_t from_end = read_value(context, found.get());
-  return from_end == 0 ? std::nullopt : std::optional(out.size - from_end);
 }
 
 void taken_splits(const Context& context, Indices splits, Indices index, int64_t* out) {

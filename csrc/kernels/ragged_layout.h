@@ -17,6 +17,9 @@ void expand_rows(const Context& context, const Matrix& rows, Indices splits, boo
 // Safe on splits that are not yet checked.
 void row_lengths(const Context& context, Indices splits, int64_t* lengths);
 
+// Waits for the stream.
+std::optional<int64_t> first_row_longer(const Context& context, Indices splits, int64_t length);
+
 // A dense matrix with `length` rows for each ragged row. A longer one is cut, and a shorter one
 // padded, at its end or `at_start`.
 struct Padding {

@@ -43,15 +43,15 @@ Tensor common_row_splits(const Tensor& first, const Tensor& second) {
 
 // The padded length: the longest row's, unless one is given, which every row must then fit.
 int64_t padded_length(const Call& call, Indices splits, Count length) {
-  const auto memory = call.scratch<int64_t>(splits.size - 1);
-  const Indices lengths(memory.get(), splits.size - 1);
-  row_lengths(call, splits, memory.get());
   if (!length) {
-    return largest_index(call, lengths);
+    const auto lengths = call.scratch<int64_t>(splits.size - 1);
+    row_lengths(call, splits, lengths.get());
+    return largest_index(call, Indices(lengths.get(), splits.size - 1));
   }
-  Checks checks(call);
-  checks.in_range("row_lengths", lengths, *length + 1, "lengths that fit the padded dimension");
-  checks.run();
+  if (const auto row = first_row_longer(call, splits, *length)) {
+    fail_out_of_range("row_lengths", *row, length_of(call, splits, *row), *length + 1,
+                      "lengths that fit the padded dimension");
+  }
   return *length;
 }
 
