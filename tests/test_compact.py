@@ -75,3 +75,15 @@ def test_loads_the_state_of_another_run():
     first.load_state_dict(second.state_dict())
     ids = torch.arange(500)[:, None]
     assert torch.equal(first(ids), second(ids))
+
+
+@needs_torchscript
+def test_a_compacted_collection_is_one_op_in_every_form():
+    tables = {"a": tsg.nn.EmbeddingBag(9, 2, padding_idx=0), "b": tsg.nn.EmbeddingBag(9, 1)}
+    model = tsg.nn.EmbeddingBagCollection(tables)
+    small, ids = tsg.nn.compact(model), {"b": torch.tensor([[2, 3]]), "a": torch.tensor([[1, 0]])}
+    exported = torch.export.export(small, (ids,))
+    assert str(exported.graph).count("torch_sparsegrad.") == 1
+    traced = torch.jit.trace(small, (ids,), strict=False)
+    for form in (small, torch.jit.script(small), traced, exported.module()):
+        torch.testing.assert_close(form(ids), model(ids))

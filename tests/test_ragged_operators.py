@@ -95,6 +95,7 @@ def test_protocols():
         lambda rt: torch.max(rt, 0),
         lambda rt: torch.equal(rt, rt),
         lambda rt: torch.sum(rt),
+        lambda rt: torch.stack([rt, rt], 1),
         torch.sort,
     ],
 )
@@ -134,6 +135,13 @@ def test_every_elementwise_function_equals_the_dense_one():
             checked.add(function)
             break
     assert checked == set(functions)
+
+
+def test_functions_that_are_elementwise_in_some_forms():
+    rt = ragged([[1, 5], [3]])
+    assert torch.max(rt, tensor(2)).to_list() == [[2, 5], [3]]
+    assert torch.min(rt, other=6 - rt).to_list() == [[1, 1], [3]]
+    assert torch.isin(rt, tensor([3, 1])).to_list() == [[True, False], [True]]
 
 
 def test_three_operands_broadcast():

@@ -91,6 +91,18 @@ def _kind_of(tensors: Any) -> Any:
     return next(type(each) for each in tensors if isinstance(each, Levels))
 
 
+def _stack(tensors: Any, dim: int = 0) -> Any:
+    return _kind_of(tensors).stack(tensors) if dim == 0 else NotImplemented
+
+
+def _of_two(function: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Any:
+    """The other forms of `max` and `min` return positions."""
+    operands = [*arguments, *keywords.values()]
+    if len(operands) != 2 or not all(isinstance(each, (Tensor, Levels)) for each in operands):
+        return NotImplemented
+    return elementwise(function, operands, {})
+
+
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.where: _where,
     torch.matmul: matmul,
@@ -113,7 +125,10 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.amin: lambda input, dim: input.min(dim),
     torch.cumsum: lambda input, dim: input.cumsum(dim),
     torch.cat: lambda tensors, dim=0: _kind_of(tensors).cat(tensors, dim),
-    torch.stack: lambda tensors: _kind_of(tensors).stack(tensors),
+    torch.stack: _stack,
+    torch.max: functools.partial(_of_two, torch.maximum),
+    torch.min: functools.partial(_of_two, torch.minimum),
+    torch.isin: functools.partial(_on_last, 0, torch.isin),
 }
 _ELEMENTWISE_FUNCTIONS = {
     getattr(owner, name): None

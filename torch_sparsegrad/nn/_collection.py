@@ -158,6 +158,18 @@ def _entry(given: dict[str, Tensor] | None, feature: str) -> Tensor | None:
     return None if given is None else given.get(feature)
 
 
+def _as_lists(
+    features: list[Feature],
+) -> tuple[list[int], list[Tensor], list[Tensor | None], list[Tensor | None]]:
+    """Tables, ids, offsets and weights. TorchScript warns of optionals in a comprehension."""
+    offsets: list[Tensor | None] = []
+    weights: list[Tensor | None] = []
+    for feature in features:
+        offsets.append(feature.bags.offsets)
+        weights.append(feature.bags.weights)
+    return [each.table for each in features], [each.bags.ids for each in features], offsets, weights
+
+
 def _listed(padding_idx: int | None) -> int:
     return -1 if padding_idx is None else padding_idx
 
@@ -230,10 +242,7 @@ class EmbeddingBagCollection(Collection):
             [table.coarse for table in self.tables.values()],
             [table.fine for table in self.tables.values()],
             [table.num_embeddings for table in self.tables.values()],
-            [feature.table for feature in features],
-            [feature.bags.ids for feature in features],
-            [feature.bags.offsets for feature in features],
-            [feature.bags.weights for feature in features],
+            *_as_lists(features),
             [table.mode for table in self.tables.values()],
             [feature.bags.include_last_offset for feature in features],
             [_listed(table._skipped_id()) for table in self.tables.values()],
@@ -263,10 +272,7 @@ class EmbeddingBagCollection(Collection):
         """What a scripted, exported or compiled model holds."""
         return ops.embedding_bag_collection(
             [table.weight for table in self.tables.values()],
-            [feature.table for feature in features],
-            [feature.bags.ids for feature in features],
-            [feature.bags.offsets for feature in features],
-            [feature.bags.weights for feature in features],
+            *_as_lists(features),
             [table.mode for table in self.tables.values()],
             [feature.bags.include_last_offset for feature in features],
             [_listed(table._skipped_id()) for table in self.tables.values()],
