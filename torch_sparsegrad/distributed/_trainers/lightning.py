@@ -51,11 +51,10 @@ class ShardedStrategy(DDPStrategy):
         return self.lightning_module
 
     def setup(self, trainer: Any) -> None:
-        module, precision = self._shard(self._module), self.precision_plugin
-        vars(precision).update(
-            clip_grad_by_norm=partial(_clip, clip_grad_norm_, precision),
-            clip_grad_by_value=partial(_clip, clip_grad_value_, precision),
-        )
+        module = self._shard(self._module)
+        precision: Any = self.precision_plugin
+        precision.clip_grad_by_norm = partial(_clip, clip_grad_norm_, precision)
+        precision.clip_grad_by_value = partial(_clip, clip_grad_value_, precision)
         shards = {table._parameter() for table in tables(module).values() if table._peers}
         named = module.named_parameters(remove_duplicate=False)
         # Before it validates, tests or predicts, Lightning broadcasts what DDP would.
