@@ -79,6 +79,7 @@ TSG_HOST_DEVICE void fill_rows(const Team& team, const Matrix& to, int64_t begin
 // On a CPU, short rows of one column are moved in runs of this many values, whatever their lengths:
 // a loop that stops at each row's own end is mispredicted once a row.
 constexpr int kRun = 16;
+constexpr int64_t kLongestInRuns = 128;  // of a padded row, beyond which most of it is padding
 
 TSG_HOST_DEVICE inline bool moves_in_runs(const Matrix& from) {
   return Team::kSize == 1 && from.width == 1 && from.row_stride == 1;
@@ -159,8 +160,8 @@ void pad_as(const Context& context, const Matrix& values, Indices splits, Paddin
   for_each_range(
       context, splits.size - 1, work, [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
         const Word fill = value == nullptr ? 0 : *value;
-        if (moves_in_runs(values) && length >= kRun && length <= 8 * kRun && splits.is_int64 &&
-            values.rows <= INT32_MAX && splits[begin] >= length &&
+        if (moves_in_runs(values) && length >= kRun && length <= kLongestInRuns &&
+            splits.is_int64 && values.rows <= INT32_MAX && splits[begin] >= length &&
             splits[end] + length <= values.rows) {
           const auto* typed = static_cast<const int64_t*>(splits.data);
           const Word* from = values.row<Word>(0);
