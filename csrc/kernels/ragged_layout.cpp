@@ -322,10 +322,8 @@ void taken_positions(const Context& context, Indices splits, Indices index, cons
   });
 }
 
-int64_t first_difference_from_end(const Context& context, Indices a, Indices b) {
-  const auto found = zeroed<int64_t>(context, 1);
-  find_first(context, a.size, found.get(), [=] TSG_HOST_DEVICE(int64_t i) { return a[i] != b[i]; });
-  return read_value(context, found.get());
+std::optional<int64_t> first_difference(const Context& context, Indices a, Indices b) {
+  return first_row(context, a.size, [=] TSG_HOST_DEVICE(int64_t i) { return a[i] != b[i]; });
 }
 
 }  // namespace tsg

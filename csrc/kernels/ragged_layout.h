@@ -50,7 +50,7 @@ void taken_splits(const Context& context, Indices splits, Indices index, int64_t
 void taken_positions(const Context& context, Indices splits, Indices index, const int64_t* taken,
                      Indices out);
 
-// a.size - i for the first position i at which the two differ, or 0. Waits for the stream.
-int64_t first_difference_from_end(const Context& context, Indices a, Indices b);
+// The first position at which the two differ. Waits for the stream.
+std::optional<int64_t> first_difference(const Context& context, Indices a, Indices b);
 
 }  // namespace tsg

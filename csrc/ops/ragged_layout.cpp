@@ -29,8 +29,8 @@ Tensor common_row_splits(const Tensor& first, const Tensor& second) {
   const Indices b = call.index_vector("second", second);
   require(a.size == b.size, "the ragged tensors have ", a.size - 1, " and ", b.size - 1,
           " rows, but must have the same row splits");
-  if (const int64_t from_end = first_difference_from_end(call, a, b)) {
-    const int64_t at = a.size - from_end;
+  if (const auto difference = first_difference(call, a, b)) {
+    const int64_t at = *difference;
     const std::string lengths =
         at == 0 ? ""
                 : join(": row ", at - 1, " has length ", length_of(call, a, at - 1), " and ",
@@ -79,30 +79,30 @@ Tensor to_padded(const Tensor& values, const Tensor& row_splits, Count length,
   return fit(values, row_splits, length, padding_value, /*at_start=*/false, /*truncate=*/false);
 }
 
-Tensor unfit(const Tensor& padded, const Tensor& row_splits, int64_t num_values, bool at_start) {
+Tensor unpad(const Tensor& padded, const Tensor& row_splits, int64_t num_values, bool at_start,
+             bool was_cut) {
   Call call("padded", padded);
   const Matrix source = call.rows("padded", padded, 2);
   const Indices splits = read_splits(call, row_splits, num_values);
   require_shape("padded", padded, with_leading({splits.size - 1}, padded));
+  const int64_t length = was_cut ? padded.size(1) : padded_length(call, splits, padded.size(1));
   Tensor out = call.empty(with_leading({num_values}, padded, 2), padded.scalar_type());
-  unpad_rows(call, source, splits, {padded.size(1), at_start}, new_rows(out));
+  unpad_rows(call, source, splits, {length, at_start}, new_rows(out));
   return out;
 }
 
-Tensor from_padded(const Tensor& padded, const Tensor& row_splits, Count given_values) {
-  Call call("padded", padded);
-  const Matrix source = call.rows("padded", padded, 2);
-  const Indices unchecked = call.index_vector("row_splits", row_splits);
-  int64_t num_values = given_values.value_or(0);
-  if (!given_values && unchecked.size > 0) {
-    num_values = larger<int64_t>(0, read_index(call, unchecked, unchecked.size - 1));
+Tensor unfit(const Tensor& padded, const Tensor& row_splits, int64_t num_values, bool at_start) {
+  return unpad(padded, row_splits, num_values, at_start, /*was_cut=*/true);
+}
+
+Tensor from_padded(const Tensor& padded, const Tensor& row_splits, Count num_values) {
+  if (!num_values) {
+    Call call("padded", padded);
+    const Indices splits = call.index_vector("row_splits", row_splits);
+    num_values =
+        splits.size == 0 ? 0 : larger<int64_t>(0, read_index(call, splits, splits.size - 1));
   }
-  const Indices splits = read_splits(call, row_splits, num_values);
-  require_shape("padded", padded, with_leading({splits.size - 1}, padded));
-  const int64_t length = padded_length(call, splits, padded.size(1));
-  Tensor out = call.empty(with_leading({num_values}, padded, 2), padded.scalar_type());
-  unpad_rows(call, source, splits, {length}, new_rows(out));
-  return out;
+  return unpad(padded, row_splits, *num_values, /*at_start=*/false, /*was_cut=*/false);
 }
 
 Tensor splits_from_rowids(const Tensor& value_rowids, Count num_rows) {

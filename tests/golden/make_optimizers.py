@@ -75,9 +75,8 @@ def run_rowwise_adagrad(x, h):
         tensor.copy_(torch.tensor(start))
     for lr, indices, grad in zip(x.lr, x.indices, x.grad, strict=True):
         module.set_learning_rate(float(lr))
-        module(torch.tensor(indices), torch.arange(K + 1)).backward(
-            torch.tensor(grad)
-        )  # one id per bag
+        one_id_a_bag = torch.arange(K + 1)
+        module(torch.tensor(indices), one_id_a_bag).backward(torch.tensor(grad))
         yield [t.numpy().copy() for t in live]
 
 

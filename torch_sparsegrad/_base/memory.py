@@ -1,6 +1,6 @@
 """Memory for tables and their state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
@@ -74,13 +74,3 @@ def raise_in_torchs_kind(error: RuntimeError) -> NoReturn:
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def row_blocks(table: Tensor, elements: int) -> Iterator[Tensor]:
-    """Views that cover the table, for work that must not allocate in proportion to it."""
-    if table.numel() <= elements:
-        yield table
-        return
-    rows = max(1, elements * len(table) // table.numel())
-    for first in range(0, len(table), rows):
-        yield table[first : first + rows]

@@ -100,7 +100,7 @@ class DeferredGradient(Storageless):
         if not self.terms():
             return self.ledger.edit(terms, False, checked_rows)
         if deferral.is_deferring(self.device):  # counting the distinct rows would wait
-            checked_rows = checked_rows if checked_rows == self.ledger.checked_rows else UNCHECKED
+            checked_rows = _common_rows({checked_rows, self.ledger.checked_rows})
             return self.ledger.edit([*self.terms(), *terms], False, checked_rows)
         first, *later = self.terms() if self.ledger.summed else [self.merge()]
         later.append(sum_terms(terms, self))
@@ -175,9 +175,12 @@ def is_overflowed(gradient: Tensor) -> bool:
     return isinstance(gradient, DeferredGradient) and gradient.ledger.overflowed
 
 
+def _common_rows(checked: set[int]) -> int:
+    return checked.pop() if len(checked) == 1 else UNCHECKED
+
+
 def checked_rows_of(*gradients: Tensor) -> int:
     """What holds for the terms of them all."""
-    found = {
-        g.ledger.checked_rows if isinstance(g, DeferredGradient) else UNCHECKED for g in gradients
-    }
-    return found.pop() if len(found) == 1 else UNCHECKED
+    return _common_rows(
+        {g.ledger.checked_rows if isinstance(g, DeferredGradient) else UNCHECKED for g in gradients}
+    )

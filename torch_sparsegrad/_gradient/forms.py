@@ -51,7 +51,9 @@ def require_same_numbering(form: Form) -> None:
         )
 
 
-def table_gradient(form: Form, terms: Sequence[Term], checked_rows: int = UNCHECKED) -> Tensor:
+def table_gradient(
+    form: Form, terms: Sequence[Term], checked_rows: int = UNCHECKED, are_copies: bool = False
+) -> Tensor:
     """A deferred gradient keeps the terms, so nobody else may write to their bags."""
     shape, dtype, sparse, fused, traced, numbering = form
     if numbering:
@@ -62,38 +64,41 @@ def table_gradient(form: Form, terms: Sequence[Term], checked_rows: int = UNCHEC
         return TracedGradient.of(Ledger(terms), shape, dtype, terms[0].grad.device, not fused)
     if not fused:
         return sum_to_coo(terms, shape, dtype)
-    if torch.is_grad_enabled() or is_transformed():  # someone may differentiate the gradient
+    if _may_be_differentiated():
         sources = [tensor for grad, bags in terms for tensor in (grad, bags and bags.weights)]
-        return last_derivative(lambda *_: _defer(terms, shape, dtype, checked_rows), *sources)
-    return _defer(terms, shape, dtype, checked_rows)
+        return last_derivative(lambda *_: _defer(form, _copies(terms), checked_rows), *sources)
+    return _defer(form, terms if are_copies else _copies(terms), checked_rows)
 
 
-def _defer(
-    terms: Sequence[Term], shape: torch.Size, dtype: torch.dtype, checked_rows: int
-) -> Tensor:
+def _may_be_differentiated() -> bool:
+    return torch.is_grad_enabled() or is_transformed()
+
+
+def _copies(terms: Sequence[Term]) -> list[Term]:
     """A result's gradient may also be another parameter's, or the caller's own buffer."""
-    own = [Term(private_copy(grad), bags) for grad, bags in terms]
-    ledger = Ledger(own, False, False, checked_rows)
-    return DeferredGradient.of(ledger, shape, dtype, own[0].grad.device)
+    return [Term(private_copy(grad), bags) for grad, bags in terms]
+
+
+def _defer(form: Form, copies: Sequence[Term], checked_rows: int) -> Tensor:
+    ledger = Ledger(copies, False, False, checked_rows)
+    return DeferredGradient.of(ledger, form.shape, form.dtype, copies[0].grad.device)
 
 
 def gradients_of_lookups(
     forms: Sequence[Form], terms: Sequence[Sequence[Term]]
 ) -> list[Tensor | None]:
     """For the tables of one call, whose bags it has checked. One without terms has no gradient."""
-    tables = list(zip(forms, terms, strict=True))
-    is_plain = len(tables) > 1 and not (torch.is_grad_enabled() or is_transformed())
-    shares = [is_plain and f.sparse and f.fused and not f.traced and not f.numbering for f in forms]
-    shared = [own for own, does in zip(terms, shares, strict=True) if does]
-    copies = iter(private_copies([grad for own in shared for grad, _ in own]) if shared else ())
+    copy_together = len(forms) > 1 and not _may_be_differentiated()
+    tables = [
+        (form, own, copy_together and form.sparse and form.fused and not form.traced)
+        for form, own in zip(forms, terms, strict=True)
+    ]
+    grads = [grad for _, own, is_copied in tables if is_copied for grad, _ in own]
+    copies = iter(private_copies(grads) if grads else ())
     gradients: list[Tensor | None] = []
-    for (form, own), does in zip(tables, shares, strict=True):
-        if own and does:
-            own = [Term(next(copies), bags) for _, bags in own]
-            ledger = Ledger(own, False, False, form.shape[0])
-            gradients.append(DeferredGradient.of(ledger, *form[:2], own[0].grad.device))
-        else:
-            gradients.append(table_gradient(form, own, form.shape[0]) if own else None)
+    for form, own, is_copied in tables:
+        own = [Term(next(copies), bags) for _, bags in own] if is_copied else own
+        gradients.append(table_gradient(form, own, form.shape[0], is_copied) if own else None)
     return gradients
 
 

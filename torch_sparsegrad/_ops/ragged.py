@@ -102,37 +102,57 @@ def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (ops._ragged_softmax_grad(grad, *ctx.saved_tensors),)
 
 
-def _save_splits(ctx: Any, output: Tensor, source: Tensor, splits: Tensor, *rest: object) -> None:
-    ctx.source_shape, ctx.flags = source.shape, [each for each in rest if isinstance(each, bool)]
+def _save_cumsum(ctx: Any, output: Tensor, values: Tensor, splits: Tensor, reverse: bool) -> None:
+    ctx.reverse = reverse
     ctx.save_for_backward(splits)
 
 
-@gradient("ragged_cumsum", _save_splits)
+@gradient("ragged_cumsum", _save_cumsum)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (ops.ragged_cumsum(grad, *ctx.saved_tensors, not ctx.flags[0]),)
+    return (ops.ragged_cumsum(grad, *ctx.saved_tensors, not ctx.reverse),)
 
 
-@gradient("ragged_flip", _save_splits)
+@gradient("ragged_flip", lambda ctx, out, values, splits: ctx.save_for_backward(splits))
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (ops.ragged_flip(grad, *ctx.saved_tensors),)
 
 
-@gradient("ragged_fit", _save_splits)
-@gradient("ragged_to_padded", _save_splits)
+def _save_padding(
+    ctx: Any,
+    output: Tensor,
+    values: Tensor,
+    splits: Tensor,
+    length: int | None,
+    padding_value: Tensor | None,
+    at_start: bool = False,
+    truncate: bool = False,
+) -> None:
+    ctx.num_values, ctx.at_start = values.shape[0], at_start
+    ctx.save_for_backward(splits)
+
+
+@gradient("ragged_fit", _save_padding)
+@gradient("ragged_to_padded", _save_padding)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (splits,), at_start = ctx.saved_tensors, any(ctx.flags[:1])
-    values_grad = ops._ragged_unfit(grad, splits, ctx.source_shape[0], at_start)
+    (splits,) = ctx.saved_tensors
+    values_grad = ops._ragged_unfit(grad, splits, ctx.num_values, ctx.at_start)
     if not any(ctx.needs_input_grad[3:]):
         return (values_grad,)
     is_padding = torch.arange(grad.shape[1], device=grad.device) >= splits.diff()[:, None]
-    return values_grad, None, None, grad[is_padding.flip(1) if at_start else is_padding].sum()
+    return values_grad, None, None, grad[is_padding.flip(1) if ctx.at_start else is_padding].sum()
 
 
-@gradient("_ragged_unfit", _save_splits)
-@gradient("ragged_from_padded", _save_splits)
+def _save_unpadding(
+    ctx: Any, output: Tensor, padded: Tensor, splits: Tensor, _: int | None, at_start: bool = False
+) -> None:
+    ctx.length, ctx.at_start = padded.shape[1], at_start
+    ctx.save_for_backward(splits)
+
+
+@gradient("_ragged_unfit", _save_unpadding)
+@gradient("ragged_from_padded", _save_unpadding)
 def _(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    length, at_start = ctx.source_shape[1], any(ctx.flags)
-    return (ops.ragged_fit(grad, *ctx.saved_tensors, length, None, at_start, True),)
+    return (ops.ragged_fit(grad, *ctx.saved_tensors, ctx.length, None, ctx.at_start, True),)
 
 
 @gradient("ragged_mask", lambda ctx, out, values, splits, mask: ctx.save_for_backward(mask))

@@ -102,9 +102,7 @@ def unknown_size(on_meta: int, at_least: int = 0) -> Any:
         context = torch.library.get_ctx()
     except RuntimeError:
         return on_meta
-    return context.new_dynamic_size(
-        min=at_least
-    )  # where this raises, the compiler breaks its graph
+    return context.new_dynamic_size(min=at_least)  # if this raises, the compiler breaks its graph
 
 
 def gradient(name: str, save: Callable[..., None]) -> Callable[[Function], Function]:
