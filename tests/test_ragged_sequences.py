@@ -1,8 +1,10 @@
 """Masks, positions, padding and running sums, against plain lists and against tf.ragged."""
 
 import importlib.util
+import itertools
 import json
 
+import numpy as np
 import pytest
 import torch
 from helpers import needs_torchscript
@@ -98,6 +100,27 @@ def test_backward_slices_and_new_axes(drawn, start, stop, step):
     assert rt[..., :1].to_list() == at_depth(lambda row: row[:1], rows, rank)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("far", [2**31 - 1, 2**31, 2**63 - 1, 10**30])
+def test_slices_with_huge_numbers(far, dtype):
+    rows = [[1, 2, 3], [], [4], [5, 6]]
+    rt = RaggedTensor.from_row_splits(torch.arange(1, 7), tensor([0, 3, 3, 4, 6], dtype=dtype))
+    for part in itertools.product([None, 1, far, -far], repeat=3):
+        assert rt[:, slice(*part)].to_list() == [row[slice(*part)] for row in rows]
+
+
+@pytest.mark.parametrize("kind", [np.int64, np.uint8, np.array, tensor])
+def test_an_int_of_any_library_is_a_position(kind):
+    rt, zero, one = ragged([[1, 2, 3], [4, 5]]), kind(0), kind(1)
+    assert rt[zero, one] == 2 and rt[one].tolist() == [4, 5] and rt[:, one].tolist() == [2, 5]
+    assert rt[:, one::-1].to_list() == [[2, 1], [5, 4]] and rt[:, zero:one].to_list() == [[1], [4]]
+
+
+def test_flipping_several_dimensions():
+    rt = ragged([[1, 2], [3]])
+    assert rt.flip([0, 1]).to_list() == torch.flip(rt, (-1, 0)).to_list() == [[3], [2, 1]]
+
+
 @given(nested(1), st.integers(0, 5))
 def test_padding_and_cutting_at_either_side(rows, length):
     rt, fill = build(rows, 1), [9] * length
@@ -189,6 +212,11 @@ def test_lists_without_values_are_ids_too():
         (lambda rt: rt.cat([rt, torch.ones(3, 1)], 1), ValueError, "has 3 rows.* has 2"),
         (lambda rt: rt.stack([torch.ones(())]), ValueError, r"tensors\[0\] has 0 dimension"),
         (lambda rt: rt.stack([]), ValueError, "tensors is empty"),
+        (lambda rt: rt[:, : tensor([1, 2])], TypeError, r"bound tensor\(\[1, 2\].*positions"),
+        (lambda rt: rt[:, :1.5], TypeError, "bound 1.5"),
+        (lambda rt: rt.sum((0, 1)), TypeError, r"dim is \(0, 1\)"),
+        (lambda rt: rt.flip([1, -1]), ValueError, "twice"),
+        (lambda rt: rt.from_padded(torch.ones(2, 2), [1, -1]), ValueError, r"lengths\[1\] = -1"),
     ],
 )
 def test_bad_input(action, error, message):

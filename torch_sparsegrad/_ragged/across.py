@@ -3,18 +3,20 @@
 The rows are laid over each other, so that values at the same position within them meet.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from .._base.library import ops
-from .layout import Parts, arange, rows_below, splits_from_lengths
+from .layout import Parts, arange, even_splits, rows_below, splits_from_lengths
 
 
 def _overlay(values: Tensor, splits: list[Tensor], dim: int) -> tuple[Tensor, Tensor, list[Tensor]]:
     """An order of the values that makes runs of those that meet, the runs' splits, and the
     splits of the result."""
     if dim == 0:
-        outer = torch.arange(2, device=values.device) * (splits[0].shape[0] - 1)
+        outer = even_splits(1, splits[0].shape[0] - 1, values.device)
         order, runs, result = _overlay(values, [outer, *splits], 1)
         return order, runs, result[1:]
     groups = splits[dim - 1].shape[0] - 1
@@ -38,12 +40,10 @@ def reduce_across(values: Tensor, splits: list[Tensor], dim: int, reduction: str
     return ops.ragged_reduce(ops.gather(values, order), runs, reduction), result
 
 
-def softmax_across(values: Tensor, splits: list[Tensor], dim: int) -> Tensor:
-    order, runs, _ = _overlay(values, splits, dim)
-    return ops.densify(order, ops.ragged_softmax(ops.gather(values, order), runs), values.shape[0])
-
-
-def cumsum_across(values: Tensor, splits: list[Tensor], dim: int) -> Tensor:
+def map_across(
+    op: Callable[[Tensor, Tensor], Tensor], values: Tensor, splits: list[Tensor], dim: int
+) -> Tensor:
+    """For an op that gives a result for each value of a row."""
     order, runs, _ = _overlay(values, splits, dim)
     back = torch.empty_like(order).scatter_(0, order, arange(order.shape[0], order))
-    return ops.gather(ops.ragged_cumsum(ops.gather(values, order), runs), back)
+    return ops.gather(op(ops.gather(values, order), runs), back)

@@ -1,6 +1,5 @@
 """Indexing and iterating over a RaggedTensor."""
 
-import numbers
 import operator
 from collections.abc import Iterator
 from itertools import pairwise
@@ -24,7 +23,23 @@ def _as_position(key: Any) -> int:
 
 
 def _is_position(key: Any) -> bool:
-    return isinstance(key, (int, numbers.Integral)) or (isinstance(key, Tensor) and key.dim() == 0)
+    """An int of any library, and not an array of them."""
+    if isinstance(key, slice):  # the compiler cannot ask a slice for an attribute
+        return False
+    return hasattr(key, "__index__") and getattr(key, "ndim", 0) == 0
+
+
+def _of_ints(part: slice) -> slice:
+    bounds = []
+    for each in (part.start, part.stop, part.step):
+        is_plain = each is None or isinstance(each, (int, torch.SymInt))
+        if not is_plain and not _is_position(each):
+            raise TypeError(
+                f"a slice within rows has the bound {each!r}, but takes ints; for a length for "
+                "each row, use rt[rt.positions() < lengths[:, None]]"
+            )
+        bounds.append(each if is_plain else operator.index(each))
+    return slice(*bounds)
 
 
 class Indexing(Levels):
@@ -50,9 +65,8 @@ class Indexing(Levels):
         if key is Ellipsis or _is_everything(key):
             return self._wrap(values, splits)
         if key is None:
-            return self._wrap(
-                values, [layout.even_splits(1, splits[0].shape[0] - 1, values), *splits]
-            )
+            one_row = layout.even_splits(1, splits[0].shape[0] - 1, values.device)
+            return self._wrap(values, [one_row, *splits])
         if isinstance(key, Levels):
             mask = typed_if_empty(key.flat_values, torch.bool), key.nested_row_splits
             return self._wrap(*layout.keep_masked((values, splits), mask))
@@ -106,18 +120,16 @@ class Indexing(Levels):
             values, splits = parts_of(rows[rest])
             if not splits:
                 return values[:, None]
-            return self._wrap(
-                values, [layout.even_splits(splits[0].shape[0] - 1, 1, values), *splits]
-            )
+            one_each = layout.even_splits(splits[0].shape[0] - 1, 1, values.device)
+            return self._wrap(values, [one_each, *splits])
         if _is_position(keys[1]):
-            return self._wrap(*layout.take_from_each_row(values, splits, _as_position(keys[1])))[
-                rest
-            ]
+            items = layout.take_from_each_row(values, splits, _as_position(keys[1]))
+            return self._wrap(*items)[rest]
         if not isinstance(keys[1], slice):
             raise IndexError(
                 f"a ragged dimension takes only a slice or an int across rows, but got {keys[1]!r}"
             )
         if not _is_everything(keys[1]):
-            values, splits = layout.slice_each_row(values, splits, keys[1])
+            values, splits = layout.slice_each_row(values, splits, _of_ints(keys[1]))
         values, inner_splits = parts_of(self._wrap(values, splits[1:])[rest])
         return self._wrap(values, [splits[0], *inner_splits])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.library import ops
-from .._base.limits import MAX_RAGGED_RANK
+from .._base.limits import MAX_IDS, MAX_RAGGED_RANK
 
 Parts = tuple[Tensor, list[Tensor]]
 
@@ -53,19 +53,30 @@ def pad(
     return values
 
 
+def require_counts(name: str, lengths: Tensor) -> Tensor:
+    """The splits would be refused too, but in words that the caller has not used."""
+    readable = (
+        not torch.compiler.is_compiling() and not torch.jit.is_tracing() and not lengths.is_meta
+    )
+    if readable and lengths.dim() == 1 and len(negative := (lengths < 0).nonzero()):
+        at = int(negative[0])
+        raise ValueError(f"{name}[{at}] = {int(lengths[at])}, but must be at least 0")
+    return lengths
+
+
 def arange(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, dtype=like.dtype, device=like.device)
 
 
-def even_splits(rows: int, length: int, like: Tensor) -> Tensor:
-    return torch.arange(rows + 1, device=like.device) * length
+def even_splits(rows: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(rows + 1, device=device) * length
 
 
 def deepen(parts: Parts, rank: int) -> Parts:
     """Makes dense dimensions ragged, until there are `rank` ragged ones at least."""
     values, splits = parts
     while len(splits) < rank:
-        splits = [*splits, even_splits(values.shape[0], values.shape[1], values)]
+        splits = [*splits, even_splits(values.shape[0], values.shape[1], values.device)]
         values = values.flatten(0, 1)
     return values, splits
 
@@ -102,18 +113,16 @@ def slice_each_row(values: Tensor, splits: list[Tensor], part: slice) -> Parts:
         return slice_each_row(*flip(values, splits, 1), slice(start, stop, -step))
     if step == 0:
         raise ValueError("the step within ragged rows is 0")
-    lengths = splits[0].diff()
+    lengths, step = splits[0].diff(), min(step, MAX_IDS)  # no row is longer, and it fits int32
 
     def bound(value: int) -> Tensor:
-        return (
-            (lengths + max(value, -(2**31))).clamp(min=0)
-            if value < 0
-            else lengths.clamp(max=min(value, 2**31 - 1))
-        )
+        if value < 0:
+            return (lengths + max(value, -MAX_IDS)).clamp(min=0)
+        return lengths.clamp(max=min(value, MAX_IDS))
 
     first = bound(part.start or 0)
     end = lengths if part.stop is None else bound(part.stop)
-    kept = splits_from_lengths((end - first + step - 1).clamp(min=0) // step)
+    kept = splits_from_lengths(((end - first - 1) // step + 1).clamp(min=0))
     total: Any = kept[-1].item()  # `int` would stop an export
     shift = ops.ragged_expand(splits[0][:-1] + first - kept[:-1].long() * step, kept, total)
     values, inner = take_rows(

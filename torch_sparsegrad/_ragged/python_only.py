@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from .._base.library import ops
 from . import joining, layout
-from .across import cumsum_across
+from .across import map_across
 from .from_lists import parts_of_lists
 from .indexing import Indexing
 from .levels import as_index, parts_of
@@ -47,7 +47,9 @@ class PythonOnly(Operators, Indexing):
             lengths = (kept.flip(1).cumsum(1) > 0).sum(1)
         elif lengths is None:
             lengths = torch.full(padded.shape[:1], padded.shape[1], device=padded.device)
-        splits = layout.splits_from_lengths(as_index(lengths, padded))
+        else:
+            lengths = layout.require_counts("lengths", as_index(lengths, padded))
+        splits = layout.splits_from_lengths(lengths)
         return cls(ops.ragged_from_padded(padded, splits), [splits], False)
 
     @classmethod
@@ -99,11 +101,17 @@ class PythonOnly(Operators, Indexing):
         values = values if values.is_floating_point() or values.is_complex() else values.long()
         if dim == len(splits):
             return self._wrap(ops.ragged_cumsum(values, splits[-1]), splits)
-        return self._wrap(cumsum_across(values, splits, dim), splits)
+        return self._wrap(map_across(ops.ragged_cumsum, values, splits, dim), splits)
 
-    def flip(self, dim: int) -> Self:
-        """Reverses the order along ``dim``: for a ragged dimension, within each row."""
-        return self._wrap(*layout.flip(*parts_of(self), self._axis(dim)))
+    def flip(self, dim: int | Sequence[int]) -> Self:
+        """Reverses the order along each ``dim``: for a ragged dimension, within each row."""
+        dims = [self._axis(each) for each in (dim if isinstance(dim, Sequence) else [dim])]
+        if len(set(dims)) < len(dims):
+            raise ValueError(f"dim is {dim}, which names a dimension twice")
+        parts = parts_of(self)
+        for each in dims:
+            parts = layout.flip(*parts, each)
+        return self._wrap(*parts)
 
     def to_list(self) -> list[Any]:
         """Nested Python lists."""

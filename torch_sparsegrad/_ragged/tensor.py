@@ -10,8 +10,8 @@ from torch import dtype as DType
 from .. import _ops  # noqa: F401  (registers the gradients)
 from .._base.library import ops
 from .._base.torch_internals import register_collation, register_container
-from .across import reduce_across, softmax_across
-from .layout import check_levels, pad, splits_from_lengths
+from .across import map_across, reduce_across
+from .layout import check_levels, pad, require_counts, splits_from_lengths
 from .levels import as_index, parts_of
 from .python_only import PythonOnly
 
@@ -70,8 +70,7 @@ class RaggedTensor(PythonOnly):
     def from_row_lengths(values: MaybeRagged, row_lengths: Tensor) -> "RaggedTensor":
         """Row ``i`` is the next ``row_lengths[i]`` values."""
         if not torch.jit.is_scripting():
-            row_lengths = as_index(row_lengths, values)
-            _require_counts(row_lengths)
+            row_lengths = require_counts("row_lengths", as_index(row_lengths, values))
         return RaggedTensor.from_row_splits(values, splits_from_lengths(row_lengths))
 
     @staticmethod
@@ -172,10 +171,12 @@ class RaggedTensor(PythonOnly):
         elif torch.jit.is_scripting():
             raise ValueError(f"dim is {dim}, but TorchScript has no softmax across ragged rows")
         else:
-            values = softmax_across(values, splits, dim)
+            values = map_across(ops.ragged_softmax, values, splits, dim)
         return RaggedTensor(values, splits, False)
 
     def _axis(self, dim: int) -> int:
+        if not torch.jit.is_scripting() and (dim is None or isinstance(dim, (list, tuple))):
+            raise TypeError(f"dim is {dim}, but must be one int")
         dims = self.flat_values.dim() + len(self.nested_row_splits)
         if dim < -dims or dim >= dims:
             raise IndexError(f"dim is {dim}, but the ragged tensor has {dims} dimensions")
@@ -213,16 +214,6 @@ def _require_tensors(values: Any, splits: Any) -> None:
     for name, each in (("values", values), *[("row_splits", level) for level in splits]):
         if not isinstance(each, Tensor):
             raise TypeError(f"{name} is a {type(each).__name__}, but must be a Tensor")
-
-
-def _require_counts(lengths: Tensor) -> None:
-    """The splits would be refused too, but in words that the caller has not used."""
-    readable = (
-        not torch.compiler.is_compiling() and not torch.jit.is_tracing() and not lengths.is_meta
-    )
-    if readable and lengths.dim() == 1 and len(negative := (lengths < 0).nonzero()):
-        at = int(negative[0])
-        raise ValueError(f"row_lengths[{at}] = {int(lengths[at])}, but must be at least 0")
 
 
 register_container(RaggedTensor, ("flat_values", "nested_row_splits"))

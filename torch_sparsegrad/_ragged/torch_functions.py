@@ -81,12 +81,6 @@ def _softmax(input: Any, dim: int, dtype: Any = None, _stacklevel: int = 0) -> A
     return (input if dtype is None else input.to(dtype)).softmax(dim)
 
 
-def _flip(input: Any, dims: Any) -> Any:
-    for dim in dims:
-        input = input.flip(dim)
-    return input
-
-
 def _kind_of(tensors: Any) -> Any:
     return next(type(each) for each in tensors if isinstance(each, Levels))
 
@@ -118,7 +112,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.bucketize: functools.partial(_on_last, 0, torch.bucketize),
     torch.softmax: _softmax,
     functional.softmax: _softmax,
-    torch.flip: _flip,
+    torch.flip: lambda input, dims: input.flip(dims),
     torch.sum: lambda input, dim: input.sum(dim),
     torch.mean: lambda input, dim: input.mean(dim),
     torch.amax: lambda input, dim: input.max(dim),

@@ -37,10 +37,6 @@ class Column(NamedTuple):
         return RaggedTensor(flat, list(self.levels), False) if self.levels else flat
 
 
-def even_splits(rows: int, length: int, device: torch.device) -> Tensor:
-    return torch.arange(rows + 1, device=device) * length
-
-
 def refuse_type(name: str, found: object) -> TypeError:
     return TypeError(
         f"{name} holds {found}, but must hold strings, bytes or integers; bucket floats first, "

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from .._base.library import ops
-from .._ragged.layout import take_rows
+from .._ragged.layout import even_splits, take_rows
 from .._ragged.tensor import RaggedTensor
 from . import _scripted
-from ._column import Column, even_splits
+from ._column import Column
 from ._reading import read_column
 
 Function = TypeVar("Function", bound=Callable[..., Any])
