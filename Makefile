@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 ARGS ?=
+# A file's tests stay in one process, as they share builds. Reordering would put the slowest last.
+WORKERS ?= 2
+PYTEST_WORKERS = -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -19,7 +22,7 @@ daily: build $(VENV)/.examples
 	$(BIN)/python examples/train_daily.py $(ARGS)
 
 test: build $(VENV)/.examples $(VENV)/.test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest $(PYTEST_WORKERS) $(ARGS)
 
 test-slow: build $(VENV)/.examples $(VENV)/.test
 	$(BIN)/python -m pytest -m slow $(ARGS)
