@@ -3,6 +3,7 @@
 import argparse
 import collections
 import re
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -40,11 +41,15 @@ class Examples(NamedTuple):
 
 
 def _read_ahead(blocks: Iterator[Any], depth: int) -> Iterator[Any]:
-    with ThreadPoolExecutor(1) as reader:
+    reader = ThreadPoolExecutor(1)
+    thread = reader.submit(threading.current_thread).result()
+    try:
         pending = collections.deque(reader.submit(next, blocks, None) for _ in range(depth))
         while (block := pending.popleft().result()) is not None:
             pending.append(reader.submit(next, blocks, None))
             yield block
+    finally:  # the garbage collector may end this in the reader, which cannot wait for itself
+        reader.shutdown(wait=threading.current_thread() is not thread)
 
 
 def _choose_columns(source: Source, label: str, args: argparse.Namespace) -> dict[str, Any]:
