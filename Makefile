@@ -21,8 +21,9 @@ example: build $(VENV)/.examples
 daily: build $(VENV)/.examples
 	$(BIN)/python examples/train_daily.py $(ARGS)
 
+# A spinning OpenMP thread would take the other worker's core.
 test: build $(VENV)/.examples $(VENV)/.test
-	$(BIN)/python -m pytest $(PYTEST_WORKERS) $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest $(PYTEST_WORKERS) $(ARGS)
 
 test-slow: build $(VENV)/.examples $(VENV)/.test
 	$(BIN)/python -m pytest -m slow $(ARGS)

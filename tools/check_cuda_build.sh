@@ -10,7 +10,11 @@ environment torch-2.14.1 torch==2.14.1 'setuptools>=77' ninja numpy
 copy_sources "$work/source"
 rm -rf "$work/wheel" "$work/installed"
 cuda_bin=$ENVS/torch-2.14.1/bin
-PATH=$cuda_bin:$PATH TORCH_SPARSEGRAD_CUDA=1 TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-9.0} \
+# Optimising the CPU's kernels takes minutes, and `make build` does it. nvcc keeps its flags.
+printf '#!/bin/sh\nexec %s "$@" -O0\n' "${CXX:-c++}" >"$work/g++"
+chmod +x "$work/g++"
+PATH=$cuda_bin:$PATH CXX=$work/g++ TORCH_SPARSEGRAD_CUDA=1 \
+  TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-9.0} \
   python -m pip wheel --quiet --no-deps --no-build-isolation -w "$work/wheel" "$work/source"
 "$cuda_bin/python" -m zipfile -e "$work"/wheel/*.whl "$work/installed"
 
