@@ -31,12 +31,18 @@ endif
 $(OUT)/library.so: $(OBJECTS)
 	$(CXX) $(FLAGS) -shared $^ -L$(TORCH)/lib -ltorch_cpu -pthread -o $@
 
-$(OUT)/%.o: $(SOURCE)/%
+$(OUT)/precompiled.h.gch: tests/native/precompiled.h
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) -MMD -MP -x c++ -c $< -o $@
+	cp $< $(@D)
+	$(CXX) $(FLAGS) -x c++-header $< -o $@
+
+$(OUT)/%.o: $(SOURCE)/% $(OUT)/precompiled.h.gch
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) -include $(OUT)/precompiled.h -MMD -MP -x c++ -c $< -o $@
 
 $(OUT)/threads.o: tests/native/cuda_on_host/threads.cpp
-	$(CXX) $(FLAGS) -MMD -MP -c $< -o $@
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) -O2 -fno-sanitize=all -DSANITIZE_$(SANITIZE) -MMD -MP -c $< -o $@
 
 -include $(OBJECTS:.o=.d)
 

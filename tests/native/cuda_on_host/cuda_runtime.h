@@ -1,6 +1,6 @@
 // Just enough of CUDA to run our kernels and their launch code, unchanged, on host threads.
 //
-// Each CUDA thread is a real thread, and all blocks run at once, so ThreadSanitizer sees races
+// ThreadSanitizer knows each CUDA thread as a thread, and all blocks run at once, so it sees races
 // within and between blocks. The "card" holds two blocks, so most inputs outgrow the grid.
 #pragma once
 

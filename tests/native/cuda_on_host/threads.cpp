@@ -1,6 +1,9 @@
+// A block is a host thread, and its CUDA threads are fibers that take turns at barriers, which
+// costs a fraction of the system's switch between threads. This file is built without a sanitiser,
+// so ThreadSanitizer sees only the orderings that CUDA gives.
 #include <cuda_runtime.h>
-#include <pthread.h>
 #include <semaphore.h>
+#include <ucontext.h>
 
 #include <array>
 #include <atomic>
@@ -8,63 +11,127 @@
 #include <mutex>
 #include <thread>
 
+#ifdef SANITIZE_thread
+#include <sanitizer/tsan_interface.h>
+#define UNDER_TSAN(...) __VA_ARGS__
+#else
+#define UNDER_TSAN(...)
+#endif
+
 namespace cuda_on_host {
 namespace {
 
-constexpr int kWarp = 32;
-constexpr int kThreads = kBlocks * kThreadsPerBlock;
+constexpr unsigned kWarp = 32;
 
-// Workers synchronise only with the launching thread, which hides no race between them.
-struct Card {
-  std::mutex launching;
+struct Fiber {
+  ucontext_t context;
+  void* identity = nullptr;  // ThreadSanitizer's
+
+  void switch_to(Fiber& next) {
+    UNDER_TSAN(__tsan_switch_to_fiber(next.identity, __tsan_switch_to_fiber_no_sync));
+    swapcontext(&context, &next.context);
+  }
+};
+
+struct Barrier {
+  unsigned arrived = 0;
+  unsigned round = 0;
+  // Rounds take turns at two clocks, or a thread that runs ahead would seem ordered before the
+  // rest.
+  std::array<char, 2> clocks;
+};
+
+void wait(sem_t& semaphore) {
+  while (sem_wait(&semaphore) != 0) {  // a signal interrupts it
+  }
+}
+
+struct Block;
+thread_local Block* this_block = nullptr;
+
+struct Block {
   const std::function<void()>* kernel = nullptr;
-  unsigned blocks = 0;
-  std::array<sem_t, kThreads> start;
-  sem_t done;
-  std::array<pthread_barrier_t, kBlocks> block_barriers;
-  std::array<pthread_barrier_t, kThreads / kWarp> warp_barriers;
-  std::array<std::array<uint64_t, kThreads>, 2> mail;
-  std::array<std::array<double, kThreadsPerBlock>, kBlocks> shared;
+  unsigned grid = 0;
+  sem_t start, done;
+  Fiber host;
+  std::array<Fiber, kThreadsPerBlock> threads;
+  std::array<std::array<char, 1 << 18>, kThreadsPerBlock> stacks;
+  Barrier whole, end;
+  std::array<Barrier, kThreadsPerBlock / kWarp> warps;
+  std::array<std::array<uint64_t, kThreadsPerBlock>, 2> mail;
+  std::array<double, kThreadsPerBlock> shared;
 
-  Card() {
-    sem_init(&done, 0, 0);
-    for (auto& barrier : block_barriers) {
-      pthread_barrier_init(&barrier, nullptr, kThreadsPerBlock);
+  // Runs the other threads of this one's group of `size`, until all have come to the barrier.
+  // Returns whether this one came last.
+  bool meet(Barrier& barrier, unsigned size) {
+    if (++barrier.arrived == size) {
+      barrier.arrived = 0;
+      ++barrier.round;
+      return true;
     }
-    for (auto& barrier : warp_barriers) {
-      pthread_barrier_init(&barrier, nullptr, kWarp);
+    const unsigned own = threadIdx.x, next = own - own % size + (own + 1) % size;
+    for (const unsigned round = barrier.round; barrier.round == round;) {
+      threadIdx.x = next;
+      threads[own].switch_to(threads[next]);
     }
-    for (int thread = 0; thread < kThreads; ++thread) {
-      sem_init(&start[thread], 0, 0);
-      std::thread([this, thread] { work(thread); }).detach();
+    return false;
+  }
+
+  void synchronise(Barrier& barrier, unsigned size) {
+    [[maybe_unused]] char* const clock = &barrier.clocks[barrier.round % 2];
+    UNDER_TSAN(__tsan_release(clock));
+    meet(barrier, size);
+    UNDER_TSAN(__tsan_acquire(clock));
+  }
+
+  // A thread synchronises only with the host at its start and end, which hides no race.
+  [[noreturn]] static void run_thread() {
+    for (Block& block = *this_block;;) {
+      UNDER_TSAN(__tsan_acquire(&block.host));
+      (*block.kernel)();
+      UNDER_TSAN(__tsan_release(&block.end));
+      if (block.meet(block.end, kThreadsPerBlock)) {
+        block.threads[threadIdx.x].switch_to(block.host);
+      }
     }
   }
 
-  static void wait(sem_t& semaphore) {
-    while (sem_wait(&semaphore) != 0) {  // a signal interrupts it
+  [[noreturn]] void serve(unsigned index) {
+    this_block = this;
+    blockIdx.x = index;
+    threadIdx.x = 0;
+    UNDER_TSAN(host.identity = __tsan_get_current_fiber());
+    for (int thread = 0; thread < kThreadsPerBlock; ++thread) {
+      ucontext_t& context = threads[thread].context;
+      getcontext(&context);
+      context.uc_stack = {stacks[thread].data(), 0, stacks[thread].size()};
+      makecontext(&context, run_thread, 0);
+      context.uc_stack = {};  // or AddressSanitizer clears the stack's guards at every switch
+      UNDER_TSAN(threads[thread].identity = __tsan_create_fiber(0));
     }
-  }
-
-  [[noreturn]] void work(int thread) {
-    threadIdx.x = thread % kThreadsPerBlock;
-    blockIdx.x = thread / kThreadsPerBlock;
     for (;;) {
-      wait(start[thread]);
-      gridDim.x = blocks;
-      (*kernel)();
+      wait(start);
+      gridDim.x = grid;
+      UNDER_TSAN(__tsan_release(&host));
+      host.switch_to(threads[threadIdx.x]);
+      UNDER_TSAN(__tsan_acquire(&end));
       sem_post(&done);
     }
   }
 };
 
-Card& card() {
-  static auto* const instance = new Card;  // its threads outlive the program's destructors
-  return *instance;
-}
+struct Card {
+  std::mutex launching;
+  std::array<Block, kBlocks> blocks{};
 
-unsigned this_thread() {
-  return blockIdx.x * kThreadsPerBlock + threadIdx.x;
-}
+  Card() {
+    for (unsigned index = 0; index < kBlocks; ++index) {
+      sem_init(&blocks[index].start, 0, 0);
+      sem_init(&blocks[index].done, 0, 0);
+      std::thread([this, index] { blocks[index].serve(index); }).detach();
+    }
+  }
+};
 
 std::array<std::atomic<int64_t>, 3> counters;
 
@@ -75,44 +142,45 @@ void count(Counter counter, int64_t more) {
 }
 
 void run_grid(unsigned blocks, const std::function<void()>& kernel) {
-  Card& gpu = card();
-  const std::lock_guard lock(gpu.launching);
-  gpu.kernel = &kernel;
-  gpu.blocks = blocks;
-  for (unsigned thread = 0; thread < blocks * kThreadsPerBlock; ++thread) {
-    sem_post(&gpu.start[thread]);
+  static auto* const card = new Card;  // its threads outlive the program's destructors
+  const std::lock_guard lock(card->launching);
+  for (unsigned index = 0; index < blocks; ++index) {
+    card->blocks[index].kernel = &kernel;
+    card->blocks[index].grid = blocks;
+    sem_post(&card->blocks[index].start);
   }
-  for (unsigned thread = 0; thread < blocks * kThreadsPerBlock; ++thread) {
-    Card::wait(gpu.done);
+  for (unsigned index = 0; index < blocks; ++index) {
+    wait(card->blocks[index].done);
   }
 }
 
 void* shared_memory(size_t bytes) {
-  auto& memory = card().shared[blockIdx.x];
-  if (bytes > sizeof(memory)) {
+  if (bytes > sizeof(this_block->shared)) {
     std::abort();
   }
-  return memory.data();
+  return this_block->shared.data();
 }
 
-// Two mailboxes take turns, so one barrier is enough.
+// Two mailboxes take turns, so one meeting is enough. As in CUDA, it orders no memory.
 uint64_t exchange(uint64_t value, int lane_mask) {
-  thread_local unsigned turn = 0;
-  auto& mail = card().mail[turn++ % 2];
-  mail[this_thread()] = value;
-  __syncwarp();
-  return mail[this_thread() ^ lane_mask];
+  const unsigned own = threadIdx.x;
+  Barrier& warp = this_block->warps[own / kWarp];
+  auto& mail = this_block->mail[warp.round % 2];
+  mail[own] = value;
+  this_block->meet(warp, kWarp);
+  return mail[own ^ lane_mask];
 }
 
 }  // namespace cuda_on_host
 
 void __syncthreads() {
-  pthread_barrier_wait(&cuda_on_host::card().block_barriers[blockIdx.x]);
+  using namespace cuda_on_host;
+  this_block->synchronise(this_block->whole, kThreadsPerBlock);
 }
 
 void __syncwarp() {
   using namespace cuda_on_host;
-  pthread_barrier_wait(&card().warp_barriers[this_thread() / kWarp]);
+  this_block->synchronise(this_block->warps[threadIdx.x / kWarp], kWarp);
 }
 
 extern "C" [[gnu::visibility("default")]] int64_t read_counter(int counter) {
