@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 
 processes = multiprocessing.get_context("forkserver")
+# Installed packages alone: the server does not have pytest's path, and skips what it cannot import.
 processes.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.checkpoint", "helpers"]
+    ["torch._dynamo", "torch.distributed.checkpoint", "torch_sparsegrad", "pytest", "hypothesis"]
 )
 
 
