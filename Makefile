@@ -13,7 +13,7 @@ CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.cpp' -o -name '
 NATIVE := $(MAKE) -s -j$(shell getconf _NPROCESSORS_ONLN) -f tests/native/build.mk PYTHON=$(BIN)/python
 
 .PHONY: example daily test test-slow bench build lint format sanitize fuzz test-cuda-build \
-	test-torch-versions test-install docs clean
+	test-oldest-headers test-torch-versions test-install docs clean
 
 example: build $(VENV)/.examples
 	$(BIN)/python examples/train_click.py $(ARGS)
@@ -32,7 +32,7 @@ bench: build $(VENV)/.examples $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 build: $(VENV)/.torch
-	@echo "Building the kernels, which takes about three minutes the first time"
+	@echo "Building the kernels, which takes three to six minutes the first time"
 	@mkdir -p build
 	@$(BIN)/python setup.py build_ext --inplace >build/build.log 2>&1 || { cat build/build.log; false; }
 	@grep 'CPU alone' build/build.log || true
@@ -66,9 +66,12 @@ fuzz: $(VENV)/.torch
 	build/native/cpu-fuzzer/decoders -max_total_time=$(SECONDS) -max_len=512 -timeout=10 \
 		-artifact_prefix=build/ build/fuzz tests/native/fuzz_cases
 
-# These three make environments of their own, of some gigabytes each, in build/envs.
-test-cuda-build:
-	PYTHON=$(PYTHON) tools/check_cuda_build.sh
+# These four make environments of their own, of some gigabytes each, in build/envs.
+test-cuda-build: build
+	PYTHON=$(BIN)/python tools/check_cuda_build.sh
+
+test-oldest-headers:
+	PYTHON=$(PYTHON) tools/check_oldest_headers.sh
 
 test-torch-versions: $(VENV)/.torch
 	PYTHON=$(BIN)/python tools/check_torch_versions.sh

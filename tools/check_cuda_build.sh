@@ -5,15 +5,15 @@ cd "$(dirname "$0")/.."
 source tools/environments.sh
 work=$PWD/build/cuda-check
 
-environment torch-2.14.1 torch==2.14.1 'setuptools>=77' ninja numpy
-environment torch-2.13.0 torch==2.13.0 numpy
-environment torch-2.11-headers --no-deps torch==2.11.0
-
 echo "== Building a wheel with the CUDA library"
 copy_sources "$work/source"
+# The CPU's library comes from `make build`, so each library is also loaded by the other's torch.
+cp --parents build/lib.*/torch_sparsegrad/libtorch_sparsegrad.so "$work/source"
+sed -i 's/ext_modules=\[cpu_library(), /ext_modules=[/' "$work/source/setup.py"
+environment torch-2.14.1 torch==2.14.1 'setuptools>=77' ninja numpy
 rm -rf "$work/wheel" "$work/installed"
 cuda_bin=$ENVS/torch-2.14.1/bin
-# Optimising host code takes minutes, and `make build` does it. Device code keeps its flags.
+# Optimising host code takes minutes, and it does not run here. Device code keeps its flags.
 printf '#!/bin/sh\nexec %s "$@" -O0\n' "${CXX:-c++}" >"$work/g++"
 chmod +x "$work/g++"
 PATH=$cuda_bin:$PATH CXX=$work/g++ NVCC_CCBIN=$work/g++ TORCH_SPARSEGRAD_CUDA=1 \
@@ -39,23 +39,7 @@ PYTHON
 )
 
 echo "== The same wheel works under the development torch"
-(cd "$work/installed" && "$ENVS/torch-2.13.0/bin/python" -c "
+(cd "$work/installed" && "$PYTHON" -c "
 import torch, torch_sparsegrad as tsg
 assert tsg.gather(torch.tensor([4, 5]), torch.tensor([1])).tolist() == [5]")
-
-echo "== The sources compile against torch 2.11's headers"
-# Only csrc/ops includes torch, so nvcc's part of the build above is the same for every version.
-headers=$(echo "$ENVS"/torch-2.11-headers/lib/python*/site-packages/torch/include)
-if grep -rl '#include <torch' csrc | grep -v '^csrc/ops/'; then
-  echo "only csrc/ops may include torch" >&2
-  exit 1
-fi
-cp tests/native/precompiled.h "$work"
-for device in -UUSE_CUDA -DUSE_CUDA; do
-  compile=("${CXX:-c++}" -std=c++20 "$device" -fvisibility=hidden -Icsrc -isystem "$headers"
-    -DTORCH_TARGET_VERSION=0x020b000000000000)
-  "${compile[@]}" -x c++-header "$work/precompiled.h"
-  printf '%s\n' csrc/ops/*.cpp |
-    xargs -P 2 -n 1 "${compile[@]}" -fsyntax-only -include "$work/precompiled.h"
-done
 echo "The CUDA build checks passed."
