@@ -143,6 +143,15 @@ def test_many_short_rows_of_one_column(length, side):
     assert torch.equal(grad, values * torch.isin(values, padded))
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32, torch.int64])
+@pytest.mark.parametrize("splits_type", [torch.int32, torch.int64])
+def test_flipping_rows_of_every_length_around_a_run(dtype, splits_type):
+    lengths = (torch.randperm(1500) % 75).to(splits_type)
+    values = torch.randint(-128, 128, [int(lengths.sum())], dtype=dtype)
+    flipped = RaggedTensor.from_row_lengths(values, lengths).flip(1).flat_values
+    assert torch.equal(flipped, torch.cat([row.flip(0) for row in values.split(lengths.tolist())]))
+
+
 def test_padding_two_levels_on_the_left():
     rt = ragged([[[1, 2, 3], [4], [5, 6]], []])
     assert rt.to_padded(0, 2, "left", True).tolist() == [[[0, 4], [5, 6]], [[0, 0], [0, 0]]]

@@ -76,9 +76,11 @@ TSG_HOST_DEVICE void fill_rows(const Team& team, const Matrix& to, int64_t begin
   }
 }
 
-// On a CPU, short rows of one column are moved in runs of this many values, whatever their lengths:
+// On a CPU, short rows of one column are moved in runs of a fixed size, whatever their lengths:
 // a loop that stops at each row's own end is mispredicted once a row.
 constexpr int kRun = 16;
+constexpr int kFlipRun = 24;
+constexpr int64_t kValuesAhead = 512;    // to prefetch
 constexpr int64_t kLongestInRuns = 128;  // of a padded row, beyond which most of it is padding
 
 TSG_HOST_DEVICE inline bool moves_in_runs(const Matrix& from) {
@@ -96,30 +98,28 @@ void for_each_range(const Context& context, int64_t rows, int64_t work, const Bo
                });
 }
 
-// `kStep` is 1, or -1 to read backwards.
-template <class Word, int kStep>
+// `kStep` is 1, or -1 to read backwards. A run goes in parts, as an unaligned vector of 64 bytes
+// always lies across two cache lines.
+template <class Word, int kStep, int kSize>
 TSG_HOST_DEVICE void copy_runs(const Word* __restrict__ source, Word* __restrict__ target,
                                int64_t count) {
+  constexpr int kPart = 8;
   int64_t done = 0;
   do {
-    TSG_EACH_LANE
-    for (int64_t i = 0; i < kRun; ++i) {
-      target[done + i] = source[kStep * (done + i)];
+    for (int part = 0; part < kSize / kPart; ++part, done += kPart) {
+      TSG_EACH_LANE
+      for (int64_t i = 0; i < kPart; ++i) {
+        target[done + i] = source[kStep * (done + i)];
+      }
     }
-    done += kRun;
   } while (done < count);
 }
 
-// Rows of `to` after these and before `room` may be spoiled.
 template <class Word, int kStep>
 TSG_HOST_DEVICE void copy_rows(const Team& team, const Matrix& from, int64_t first_from,
-                               const Matrix& to, int64_t first_to, int64_t count, int64_t room) {
+                               const Matrix& to, int64_t first_to, int64_t count) {
   const Word* __restrict__ source = from.row<Word>(first_from);
   Word* __restrict__ target = to.row<Word>(first_to);
-  const int64_t readable = kStep == 1 ? from.rows - first_from : first_from + 1;
-  if (moves_in_runs(from) && count + kRun <= smaller(readable, room - first_to)) {
-    return copy_runs<Word, kStep>(source, target, count);
-  }
   const int64_t stride = kStep * from.row_stride;
   const int64_t width = to.width;
   share_cells(team, count, width, [=](int64_t i, int64_t column) {
@@ -173,8 +173,7 @@ void pad_as(const Context& context, const Matrix& values, Indices splits, Paddin
         for (int64_t row = begin; row < end; ++row) {
           const Window kept = window_of(splits, row, padding);
           fill_rows<Word>(team, padded, row * length, kept.first_slot, fill);
-          copy_rows<Word, 1>(team, values, kept.first_value, padded, kept.first_slot, kept.count,
-                             0);
+          copy_rows<Word, 1>(team, values, kept.first_value, padded, kept.first_slot, kept.count);
           fill_rows<Word>(team, padded, kept.first_slot + kept.count, (row + 1) * length, fill);
         }
       });
@@ -182,10 +181,11 @@ void pad_as(const Context& context, const Matrix& values, Indices splits, Paddin
 
 // The way back, for rows that are not cut, and while runs fit. Returns the first row that is left.
 template <class Word>
-TSG_HOST_DEVICE int64_t unpad_in_runs(const Word* __restrict__ padded, const int64_t* splits,
-                                      int64_t row, int64_t end, Padding padding,
-                                      Word* __restrict__ values) {
+TSG_HOST_DEVICE int64_t unpad_in_runs(const Word* __restrict__ padded, Indices splits, int64_t row,
+                                      int64_t end, Padding padding, Word* __restrict__ values) {
   const int64_t room = splits[end] - kRun;
+  const int64_t rows = splits.size - 1;
+  const int64_t size = splits[rows];
   for (; row < end - 2 && splits[row + 1] <= room; ++row) {
     const int64_t count = splits[row + 1] - splits[row];
     if (count > padding.length) {
@@ -193,7 +193,9 @@ TSG_HOST_DEVICE int64_t unpad_in_runs(const Word* __restrict__ padded, const int
     }
     const Word* from =
         padded + row * padding.length + (padding.at_start ? padding.length - count : 0);
-    copy_runs<Word, 1>(from, values + splits[row], count);
+    prefetch(from + smaller<int64_t>(32, rows - 1 - row) * padding.length, 1);
+    prefetch(values + smaller(splits[row] + kValuesAhead, size), 1);
+    copy_runs<Word, 1, kRun>(from, values + splits[row], count);
   }
   return row;
 }
@@ -205,13 +207,12 @@ void unpad_as(const Context& context, const Matrix& padded, Indices splits, Padd
   for_each_range(
       context, splits.size - 1, work, [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
         for (int64_t row = begin; row < end; ++row) {
-          if (moves_in_runs(padded) && padding.length >= kRun / 2 && splits.is_int64) {
-            row = unpad_in_runs(padded.row<Word>(0), static_cast<const int64_t*>(splits.data), row,
-                                end, padding, values.row<Word>(0));
+          if (moves_in_runs(padded) && padding.length >= kRun / 2) {
+            row =
+                unpad_in_runs(padded.row<Word>(0), splits, row, end, padding, values.row<Word>(0));
           }
           const Window kept = window_of(splits, row, padding);
-          copy_rows<Word, 1>(team, padded, kept.first_slot, values, kept.first_value, kept.count,
-                             splits[end]);
+          copy_rows<Word, 1>(team, padded, kept.first_slot, values, kept.first_value, kept.count);
           if (splits[row + 1] - splits[row] > kept.count) {
             fill_rows<Word>(team, values, splits[row], kept.first_value, 0);
             fill_rows<Word>(team, values, kept.first_value + kept.count, splits[row + 1], 0);
@@ -220,18 +221,36 @@ void unpad_as(const Context& context, const Matrix& padded, Indices splits, Padd
       });
 }
 
+// Flips rows while runs fit. Returns the first row that is left.
+template <class Word>
+TSG_HOST_DEVICE int64_t flip_in_runs(const Word* __restrict__ values, int64_t size, Indices splits,
+                                     int64_t row, int64_t end, Word* __restrict__ out) {
+  const int64_t room = splits[end] - kFlipRun;
+  for (; splits[row + 1] <= room; ++row) {
+    // The processor's own prefetching loses track of reads that go back and forth.
+    const int64_t ahead = smaller(splits[row] + kValuesAhead, size);
+    prefetch(values + ahead, 1);
+    prefetch(out + ahead, 1);
+    copy_runs<Word, -1, kFlipRun>(values + splits[row + 1] - 1, out + splits[row],
+                                  splits[row + 1] - splits[row]);
+  }
+  return row;
+}
+
 template <class Word>
 void flip_as(const Context& context, const Matrix& values, Indices splits, const Matrix& out) {
   const int64_t work = values.rows * values.width;
-  for_each_range(context, splits.size - 1, work,
-                 [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
-                   const int64_t room = splits[end];
-                   for (int64_t row = begin; row < end; ++row) {
-                     const int64_t last = larger<int64_t>(splits[row + 1] - 1, 0);
-                     copy_rows<Word, -1>(team, values, last, out, splits[row],
-                                         splits[row + 1] - splits[row], room);
-                   }
-                 });
+  for_each_range(
+      context, splits.size - 1, work, [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
+        for (int64_t row = begin; row < end; ++row) {
+          if (moves_in_runs(values) && splits[row] >= kFlipRun) {
+            row =
+                flip_in_runs(values.row<Word>(0), values.rows, splits, row, end, out.row<Word>(0));
+          }
+          const int64_t last = larger<int64_t>(splits[row + 1] - 1, 0);
+          copy_rows<Word, -1>(team, values, last, out, splits[row], splits[row + 1] - splits[row]);
+        }
+      });
 }
 
 template <class Predicate>
