@@ -45,11 +45,22 @@ def include_dirs(device: str) -> list[str]:
     return [str(SOURCE.resolve()), str((SOURCE / device).resolve())]
 
 
+def source_including(paths: list[str], name: Path | str) -> str:
+    """Writes a source that includes these. Joined so, the ops parse torch's headers just once."""
+    source = Path("build", "sources", name)
+    text = "".join(f'#include "{Path(path).relative_to(SOURCE)}"\n' for path in paths)
+    if not source.exists() or source.read_text() != text:
+        source.parent.mkdir(parents=True, exist_ok=True)
+        source.write_text(text)
+    return str(source)
+
+
 def cpu_library() -> Extension:
+    ops = source_including(sources("ops/*.cpp"), "cpu_ops.cpp")
     return cpp_extension.CppExtension(
         "torch_sparsegrad.libtorch_sparsegrad",
-        sources("ops/*.cpp", *FOR_BOTH_DEVICES, "cpu/*.cpp"),
-        depends=sources("*/*.h"),
+        [ops, *sources(*FOR_BOTH_DEVICES, "cpu/*.cpp")],
+        depends=sources("*/*.h", "ops/*.cpp"),
         include_dirs=include_dirs("cpu"),
         extra_compile_args=COMMON_FLAGS + HOST_FLAGS,
         py_limited_api=True,
@@ -70,12 +81,7 @@ def why_no_cuda() -> str | None:
 
 def as_cuda_source(path: str) -> str:
     """The kernels that both devices share end in .cpp, which torch would not give to nvcc."""
-    source = Path(path).relative_to(SOURCE)
-    wrapper = Path("build", "cuda_sources", source).with_suffix(".cu")
-    if not wrapper.exists():
-        wrapper.parent.mkdir(parents=True, exist_ok=True)
-        wrapper.write_text(f'#include "{source}"\n')
-    return str(wrapper)
+    return source_including([path], Path(path).relative_to(SOURCE).with_suffix(".cu"))
 
 
 def cuda_libraries() -> list[Extension]:
@@ -94,8 +100,8 @@ def cuda_libraries() -> list[Extension]:
     shared = [as_cuda_source(path) for path in sources(*FOR_BOTH_DEVICES)]
     library = cpp_extension.CUDAExtension(
         "torch_sparsegrad.libtorch_sparsegrad_cuda",
-        ops + shared + sources("cuda/*.cu"),
-        depends=sources("*/*.h", *FOR_BOTH_DEVICES),
+        [source_including(ops, "cuda_ops.cpp"), *shared, *sources("cuda/*.cu")],
+        depends=sources("*/*.h", "ops/*.cpp", *FOR_BOTH_DEVICES),
         include_dirs=include_dirs("cuda"),
         define_macros=[("USE_CUDA", None)],
         extra_compile_args={
@@ -131,8 +137,10 @@ class BuildLibraries(cpp_extension.BuildExtension):
 
 
 os.environ.setdefault("MAX_JOBS", str(os.cpu_count() or 1))
+# tools/check_cuda_build.sh brings the CPU's library with it.
+cpu_libraries = [] if os.environ.get("_TORCH_SPARSEGRAD_HAS_CPU_LIBRARY") else [cpu_library()]
 setup(
-    ext_modules=[cpu_library(), *cuda_libraries()],
+    ext_modules=cpu_libraries + cuda_libraries(),
     cmdclass={"build_ext": BuildLibraries},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -9,7 +9,6 @@ echo "== Building a wheel with the CUDA library"
 copy_sources "$work/source"
 # The CPU's library comes from `make build`, so each library is also loaded by the other's torch.
 cp --parents build/lib.*/torch_sparsegrad/libtorch_sparsegrad.so "$work/source"
-sed -i 's/ext_modules=\[cpu_library(), /ext_modules=[/' "$work/source/setup.py"
 environment torch-2.14.1 torch==2.14.1 'setuptools>=77' ninja numpy
 rm -rf "$work/wheel" "$work/installed"
 cuda_bin=$ENVS/torch-2.14.1/bin
@@ -17,7 +16,7 @@ cuda_bin=$ENVS/torch-2.14.1/bin
 printf '#!/bin/sh\nexec %s "$@" -O0\n' "${CXX:-c++}" >"$work/g++"
 chmod +x "$work/g++"
 PATH=$cuda_bin:$PATH CXX=$work/g++ NVCC_CCBIN=$work/g++ TORCH_SPARSEGRAD_CUDA=1 \
-  TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-9.0} \
+  _TORCH_SPARSEGRAD_HAS_CPU_LIBRARY=1 TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-9.0} \
   python -m pip wheel --quiet --no-deps --no-build-isolation -w "$work/wheel" "$work/source"
 "$cuda_bin/python" -m zipfile -e "$work"/wheel/*.whl "$work/installed"
 

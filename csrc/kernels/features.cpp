@@ -11,8 +11,8 @@
 namespace tsg {
 namespace {
 
-constexpr int64_t kHashWork = 8;  // of one value, for sharing out
-constexpr int64_t kRun = 256;     // values that one team takes
+constexpr int64_t kHashWork = 8;   // of one value, for sharing out
+constexpr int64_t kHashRun = 256;  // values that one team takes
 
 // A division would take as long as a short string's hash. With no divisor, a hash stays whole.
 struct Modulus {
@@ -59,12 +59,13 @@ struct Bucketer {
 // Calls `body(i)` for each value, or for each group of `each` values.
 template <class Body>
 void for_each_value(const Context& context, int64_t count, const Body& body, int64_t each = 1) {
-  for_each_row(context, divide_up(count, kRun), count * each * kHashWork,
-               [=] TSG_HOST_DEVICE(int64_t run, Team team) {
-                 for (const int64_t i : team.share(run * kRun, smaller(count, (run + 1) * kRun))) {
-                   body(i);
-                 }
-               });
+  for_each_row(
+      context, divide_up(count, kHashRun), count * each * kHashWork,
+      [=] TSG_HOST_DEVICE(int64_t run, Team team) {
+        for (const int64_t i : team.share(run * kHashRun, smaller(count, (run + 1) * kHashRun))) {
+          body(i);
+        }
+      });
 }
 
 struct HashValue {
@@ -163,18 +164,19 @@ struct CrossValue {
 void cross_rows(const Context& context, const Bags* columns, int64_t num_columns, int64_t rows,
                 uint64_t key, Modulus bins, int64_t* out) {
   const int64_t work = rows * num_columns * kHashWork / 2;
-  for_each_row(context, divide_up(rows, kRun), work, [=] TSG_HOST_DEVICE(int64_t run, Team team) {
-    const Stride own = team.share(run * kRun, smaller(rows, (run + 1) * kRun));
-    for (int64_t c = 0; c < num_columns; ++c) {
-      const Indices values = columns[c].ids;
-      for (const int64_t i : own) {
-        out[i] = static_cast<int64_t>(extend_hash(c == 0 ? key : out[i], values[i]));
-      }
-    }
-    for (const int64_t i : own) {
-      out[i] = static_cast<int64_t>(bins(out[i]));
-    }
-  });
+  for_each_row(context, divide_up(rows, kHashRun), work,
+               [=] TSG_HOST_DEVICE(int64_t run, Team team) {
+                 const Stride own = team.share(run * kHashRun, smaller(rows, (run + 1) * kHashRun));
+                 for (int64_t c = 0; c < num_columns; ++c) {
+                   const Indices values = columns[c].ids;
+                   for (const int64_t i : own) {
+                     out[i] = static_cast<int64_t>(extend_hash(c == 0 ? key : out[i], values[i]));
+                   }
+                 }
+                 for (const int64_t i : own) {
+                   out[i] = static_cast<int64_t>(bins(out[i]));
+                 }
+               });
 }
 
 void count_products(const Context& context, const Bags* columns, int64_t num_columns, int64_t rows,

@@ -8,18 +8,18 @@
 namespace tsg {
 namespace {
 
-constexpr int64_t kRun = 2048;     // entries that one team takes
-constexpr int64_t kAhead = 32;     // a whole number of warps, so that a lane reads its own writes
-constexpr int64_t kProbeWork = 8;  // of one entry, for sharing out
+constexpr int64_t kProbeRun = 2048;  // entries that one team takes
+constexpr int64_t kAhead = 32;       // a whole number of warps, so that a lane reads its own writes
+constexpr int64_t kProbeWork = 8;    // of one entry, for sharing out
 constexpr int64_t kLowHalf = 0xffffffff;
 constexpr int kCountersPerKey = 3;
 
 // Calls `body(begin, end, team)` on runs that cover the entries.
 template <class Body>
 void for_each_run(const Context& context, int64_t count, const Body& body) {
-  for_each_row(context, divide_up(count, kRun), count * kProbeWork,
+  for_each_row(context, divide_up(count, kProbeRun), count * kProbeWork,
                [=] TSG_HOST_DEVICE(int64_t run, Team team) {
-                 body(run * kRun, smaller(count, (run + 1) * kRun), team);
+                 body(run * kProbeRun, smaller(count, (run + 1) * kProbeRun), team);
                });
 }
 
@@ -180,14 +180,15 @@ struct NumberKeys {
 };
 
 void count_absent(const Context& context, Indices rows, int64_t* total) {
-  for_each_row(
-      context, divide_up(rows.size, kRun), rows.size, [=] TSG_HOST_DEVICE(int64_t run, Team team) {
-        int64_t own = 0;
-        for (const int64_t j : team.share(run * kRun, smaller(rows.size, (run + 1) * kRun))) {
-          own += rows[j] == kAbsentId ? 1 : 0;
-        }
-        atomic_add(total, own);
-      });
+  for_each_row(context, divide_up(rows.size, kProbeRun), rows.size,
+               [=] TSG_HOST_DEVICE(int64_t run, Team team) {
+                 int64_t own = 0;
+                 for (const int64_t j :
+                      team.share(run * kProbeRun, smaller(rows.size, (run + 1) * kProbeRun))) {
+                   own += rows[j] == kAbsentId ? 1 : 0;
+                 }
+                 atomic_add(total, own);
+               });
 }
 
 void write_firsts(const Context& context, Indices keys, const int64_t* before,

@@ -26,7 +26,7 @@ void fill_normal_rows_as(const Context& context, const Matrix& shard, uint64_t s
 
 // Where a feature's values go, in the arrays for all. One that no feature needs is null.
 template <class S>
-struct Place {
+struct FeaturePlace {
   int64_t first_bag;
   int64_t first_entry;
   Indices ids;
@@ -38,7 +38,8 @@ struct Place {
 };
 
 template <class S>
-void place_feature(const Context& context, const PlacedBags& feature, const Place<S>& place) {
+void place_feature(const Context& context, const PlacedBags& feature,
+                   const FeaturePlace<S>& place) {
   const Bags bags = feature.bags;
   for_each(context, bags.num_ids, [=] TSG_HOST_DEVICE(int64_t j) {
     const int64_t id = bags.ids[j];
@@ -141,14 +142,14 @@ RoutedBags join_features(const Context& context, std::span<const PlacedBags> fea
   all.ids = end_id <= INT32_MAX ? Indices(array(true, all.num_ids, int32_t{}), all.num_ids)
                                 : Indices(array(true, all.num_ids, int64_t{}), all.num_ids);
   with_sum_type(out.dtype, [&]<class S>() {
-    Place<S> place{0,
-                   0,
-                   all.ids,
-                   array(true, all.num_bags, int32_t{}),
-                   array(true, all.num_bags, int32_t{}),
-                   array(mixed, all.num_bags, Mode{}),
-                   array(weighted, all.num_ids, S{}),
-                   array(weighted, all.num_ids, int32_t{})};
+    FeaturePlace<S> place{0,
+                          0,
+                          all.ids,
+                          array(true, all.num_bags, int32_t{}),
+                          array(true, all.num_bags, int32_t{}),
+                          array(mixed, all.num_bags, Mode{}),
+                          array(weighted, all.num_ids, S{}),
+                          array(weighted, all.num_ids, int32_t{})};
     for_each_part(context, std::ssize(features), [&](int64_t i) {
       place_feature(context, features[i], place);
       place.first_bag += features[i].bags.num_bags;

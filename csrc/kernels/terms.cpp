@@ -44,7 +44,7 @@ void join_ids(const Context& context, const std::vector<Term>& terms, JoinedTerm
 
 // Where a term's own values go, in the arrays for all. An array that no term needs is null.
 template <class S>
-struct Place {
+struct TermPlace {
   int64_t first_bag;
   int64_t first_id;
   Indices grad_rows;
@@ -54,7 +54,7 @@ struct Place {
 };
 
 template <class S>
-void place_term(const Context& context, const Term& term, const Matrix& all, Place<S> place) {
+void place_term(const Context& context, const Term& term, const Matrix& all, TermPlace<S> place) {
   Bags bags = term.bags;
   const auto scales = attach_scales(context, bags, term.grad.dtype);
   const int64_t first_row = first_row_in(all, term.grad);
@@ -132,13 +132,13 @@ JoinedTerms join_terms(const Context& context, std::span<const Term> given) {
   const bool is_near = std::ranges::all_of(
       terms, [&](const Term& term) { return has_small_rows(term, joined.term.grad); });
   with_sum_type(joined.term.grad.dtype, [&]<class S>() {
-    Place<S> place{0,
-                   0,
-                   is_near ? Indices(array(true, all.num_bags, int32_t{}), all.num_bags)
-                           : Indices(array(true, all.num_bags, int64_t{}), all.num_bags),
-                   array(uneven, all.num_bags, int32_t{}),
-                   array(scaled, all.num_bags, S{}),
-                   array(weighted, all.num_ids, S{})};
+    TermPlace<S> place{0,
+                       0,
+                       is_near ? Indices(array(true, all.num_bags, int32_t{}), all.num_bags)
+                               : Indices(array(true, all.num_bags, int64_t{}), all.num_bags),
+                       array(uneven, all.num_bags, int32_t{}),
+                       array(scaled, all.num_bags, S{}),
+                       array(weighted, all.num_ids, S{})};
     for_each_part(context, std::ssize(terms), [&](int64_t i) {
       place_term(context, terms[i], joined.term.grad, place);
       place.first_bag += terms[i].bags.num_bags;

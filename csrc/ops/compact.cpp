@@ -9,8 +9,6 @@
 namespace tsg {
 namespace {
 
-using Tensors = std::vector<Tensor>;
-
 // The lookups of one call. Finding an id's row checks it, so that is left until then.
 class CompactLookups {
  public:

@@ -74,7 +74,7 @@ struct CsrUpdate {
 };
 
 // Takes an op's arguments off torch's stack, in their order.
-struct Stack {
+struct BoxedArguments {
   StableIValue* next;
 
   template <class T>
@@ -85,7 +85,7 @@ struct Stack {
 
 // The ops differ in the number of their arguments, so one kernel reads them by their description.
 void run_op(const CsrUpdateOp& op, bool in_place, StableIValue* values) try {
-  Stack stack{values};
+  BoxedArguments stack{values};
   const CsrTensors csr{stack.take<Tensor>(), stack.take<Tensor>(), stack.take<Tensor>(),
                        stack.take<Tensor>()};
   CsrUpdate update{&op, stack.take<Tensor>(), stack.take<Tensor>(), {}, {}, {}, {}, {}};

@@ -12,7 +12,7 @@
 namespace tsg {
 namespace {
 
-using Padding = std::optional<int64_t>;
+using PaddingId = std::optional<int64_t>;
 
 constexpr std::string_view kUnpooled = "unpooled";
 
@@ -99,12 +99,12 @@ Tensor look_up_one(const Tensor& table, const BagArguments& arguments) {
 
 Tensor embedding_bag(const Tensor& table, const Tensor& ids, const OptionalTensor& offsets,
                      const OptionalTensor& weights, const std::string& mode,
-                     bool include_last_offset, Padding padding, bool /*sparse_gradient*/) {
+                     bool include_last_offset, PaddingId padding, bool /*sparse_gradient*/) {
   return look_up_one(
       table, {ids, offsets, weights, parse_mode("mode", mode), include_last_offset, padding});
 }
 
-Tensor embedding(const Tensor& table, const Tensor& ids, Padding padding,
+Tensor embedding(const Tensor& table, const Tensor& ids, PaddingId padding,
                  bool /*sparse_gradient*/) {
   return look_up_one(table, {ids, std::nullopt, std::nullopt, std::nullopt, false, padding});
 }
@@ -114,7 +114,7 @@ Tensor embedding(const Tensor& table, const Tensor& ids, Padding padding,
 std::tuple<Tensor, OptionalTensor, OptionalTensor> look_up(
     const Tensor& table, const Tensor& ids, const OptionalTensor& offsets,
     const OptionalTensor& weights, const std::string& mode, bool include_last_offset,
-    Padding padding, std::optional<ScalarType> id_type) try {
+    PaddingId padding, std::optional<ScalarType> id_type) try {
   Lookups lookups("table", table);
   const auto pooling = mode == kUnpooled ? std::nullopt : std::optional(parse_mode("mode", mode));
   OptionalTensor own_ids;
@@ -201,7 +201,7 @@ Backward read_backward(Call& call, Checks& checks, const Tensor& grad, int64_t n
 std::tuple<Tensor, Tensor> sparse_grad(const Tensor& grad, int64_t num_rows, const Tensor& ids,
                                        const OptionalTensor& offsets, const OptionalTensor& weights,
                                        const std::string& mode, bool include_last_offset,
-                                       Padding padding, bool keep_precision) {
+                                       PaddingId padding, bool keep_precision) {
   Call call("grad", grad);
   Checks checks(call);
   const auto [source, bags] = read_backward(
@@ -215,7 +215,7 @@ std::tuple<Tensor, Tensor> sparse_grad(const Tensor& grad, int64_t num_rows, con
 
 Tensor dense_grad(const Tensor& grad, int64_t num_rows, const Tensor& ids,
                   const OptionalTensor& offsets, const OptionalTensor& weights,
-                  const std::string& mode, bool include_last_offset, Padding padding) {
+                  const std::string& mode, bool include_last_offset, PaddingId padding) {
   Call call("grad", grad);
   Checks checks(call);
   const auto [source, bags] = read_backward(
@@ -227,7 +227,7 @@ Tensor dense_grad(const Tensor& grad, int64_t num_rows, const Tensor& ids,
 
 Tensor weights_grad(const Tensor& grad, const Tensor& table, const Tensor& ids,
                     const OptionalTensor& offsets, const OptionalTensor& weights,
-                    const std::string& mode, bool include_last_offset, Padding padding) {
+                    const std::string& mode, bool include_last_offset, PaddingId padding) {
   Call call("grad", grad);
   const Matrix rows = read_table(call, "table", table);
   Checks checks(call);

@@ -10,7 +10,7 @@
 namespace tsg {
 namespace {
 
-Tensor reduce(const Tensor& values, const Tensor& row_splits, const std::string& reduction) {
+Tensor reduce_ragged(const Tensor& values, const Tensor& row_splits, const std::string& reduction) {
   const bool is_extreme = reduction == "max" || reduction == "min";
   require(reduction == "sum" || reduction == "mean" || is_extreme, "reduction is '", reduction,
           "', but must be 'sum', 'mean', 'max' or 'min'");
@@ -96,7 +96,7 @@ Tensor softmax_grad(const Tensor& grad, const Tensor& output, const Tensor& row_
 }  // namespace
 
 TSG_KERNELS(library) {
-  implement<reduce>(library, "ragged_reduce");
+  implement<reduce_ragged>(library, "ragged_reduce");
   implement<cumsum>(library, "ragged_cumsum");
   implement<expand>(library, "ragged_expand");
   implement<max_grad>(library, "_ragged_max_grad");

@@ -237,7 +237,7 @@ Tensor drop_unused_keys(const Tensor& route, const Tensor& keys, const Tensor& u
 }
 
 // A value for each id of the input, which is 0 for the features of a stack's other matrices.
-Tensor weights_grad(const Tensor& route, const Tensor& grad, const Tensor& answers) {
+Tensor routed_weights_grad(const Tensor& route, const Tensor& grad, const Tensor& answers) {
   const Held& held = Handles::find(route);
   Call call = held.call();
   const Matrix source = held.read(call, "grad", grad, held.output);
@@ -257,7 +257,7 @@ TSG_KERNELS(library) {
   implement<pool_answers>(library, "_pool_answers_");
   implement<sum_queries>(library, "_sum_queries");
   implement<drop_unused_keys>(library, "_drop_unused_keys");
-  implement<weights_grad>(library, "_routed_weights_grad");
+  implement<routed_weights_grad>(library, "_routed_weights_grad");
 }
 
 }  // namespace tsg

@@ -13,7 +13,6 @@
 namespace tsg {
 namespace {
 
-using Tensors = std::vector<Tensor>;
 using Texts = std::vector<std::string>;
 
 const Tensor& first_of(const char* name, const Tensors& tensors) {
@@ -152,9 +151,10 @@ RowGradient row_gradient(Call& call, const Tensor& grad, int64_t num_rows,
   return {call, {&bags.term(), 1}, num_rows};
 }
 
-std::tuple<Tensor, Tensor> sparse_grad(const Tensor& grad, int64_t num_rows, const Tensor& ids,
-                                       const OptionalTensor& offsets, const OptionalTensor& weights,
-                                       const std::string& text, bool keep_precision) {
+std::tuple<Tensor, Tensor> stack_sparse_grad(const Tensor& grad, int64_t num_rows,
+                                             const Tensor& ids, const OptionalTensor& offsets,
+                                             const OptionalTensor& weights, const std::string& text,
+                                             bool keep_precision) {
   Call call("grad", grad);
   const SharedLayout layout = read_layout("layout", text, num_rows);
   const ScalarType type = keep_precision ? sum_type(grad.scalar_type()) : grad.scalar_type();
@@ -164,17 +164,17 @@ std::tuple<Tensor, Tensor> sparse_grad(const Tensor& grad, int64_t num_rows, con
   return {result.values, result.rows};
 }
 
-Tensor dense_grad(const Tensor& grad, int64_t num_rows, const Tensor& ids,
-                  const OptionalTensor& offsets, const OptionalTensor& weights,
-                  const std::string& text) {
+Tensor stack_dense_grad(const Tensor& grad, int64_t num_rows, const Tensor& ids,
+                        const OptionalTensor& offsets, const OptionalTensor& weights,
+                        const std::string& text) {
   Call call("grad", grad);
   const SharedLayout layout = read_layout("layout", text, num_rows);
   return dense_gradient(call, row_gradient(call, grad, num_rows, *layout, {ids, offsets, weights}),
                         {num_rows, layout->width}, grad.scalar_type());
 }
 
-Tensor weights_grad(const Tensor& grad, const Tensors& tables, const Texts& layouts,
-                    const Tensor& ids, const OptionalTensor& offsets, const Tensor& weights) {
+Tensor stack_weights_grad(const Tensor& grad, const Tensors& tables, const Texts& layouts,
+                          const Tensor& ids, const OptionalTensor& offsets, const Tensor& weights) {
   Stack stack("tables", tables, layouts, {ids, offsets, weights});
   Call& call = stack.call;
   const Matrix source = call.float_rows("grad", grad);
@@ -194,10 +194,10 @@ Tensor weights_grad(const Tensor& grad, const Tensors& tables, const Texts& layo
 }
 
 // Each feature's bags, as EmbeddingBag takes them, become the one input of a stack.
-std::tuple<Tensor, Tensor> join_features(const Tensors& ids,
-                                         const std::vector<OptionalTensor>& offsets,
-                                         const std::vector<bool>& include_last_offset,
-                                         const Texts& names) {
+std::tuple<Tensor, Tensor> join_stack_input(const Tensors& ids,
+                                            const std::vector<OptionalTensor>& offsets,
+                                            const std::vector<bool>& include_last_offset,
+                                            const Texts& names) {
   Call call({"ids", 0}, first_of("ids", ids));
   require_length("offsets", offsets.size(), ids.size());
   require_length("include_last_offset", include_last_offset.size(), ids.size());
@@ -233,10 +233,10 @@ TSG_KERNELS(library) {
   implement<embedding_stack>(library, "embedding_stack");
   implement<look_up_stack>(library, "_look_up_stack", "embedding_stack");
   implement<compact_embedding_stack>(library, "compact_embedding_stack");
-  implement<sparse_grad>(library, "_embedding_stack_grad");
-  implement<dense_grad>(library, "_embedding_stack_dense_grad");
-  implement<weights_grad>(library, "_embedding_stack_weights_grad");
-  implement<join_features>(library, "join_features");
+  implement<stack_sparse_grad>(library, "_embedding_stack_grad");
+  implement<stack_dense_grad>(library, "_embedding_stack_dense_grad");
+  implement<stack_weights_grad>(library, "_embedding_stack_weights_grad");
+  implement<join_stack_input>(library, "join_features");
 }
 
 }  // namespace tsg

@@ -14,6 +14,7 @@ namespace tsg {
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+using Tensors = std::vector<Tensor>;
 using Shape = std::vector<int64_t>;
 
 // For messages. A tensor prints as its shape.

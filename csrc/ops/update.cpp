@@ -16,8 +16,6 @@
 namespace tsg {
 namespace {
 
-using Tensors = std::vector<Tensor>;
-
 constexpr size_t kCounters = 3;
 
 // One parameter's share of the step.

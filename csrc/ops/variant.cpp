@@ -9,7 +9,6 @@
 namespace tsg {
 namespace {
 
-using Tensors = std::vector<Tensor>;
 using Splits = std::vector<int64_t>;
 
 Matrix packed_rows(Call& call, Name name, const Tensor& tensor, int64_t row_dims = 1) {

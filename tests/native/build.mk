@@ -10,7 +10,7 @@ SANITIZE ?= address
 SOURCE ?= csrc
 OUT ?= build/native/$(BACKEND)-$(SANITIZE)
 
-TORCH := $(shell $(PYTHON) -c "import importlib.util as u; print(*u.find_spec('torch').submodule_search_locations)")
+TORCH_FOLDER := $(shell $(PYTHON) -c "import importlib.util as u; print(*u.find_spec('torch').submodule_search_locations)")
 SANITIZERS_address := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 SANITIZERS_thread := -fsanitize=thread
 SANITIZERS_fuzzer := $(SANITIZERS_address) -fsanitize=fuzzer-no-link -Wno-error -Wno-pass-failed
@@ -18,27 +18,32 @@ OPTIMISE_cpu := -O1
 OPTIMISE_cuda := -O0
 FLAGS := -std=c++20 $(OPTIMISE_$(BACKEND)) -g1 -fPIC -fvisibility=hidden -fopenmp-simd \
 	-ffp-contract=off -Wall -Wextra -Werror $(SANITIZERS_$(SANITIZE)) \
-	-DTORCH_TARGET_VERSION=0x020b000000000000 -isystem $(TORCH)/include \
+	-DTORCH_TARGET_VERSION=0x020b000000000000 -isystem $(TORCH_FOLDER)/include \
 	-I$(SOURCE) -I$(SOURCE)/$(BACKEND) -Itests/native/cuda_on_host
 
 FILES := $(wildcard $(SOURCE)/ops/*.cpp $(SOURCE)/kernels/*.cpp $(SOURCE)/rules/*.cpp \
 	$(SOURCE)/$(BACKEND)/*.c[pu]*)
-OBJECTS := $(FILES:$(SOURCE)/%=$(OUT)/%.o)
+# These folders are each compiled as one source, as their files share most of their inline code.
+JOINED_cpu := ops
+JOINED_cuda := ops kernels
+JOINED := $(JOINED_$(BACKEND))
+APART := $(filter-out $(foreach each,$(JOINED),$(SOURCE)/$(each)/%),$(FILES))
+OBJECTS := $(JOINED:%=$(OUT)/%.o) $(APART:$(SOURCE)/%=$(OUT)/%.o)
+whole_folder = $(addprefix -include ,$(wildcard $(SOURCE)/$(1)/*.cpp)) -x c++ /dev/null
 ifeq ($(BACKEND),cuda)
 OBJECTS += $(OUT)/threads.o
 endif
 
 $(OUT)/library.so: $(OBJECTS)
-	$(CXX) $(FLAGS) -shared $^ -L$(TORCH)/lib -ltorch_cpu -pthread -o $@
+	$(CXX) $(FLAGS) -shared $^ -L$(TORCH_FOLDER)/lib -ltorch_cpu -pthread -o $@
 
-$(OUT)/precompiled.h.gch: tests/native/precompiled.h
+$(JOINED:%=$(OUT)/%.o): $(OUT)/%.o: $(SOURCE)/%
 	@mkdir -p $(@D)
-	cp $< $(@D)
-	$(CXX) $(FLAGS) -x c++-header $< -o $@
+	$(CXX) $(FLAGS) -MMD -MP -c $(call whole_folder,$*) -o $@
 
-$(OUT)/%.o: $(SOURCE)/% $(OUT)/precompiled.h.gch
+$(OUT)/%.o: $(SOURCE)/%
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) -include $(OUT)/precompiled.h -MMD -MP -x c++ -c $< -o $@
+	$(CXX) $(FLAGS) -MMD -MP -x c++ -c $< -o $@
 
 $(OUT)/threads.o: tests/native/cuda_on_host/threads.cpp
 	@mkdir -p $(@D)
@@ -53,10 +58,15 @@ DRIVER_address := -DREPLAY
 $(OUT)/decoders: tests/native/fuzz_decoders.cpp $(DECODERS) $(filter $(OUT)/cpu/%,$(OBJECTS))
 	$(CXX) $(FLAGS) $(DRIVER_$(SANITIZE)) $^ -o $@
 
+.PHONY: ops-syntax
+ops-syntax:
+	$(CXX) $(FLAGS) -fsyntax-only $(call whole_folder,ops)
+	$(CXX) $(FLAGS) -fsyntax-only -DUSE_CUDA $(call whole_folder,ops)
+
 # The sources that both backends share are checked once, with the CPU's. One rule brings in
 # cuda/update.h.
 TIDIED := $(if $(filter cpu,$(BACKEND)),$(FILES),$(filter %.cu %/ftrl.cpp,$(FILES)))
 .PHONY: tidy
 tidy: $(TIDIED:%=tidy/%)
 tidy/%:
-	clang-tidy --quiet $* -- -x c++ $(filter -std% -D% -I% -fopenmp-simd,$(FLAGS)) -isystem $(TORCH)/include
+	clang-tidy --quiet $* -- -x c++ $(filter -std% -D% -I% -fopenmp-simd,$(FLAGS)) -isystem $(TORCH_FOLDER)/include
