@@ -13,7 +13,7 @@ CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.cpp' -o -name '
 NATIVE := $(MAKE) -s -j$(shell getconf _NPROCESSORS_ONLN) -f tests/native/build.mk PYTHON=$(BIN)/python
 
 .PHONY: example daily test test-slow bench build lint format sanitize fuzz test-cuda-build \
-	test-oldest-headers test-torch-versions test-install docs clean
+	cuda-wheel test-oldest-headers test-torch-versions test-install docs clean
 
 example: build $(VENV)/.examples
 	$(BIN)/python examples/train_click.py $(ARGS)
@@ -66,8 +66,11 @@ fuzz: $(VENV)/.torch
 	build/native/cpu-fuzzer/decoders -max_total_time=$(SECONDS) -max_len=512 -timeout=10 \
 		-artifact_prefix=build/ build/fuzz tests/native/fuzz_cases
 
-# These four make environments of their own, of some gigabytes each, in build/envs.
-test-cuda-build: build
+# These make environments of their own, of some gigabytes each, in build/envs.
+cuda-wheel:
+	PYTHON=$(PYTHON) tools/build_cuda_wheel.sh
+
+test-cuda-build: build cuda-wheel
 	PYTHON=$(BIN)/python tools/check_cuda_build.sh
 
 test-oldest-headers:

@@ -45,8 +45,8 @@ def include_dirs(device: str) -> list[str]:
     return [str(SOURCE.resolve()), str((SOURCE / device).resolve())]
 
 
-def source_including(paths: list[str], name: Path | str) -> str:
-    """Writes a source that includes these. Joined so, the ops parse torch's headers just once."""
+def source_including(paths: list[str], name: str) -> str:
+    """Writes a source that includes these. The headers that they share are then parsed once."""
     source = Path("build", "sources", name)
     text = "".join(f'#include "{Path(path).relative_to(SOURCE)}"\n' for path in paths)
     if not source.exists() or source.read_text() != text:
@@ -79,9 +79,11 @@ def why_no_cuda() -> str | None:
     return None
 
 
-def as_cuda_source(path: str) -> str:
+def shared_cuda_sources() -> list[str]:
     """The kernels that both devices share end in .cpp, which torch would not give to nvcc."""
-    return source_including([path], Path(path).relative_to(SOURCE).with_suffix(".cu"))
+    kernels, parts = sources("kernels/*.cpp"), 3  # so that none takes longer than FTRL's rule
+    groups = [kernels[i::parts] for i in range(parts)] + [[rule] for rule in sources("rules/*.cpp")]
+    return [source_including(group, f"{Path(group[0]).stem}.cu") for group in groups]
 
 
 def cuda_libraries() -> list[Extension]:
@@ -97,10 +99,9 @@ def cuda_libraries() -> list[Extension]:
     if not torch.cuda.is_available():
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", DEFAULT_ARCHITECTURES)
     ops = [path for path in sources("ops/*.cpp") if Path(path).name not in LOADED_ONCE]
-    shared = [as_cuda_source(path) for path in sources(*FOR_BOTH_DEVICES)]
     library = cpp_extension.CUDAExtension(
         "torch_sparsegrad.libtorch_sparsegrad_cuda",
-        [source_including(ops, "cuda_ops.cpp"), *shared, *sources("cuda/*.cu")],
+        [source_including(ops, "cuda_ops.cpp"), *shared_cuda_sources(), *sources("cuda/*.cu")],
         depends=sources("*/*.h", "ops/*.cpp", *FOR_BOTH_DEVICES),
         include_dirs=include_dirs("cuda"),
         define_macros=[("USE_CUDA", None)],
@@ -137,8 +138,8 @@ class BuildLibraries(cpp_extension.BuildExtension):
 
 
 os.environ.setdefault("MAX_JOBS", str(os.cpu_count() or 1))
-# tools/check_cuda_build.sh brings the CPU's library with it.
-cpu_libraries = [] if os.environ.get("_TORCH_SPARSEGRAD_HAS_CPU_LIBRARY") else [cpu_library()]
+# For tools/build_cuda_wheel.sh, whose check takes the CPU's library from `make build`.
+cpu_libraries = [] if os.environ.get("_TORCH_SPARSEGRAD_CUDA_ALONE") else [cpu_library()]
 setup(
     ext_modules=cpu_libraries + cuda_libraries(),
     cmdclass={"build_ext": BuildLibraries},

@@ -1,24 +1,15 @@
 #!/usr/bin/env bash
-# What can be known of the CUDA build without a GPU. It needs nvcc 13.
+# What can be known of build_cuda_wheel.sh's wheel without a GPU.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source tools/environments.sh
 work=$PWD/build/cuda-check
-
-echo "== Building a wheel with the CUDA library"
-copy_sources "$work/source"
-# The CPU's library comes from `make build`, so each library is also loaded by the other's torch.
-cp --parents build/lib.*/torch_sparsegrad/libtorch_sparsegrad.so "$work/source"
-environment torch-2.14.1 torch==2.14.1 'setuptools>=77' ninja numpy
-rm -rf "$work/wheel" "$work/installed"
 cuda_bin=$ENVS/torch-2.14.1/bin
-# Optimising host code takes minutes, and it does not run here. Device code keeps its flags.
-printf '#!/bin/sh\nexec %s "$@" -O0\n' "${CXX:-c++}" >"$work/g++"
-chmod +x "$work/g++"
-PATH=$cuda_bin:$PATH CXX=$work/g++ NVCC_CCBIN=$work/g++ TORCH_SPARSEGRAD_CUDA=1 \
-  _TORCH_SPARSEGRAD_HAS_CPU_LIBRARY=1 TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-9.0} \
-  python -m pip wheel --quiet --no-deps --no-build-isolation -w "$work/wheel" "$work/source"
+
+rm -rf "$work/installed"
 "$cuda_bin/python" -m zipfile -e "$work"/wheel/*.whl "$work/installed"
+# The CPU's library comes from `make build`, so each library is also loaded by the other's torch.
+cp torch_sparsegrad/libtorch_sparsegrad.so "$work/installed/torch_sparsegrad"
 
 echo "== It loads, and every op has a CUDA kernel in it"
 (cd "$work/installed" && "$cuda_bin/python" - <<'PYTHON'
