@@ -83,7 +83,7 @@ def shared_cuda_sources() -> list[str]:
     """The kernels that both devices share end in .cpp, which torch would not give to nvcc."""
     kernels, parts = sources("kernels/*.cpp"), 3  # so that none takes longer than FTRL's rule
     groups = [kernels[i::parts] for i in range(parts)] + [[rule] for rule in sources("rules/*.cpp")]
-    return [source_including(group, f"{Path(group[0]).stem}.cu") for group in groups]
+    return [source_including(group, f"shared_{i}.cu") for i, group in enumerate(groups)]
 
 
 def cuda_libraries() -> list[Extension]:
