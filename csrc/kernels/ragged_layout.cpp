@@ -1,5 +1,7 @@
 #include "kernels/ragged_layout.h"
 
+#include <cstring>
+
 #include "kernels/device.h"
 #include "launch.h"
 
@@ -107,9 +109,13 @@ TSG_HOST_DEVICE void copy_runs(const Word* __restrict__ source, Word* __restrict
   int64_t done = 0;
   do {
     for (int part = 0; part < kSize / kPart; ++part, done += kPart) {
-      TSG_EACH_LANE
-      for (int64_t i = 0; i < kPart; ++i) {
-        target[done + i] = source[kStep * (done + i)];
+      if constexpr (kStep == 1) {  // g++ would make the loop a call to memmove
+        memcpy(target + done, source + done, kPart * sizeof(Word));
+      } else {
+        TSG_EACH_LANE
+        for (int64_t i = 0; i < kPart; ++i) {
+          target[done + i] = source[kStep * (done + i)];
+        }
       }
     }
   } while (done < count);
