@@ -6,6 +6,7 @@
 #include "core/limits.h"
 #include "kernels/device.h"
 #include "kernels/indexing.h"
+#include "kernels/runs.h"
 #include "launch.h"
 
 namespace tsg {
@@ -59,13 +60,12 @@ struct Bucketer {
 // Calls `body(i)` for each value, or for each group of `each` values.
 template <class Body>
 void for_each_value(const Context& context, int64_t count, const Body& body, int64_t each = 1) {
-  for_each_row(
-      context, divide_up(count, kHashRun), count * each * kHashWork,
-      [=] TSG_HOST_DEVICE(int64_t run, Team team) {
-        for (const int64_t i : team.share(run * kHashRun, smaller(count, (run + 1) * kHashRun))) {
-          body(i);
-        }
-      });
+  for_each_run<kHashRun>(context, count, count * each * kHashWork,
+                         [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
+                           for (const int64_t i : team.share(begin, end)) {
+                             body(i);
+                           }
+                         });
 }
 
 struct HashValue {
@@ -164,19 +164,19 @@ struct CrossValue {
 void cross_rows(const Context& context, const Bags* columns, int64_t num_columns, int64_t rows,
                 uint64_t key, Modulus bins, int64_t* out) {
   const int64_t work = rows * num_columns * kHashWork / 2;
-  for_each_row(context, divide_up(rows, kHashRun), work,
-               [=] TSG_HOST_DEVICE(int64_t run, Team team) {
-                 const Stride own = team.share(run * kHashRun, smaller(rows, (run + 1) * kHashRun));
-                 for (int64_t c = 0; c < num_columns; ++c) {
-                   const Indices values = columns[c].ids;
-                   for (const int64_t i : own) {
-                     out[i] = static_cast<int64_t>(extend_hash(c == 0 ? key : out[i], values[i]));
-                   }
-                 }
-                 for (const int64_t i : own) {
-                   out[i] = static_cast<int64_t>(bins(out[i]));
-                 }
-               });
+  for_each_run<kHashRun>(
+      context, rows, work, [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
+        const Stride own = team.share(begin, end);
+        for (int64_t c = 0; c < num_columns; ++c) {
+          const Indices values = columns[c].ids;
+          for (const int64_t i : own) {
+            out[i] = static_cast<int64_t>(extend_hash(c == 0 ? key : out[i], values[i]));
+          }
+        }
+        for (const int64_t i : own) {
+          out[i] = static_cast<int64_t>(bins(out[i]));
+        }
+      });
 }
 
 void count_products(const Context& context, const Bags* columns, int64_t num_columns, int64_t rows,

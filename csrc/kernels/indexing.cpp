@@ -1,6 +1,7 @@
 #include "kernels/indexing.h"
 
 #include "kernels/device.h"
+#include "kernels/runs.h"
 #include "launch.h"
 
 namespace tsg {
@@ -85,14 +86,14 @@ int64_t largest_index(const Context& context, Indices values) {
   constexpr int64_t kBlock = 4096;
   const auto memory = zeroed<int64_t>(context, 1);
   int64_t* largest = memory.get();
-  const int64_t blocks = divide_up(values.size, kBlock);
-  for_each_row(context, blocks, values.size, [=] TSG_HOST_DEVICE(int64_t block, Team team) {
-    int64_t found = 0;
-    for (const int64_t i : team.share(block * kBlock, smaller((block + 1) * kBlock, values.size))) {
-      found = larger(found, values[i]);
-    }
-    atomic_max(largest, found);
-  });
+  for_each_run<kBlock>(context, values.size, values.size,
+                       [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
+                         int64_t found = 0;
+                         for (const int64_t i : team.share(begin, end)) {
+                           found = larger(found, values[i]);
+                         }
+                         atomic_max(largest, found);
+                       });
   return read_value(context, largest);
 }
 

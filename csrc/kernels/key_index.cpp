@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "kernels/device.h"
+#include "kernels/runs.h"
 #include "launch.h"
 
 namespace tsg {
@@ -14,13 +15,9 @@ constexpr int64_t kProbeWork = 8;    // of one entry, for sharing out
 constexpr int64_t kLowHalf = 0xffffffff;
 constexpr int kCountersPerKey = 3;
 
-// Calls `body(begin, end, team)` on runs that cover the entries.
 template <class Body>
-void for_each_run(const Context& context, int64_t count, const Body& body) {
-  for_each_row(context, divide_up(count, kProbeRun), count * kProbeWork,
-               [=] TSG_HOST_DEVICE(int64_t run, Team team) {
-                 body(run * kProbeRun, smaller(count, (run + 1) * kProbeRun), team);
-               });
+void probe_in_runs(const Context& context, int64_t count, const Body& body) {
+  for_each_run<kProbeRun>(context, count, count * kProbeWork, body);
 }
 
 template <class Key>
@@ -151,7 +148,7 @@ void with_key_set(const Context& context, Indices keys, Indices rows, int64_t co
   const auto cells = zeroed<int64_t>(context, static_cast<int64_t>(size));
   const auto cell_of = context.scratch<uint32_t>(keys.size);
   const MeetKeys set{keys, rows, cells.get(), size - 1, cell_of.get()};
-  for_each_run(context, keys.size, set);
+  probe_in_runs(context, keys.size, set);
   body(set);
 }
 
@@ -180,15 +177,14 @@ struct NumberKeys {
 };
 
 void count_absent(const Context& context, Indices rows, int64_t* total) {
-  for_each_row(context, divide_up(rows.size, kProbeRun), rows.size,
-               [=] TSG_HOST_DEVICE(int64_t run, Team team) {
-                 int64_t own = 0;
-                 for (const int64_t j :
-                      team.share(run * kProbeRun, smaller(rows.size, (run + 1) * kProbeRun))) {
-                   own += rows[j] == kAbsentId ? 1 : 0;
-                 }
-                 atomic_add(total, own);
-               });
+  for_each_run<kProbeRun>(context, rows.size, rows.size,
+                          [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
+                            int64_t own = 0;
+                            for (const int64_t j : team.share(begin, end)) {
+                              own += rows[j] == kAbsentId ? 1 : 0;
+                            }
+                            atomic_add(total, own);
+                          });
 }
 
 void write_firsts(const Context& context, Indices keys, const int64_t* before,
@@ -273,14 +269,14 @@ void draw_rows_as(const Context& context, const Matrix& table, Indices rows, Ind
 void find_rows(const Context& context, KeyIndex index, Indices keys,
                std::optional<int64_t> padding_key, int64_t now, int32_t* rows, int64_t* absent) {
   keys.typed([&]<class Key>(const Key* typed) {
-    for_each_run(context, keys.size,
-                 FindRows<Key>{index, typed, padding_key.has_value(), padding_key.value_or(0), now,
-                               rows, absent});
+    probe_in_runs(context, keys.size,
+                  FindRows<Key>{index, typed, padding_key.has_value(), padding_key.value_or(0), now,
+                                rows, absent});
   });
 }
 
 void insert_keys(const Context& context, KeyIndex index, Indices keys, Indices places) {
-  for_each_run(context, keys.size, InsertKeys{index, keys, places});
+  probe_in_runs(context, keys.size, InsertKeys{index, keys, places});
 }
 
 NewKeys::NewKeys(const Context& context, Indices keys, Indices rows, bool counted)
@@ -291,7 +287,7 @@ NewKeys::NewKeys(const Context& context, Indices keys, Indices rows, bool counte
   const auto total = zeroed<int64_t>(context, 1);
   count_absent(context, rows, total.get());
   with_key_set(context, keys, rows, read_value(context, total.get()), [&](const MeetKeys& set) {
-    for_each_run(context, keys.size, MarkFirsts{set, before_.get(), counts_.get()});
+    probe_in_runs(context, keys.size, MarkFirsts{set, before_.get(), counts_.get()});
   });
   zero_bytes(context, before_.get() + keys.size, sizeof(int64_t));
   exclusive_scan(context, before_.get(), keys.size + 1);
@@ -306,9 +302,9 @@ void number_keys(const Context& context, Indices keys, std::optional<int64_t> pa
                  uint64_t lines, int64_t shards, int64_t* ids, int64_t* counts) {
   zero_bytes(context, counts, keys.size * int64_t{sizeof(int64_t)});
   with_key_set(context, keys, {}, keys.size, [&](const MeetKeys& set) {
-    for_each_run(context, keys.size,
-                 NumberKeys{set, padding_key.has_value(), padding_key.value_or(0), lines, shards,
-                            ids, counts});
+    probe_in_runs(context, keys.size,
+                  NumberKeys{set, padding_key.has_value(), padding_key.value_or(0), lines, shards,
+                             ids, counts});
   });
 }
 

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "kernels/device.h"
+#include "kernels/runs.h"
 #include "launch.h"
 
 namespace tsg {
@@ -94,10 +95,7 @@ TSG_HOST_DEVICE inline bool moves_in_runs(const Matrix& from) {
 template <class Body>
 void for_each_range(const Context& context, int64_t rows, int64_t work, const Body& body) {
   constexpr int64_t kRows = Team::kSize == 1 ? 256 : 1;
-  for_each_row(context, divide_up(rows, kRows), work + rows,
-               [=] TSG_HOST_DEVICE(int64_t i, Team team) {
-                 body(i * kRows, smaller((i + 1) * kRows, rows), team);
-               });
+  for_each_run<kRows>(context, rows, work + rows, body);
 }
 
 // `kStep` is 1, or -1 to read backwards. A run goes in parts, as an unaligned vector of 64 bytes

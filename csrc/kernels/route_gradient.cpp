@@ -4,6 +4,7 @@
 #include "kernels/bag_gains.h"
 #include "kernels/products.h"
 #include "kernels/route.h"
+#include "kernels/runs.h"
 #include "launch.h"
 
 namespace tsg {
@@ -97,15 +98,16 @@ bool any_beyond(const Context& context, const S* values, int64_t count, S limit)
   constexpr int64_t kBlock = 4096;
   const auto memory = zeroed<int64_t>(context, 1);
   int64_t* found = memory.get();
-  for_each_row(context, divide_up(count, kBlock), count, [=] TSG_HOST_DEVICE(int64_t i, Team team) {
-    int any = 0;
-    for (const int64_t j : team.share(i * kBlock, smaller(count, (i + 1) * kBlock))) {
-      any |= std::abs(values[j]) <= limit ? 0 : 1;  // which NaN fails too
-    }
-    if (any != 0) {
-      atomic_write(found, 1);
-    }
-  });
+  for_each_run<kBlock>(context, count, count,
+                       [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
+                         int any = 0;
+                         for (const int64_t j : team.share(begin, end)) {
+                           any |= std::abs(values[j]) <= limit ? 0 : 1;  // which NaN fails too
+                         }
+                         if (any != 0) {
+                           atomic_write(found, 1);
+                         }
+                       });
   return read_value(context, found) != 0;
 }
 
