@@ -23,6 +23,13 @@ def pytest_addoption(parser):
     parser.addoption("--click-state", help="TensorFlow's final state on that log, as .npz")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes and long texts are named by their argument. Workers must agree on every test's name,
+    and bytes may hold the time, as a gzip header does."""
+    is_long = isinstance(val, str) and (len(val) > 40 or not val.isprintable())
+    return argname if is_long or isinstance(val, bytes) else None
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if config.getoption("device") != "cpu" and item.get_closest_marker("cpu_only"):

@@ -85,7 +85,6 @@ CRC_IDS = [crc("AGE=b5", "CITY=Zürich"), crc("AGE=-2", "CITY="), crc("AGE=b3", 
             )
         ),
     ],
-    ids=lambda each: repr(each[:24]),
 )
 def test_a_file_as_people_save_it(tmp_path, name, data):
     got = ids, labels, _ = read(tmp_path / name, data, *OPTIONS)
@@ -171,7 +170,7 @@ SVM = "-1 3:1 17:0.5\n+1\n1 17:-2e0\n"
     ("name", "data"),
     [
         *((f"log.{suffix}", SVM) for suffix in ("libsvm", "SVM", "libfm")),
-        ("log.svm.gz", gzip.compress(SVM.encode())),
+        ("log.svm.gz", gzip.compress(SVM.encode(), mtime=0)),
         ("log.svm", "# a title\n\n" + SVM.replace(" ", " \t").replace("\n", " # remark\r\n")),
         ("log.svm", SVM.replace("-1 ", "0 qid:4 ").encode("utf-8-sig")),
     ],
@@ -200,7 +199,7 @@ def test_libffm(tmp_path):
         ("a", CLEAN.replace(",", ";") + "1.250;1;Oslo\n", OPTIONS, "line 5.*may mark thousands"),
         ("a", CLEAN + "5,1\n", OPTIONS, "line 5: it ends before column CITY"),
         ("a", CLEAN.encode() + b"5,1,\xfc,x\n", OPTIONS, "line 5: it goes on after column CITY"),
-        ("a.gz", gzip.compress(CLEAN.encode())[:-9], OPTIONS, "cannot be read"),
+        ("a.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], OPTIONS, "cannot be read"),
         ("a", gzip.compress(CLEAN.encode(), mtime=0), OPTIONS, "name must end in .gz"),
         ("a", b"PK\x03\x04", OPTIONS, "workbook"),
         ("a", LISTS, ("--ignore", "label"), "LABEL has two roles"),
@@ -223,7 +222,6 @@ def test_libffm(tmp_path):
         *(("a.svm", f"{SVM}1 {t}\n", (), "line 4: FEATURES.*be index:") for t in ("3", ":", "3:x")),
         ("a.libffm", SVM, (), "line 1: FEATURES.*field:index:number"),
     ],
-    ids=lambda each: each if isinstance(each, str) and len(each) < 40 else "",
 )
 def test_a_bad_file_or_option_gets_its_cause(tmp_path, name, data, options, message):
     with pytest.raises(DataError, match=message):
