@@ -1,10 +1,13 @@
-"""The other rules, and a table that a step looks up twice."""
+"""The other rules, FTRL's guards, and a table that a step looks up twice."""
+
+import statistics
+import time
 
 import ours
 import peers
 import torch
-from timing import Contender, Row, Settings, race
-from workloads import LARGE, Batch, Workload
+from timing import SHORTEST_RACE, Contender, Row, Settings, race
+from workloads import BATCHES, LARGE, SMALL, Batch, Workload
 
 import torch_sparsegrad as tsg
 
@@ -36,6 +39,41 @@ def rules(settings: Settings) -> list[Row]:
             del contenders
             speed_up = times["PyTorch"] / times["ours"]
             rows.append({"workload": workload.name, "rule": rule, "speed-up": speed_up, **times})
+    return rows
+
+
+def _cost_of_guards(workload: Workload, batches: list[Batch], l21: float) -> tuple[float, float]:
+    """The two settings alternate step by step on one table, as they differ by less than the noise
+    between `race`'s turns."""
+    table, optimizer = ours.ftrl_model(workload, batches[0].ids.device)
+    torch.nn.init.zeros_(table.weight)
+    (group := optimizer.param_groups[0])["l21"] = l21
+    step = ours.training_step(table, optimizer, batches)
+    times: list[tuple[float, float]] = []
+    wait = torch.cuda.synchronize if table.weight.is_cuda else lambda: None
+    end = time.perf_counter() + 2 * SHORTEST_RACE
+    while len(times) < 8 * BATCHES or time.perf_counter() < end:
+        order = (False, None) if len(times) // BATCHES % 2 else (None, False)
+        pair = {}
+        for turn, warm_start in enumerate(order):
+            group["warm_start"], start = warm_start, time.perf_counter()
+            step((len(times) + turn * BATCHES // 2) % BATCHES)
+            wait()
+            pair[warm_start] = time.perf_counter() - start
+        times.append((1000 * pair[False], pair[None] / pair[False]))
+    plain, ratios = zip(*times[2 * BATCHES :], strict=True)
+    return statistics.median(plain), statistics.median(ratios)
+
+
+def guards(settings: Settings) -> list[Row]:
+    """FTRL's step from zeros with warm_start=False, in ms, and the default's time over that."""
+    rows: list[Row] = []
+    for workload in settings.workloads(*LARGE, SMALL):
+        batches = workload.batches(settings.device)
+        row: Row = {"workload": workload.name}
+        for name, l21 in (("no l21", 0.0), ("l21", ours.L21)):
+            row[name], row[f"{name}, default"] = _cost_of_guards(workload, batches, l21)
+        rows.append(row)
     return rows
 
 

@@ -32,7 +32,7 @@ SUITES = {
         *(steps.ftrl, steps.lookup, steps.grad_v2, steps.collection),
         *(raw_logs.hashing, raw_logs.raw_log),
         *(growing.hash_table, growing.collisions, growing.tracker),
-        *(rules.rules, rules.twice),
+        *(rules.rules, rules.guards, rules.twice),
         *(
             growth.scaling,
             growth.memory,

@@ -87,26 +87,32 @@ def ftrl(
     multiply_linear_by_lr=False,
     warm_start=False,
     l21=0.0,
+    precision=1e-6,
 ):
     def denominator(power):
         return power + beta + 2 * lr * l2 if multiply_linear_by_lr else (power + beta) / lr + 2 * l2
 
     threshold = lr * l1 if multiply_linear_by_lr else l1
     limit = (lr * l21 if multiply_linear_by_lr else l21) * math.prod(w.shape[1:]) ** 0.5
-    if warm_start:
+
+    def weight_from(n, z):
+        q = denominator(n**-lr_power)
+        u = z.clamp(-threshold, threshold) - z
+        if l21:
+            u = u * (1 - limit / _row_sums(u * u).sqrt()).clamp(min=0)
+        return torch.where(q == 0, 0, u / q).clamp(clip_weight_min, clip_weight_max)
+
+    if warm_start:  # the state starts again wherever it does not give the weight
+        is_foreign = ~torch.isclose(w, weight_from(n, z).to(w.dtype), rtol=precision, atol=0)
+        is_foreign = _row_sums(is_foreign.double()) > 0 if l21 else is_foreign
         u = w * denominator(n**-lr_power)
         u = u * (1 + limit / _row_sums(u * u).sqrt().clamp(min=1e-100))
-        z = torch.where(z == 0, -u - w.sign() * threshold, z)
+        z = torch.where(is_foreign, -u - w.sign() * threshold, z)
     new_n = n + g * g
     change = new_n**-lr_power - n**-lr_power
     g = g + 2 * l2_shrinkage * w
     z = z + (lr * g - change * w if multiply_linear_by_lr else g - change * w / lr)
-    q = denominator(new_n**-lr_power)
-    u = z.clamp(-threshold, threshold) - z
-    if l21:
-        u = u * (1 - limit / _row_sums(u * u).sqrt()).clamp(min=0)
-    w = torch.where(q == 0, 0, u / q)
-    return w.clamp(clip_weight_min, clip_weight_max), new_n, z
+    return weight_from(new_n, z), new_n, z
 
 
 def _descend(w, lr, above, below, clip_weight_min=-math.inf, clip_weight_max=math.inf):

@@ -39,7 +39,6 @@ class Model(torch.nn.Module):
 
 def train_a_day(model, day):
     optimizer = tsg.optim.FTRL(model.parameters(), 0.5, l21=0.05, warm_start=True)
-    optimizer._warned.add("dense")
     model.train()(torch.randint(20, (16, 3)) + 10 * day).sin().sum().backward()
     optimizer.step()
     optimizer.zero_grad()

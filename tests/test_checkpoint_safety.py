@@ -1,9 +1,12 @@
 """Whatever happens to a save or a load, one whole checkpoint and one whole model remain."""
 
 import copy
+import datetime
 import errno
 import itertools
 import os
+import pickle
+import re
 import resource
 import signal
 import sys
@@ -13,7 +16,6 @@ import torch
 import torch.distributed as dist
 from helpers import same_bits, snapshot
 from ranks import on_ranks, processes
-from torch.distributed.checkpoint import FileSystemReader
 from torch.testing import assert_close
 
 import torch_sparsegrad as tsg
@@ -269,17 +271,72 @@ def test_an_interrupted_load_finishes(tmp_path, monkeypatch, fault):
     assert value_of(optimizer) == 1
 
 
-def test_reading_a_block_does_not_go_through_all_keys(tmp_path, monkeypatch):
+def test_reading_a_block_does_not_parse_the_index_again(tmp_path, monkeypatch):
     monkeypatch.setattr(_table, "_BLOCK_ELEMENTS", 2)
     save(tmp_path, *filled(1))
-    seen, set_up = [], FileSystemReader.set_up_storage_reader
+    reads, read_index = [], storage.read_index
+    monkeypatch.setattr(storage, "read_index", lambda path: reads.append(1) or read_index(path))
+    assert stored_value(tmp_path) == 1 and len(reads) == 1
 
-    def counting(reader, index, *args, **kwargs):
-        seen.append(len(index.state_dict_metadata))
-        return set_up(reader, index, *args, **kwargs)
 
-    monkeypatch.setattr(FileSystemReader, "set_up_storage_reader", counting)
-    assert stored_value(tmp_path) == 1 and seen == [1] * 13
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def renew_checksums(path):
+    manifest = folder.read_manifest(path)
+    draft = folder.Draft(path)
+    draft.folder = path / manifest.data
+    files = {name: storage._file_checksum(draft.folder / name) for name in manifest.files}
+    draft.commit(files, manifest.contents)
+
+
+@pytest.mark.parametrize("part", ["index", "block", "rest"])
+def test_no_part_of_a_checkpoint_runs_code(tmp_path, part, monkeypatch):
+    path, code = tmp_path / "checkpoint", MakesAFolder(tmp_path / "made")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "get_unsafe_globals_in_checkpoint", lambda file: [])
+        save(path, *filled(1, rows=1000), extra=code if part == "rest" else None)
+    (data,) = path.glob("data-*")
+    if part == "index":
+        (data / ".metadata").write_bytes(pickle.dumps(code))
+    elif part == "block":
+        torch.save(code, data / storage.read_index(data)["rest"].file)
+    renew_checksums(path)
+    model, optimizer = filled(0, rows=1000)
+    for action in (load, lambda path, model, _: load_for_serving(path, model)):
+        with pytest.raises(RuntimeError, match=r"names posix.mkdir|could run code"):
+            action(path, model, optimizer)
+    assert not (tmp_path / "made").exists() and value_of(optimizer) == 0
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_locks_a_load_reads_and_a_save_says_why_not(tmp_path, monkeypatch, number):
+    def flock(file, kind):
+        raise OSError(number, os.strerror(number))
+
+    save(tmp_path, *filled(1))
+    monkeypatch.setattr(folder.fcntl, "flock", flock)
+    with pytest.raises(OSError, match=r"has no flock.*-o flock"):
+        save(tmp_path, *filled(2))
+    assert stored_value(tmp_path) == 1
+    assert load_for_serving(tmp_path, filled(0)[0])[1].bias.item() == 1
+
+
+def wait_for_a_lock(rank, world, path):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=6))
+    with pytest.raises((TimeoutError, RuntimeError), match=r"another save or load .* 3 seconds"):
+        save(path, torch.nn.Linear(1, 1), group=group)
+
+
+def test_the_wait_for_a_lock_ends_before_the_groups_timeout(tmp_path):
+    save(tmp_path, *filled(1))
+    with folder.reading(tmp_path):
+        on_ranks(2, wait_for_a_lock, tmp_path)
 
 
 TORCHS = {
@@ -310,12 +367,12 @@ def resume_torchs_optimizers(rank, world, path):
     refused = []
     for name in TORCHS:
         unbroken, resumed = start(name), start(name)
-        for _ in range(3):
-            step(*unbroken)
         try:
+            for _ in range(3):
+                step(*unbroken)
             save(path, *unbroken)
-        except ValueError as error:
-            assert "cannot be stored by the rows of the sharded table" in str(error)
+        except (RuntimeError, ValueError) as error:
+            assert re.search("cannot be stored by the rows|needs all rows of a table", str(error))
             refused.append(name)
             continue
         load(path, *resumed)

@@ -30,7 +30,7 @@ def training_batches(blocks):
     return batches(blocks, 256, 0, sum(len(ids) for ids, _ in blocks) * 4 // 5)
 
 
-def train(rank, world, blocks, fused):
+def train(rank, world, blocks, fused, state=None):
     options = {"freeze": False, "mode": "sum", "fused": fused}
     if world == 1:
         table = tsg.nn.EmbeddingBag.from_pretrained(torch.zeros(ROWS, 1), **options)
@@ -41,6 +41,8 @@ def train(rank, world, blocks, fused):
     optimizer = tsg.optim.FTRL(table.parameters(), lr=0.1, l1=1, l2=1)
     for ids, labels in training_batches(blocks):
         train_step(table, [optimizer], ids[rank::world], labels[rank::world, None])
+    if state is not None:
+        state.update(optimizer.state[table.weight])
     return table if world == 1 else table.full_weight()
 
 
@@ -83,6 +85,17 @@ def test_one_process(log_and_weights, fused):
     got, kept = table.weight.detach(), int(table.weight.count_nonzero())
     print(f"difference {(got - want).abs().max():.2g}, {kept} non-zero, AUC {auc(got, blocks):.6f}")
     assert (got - want).abs().max() < 1e-5 and abs(kept - want.count_nonzero()) <= 2 < kept
+
+
+def test_the_state_on_the_real_log_is_tensorflows(request):
+    log, saved = request.config.getoption("click_log"), request.config.getoption("click_state")
+    if not (log and saved):
+        pytest.skip("needs --click-log and --click-state")
+    train(0, 1, list(read_log(Path(log), ROWS)), True, state := {})
+    arrays = np.load(saved)
+    for name, values in state.items():
+        want = torch.tensor(arrays[name]).flatten()
+        torch.testing.assert_close(values[arrays["rows"], 0], want, atol=1e-3, rtol=1e-5)
 
 
 @needs_torchscript

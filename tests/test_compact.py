@@ -87,3 +87,20 @@ def test_a_compacted_collection_is_one_op_in_every_form():
     traced = torch.jit.trace(small, (ids,), strict=False)
     for form in (small, torch.jit.script(small), traced, exported.module()):
         torch.testing.assert_close(form(ids), model(ids))
+
+
+@pytest.mark.parametrize("fault", ["lacks fine", "other width", "other rows"])
+def test_a_state_dict_that_does_not_fit_leaves_a_compacted_table_whole(fault):
+    def compacted(*shape):
+        return tsg.nn.compact(tsg.nn.EmbeddingBag.from_pretrained(torch.rand(shape) + 1))
+
+    table, ids = compacted(5, 2), torch.arange(5)[:, None]
+    want = table(ids)
+    saved = compacted(
+        5000 if fault == "other rows" else 4, 2 + (fault == "other width")
+    ).state_dict()
+    if fault == "lacks fine":
+        del saved["fine"]
+    with pytest.raises(RuntimeError, match="needs rows, coarse and fine"):
+        table.load_state_dict(saved, strict=False)
+    assert torch.equal(table(ids), want)

@@ -92,9 +92,15 @@ def accepts(new, old):
     return order[: len(old_order)] == old_order and kept and optional and bool(rest or not old_rest)
 
 
+# Defaults that CHANGELOG.md has an upgrade step for: as they were released, and as they are.
+NEW_DEFAULTS = {"multiply_linear_by_lr=False": "multiply_linear_by_lr=None"}
+
+
 def test_signatures_accept_every_released_call():
     old, new = pinned("signatures.txt"), signatures()
     assert old.keys() == new.keys(), "run this file to pin a new name"
+    for released, now in NEW_DEFAULTS.items():
+        old = {name: text.replace(released, now) for name, text in old.items()}
     assert [name for name, text in old.items() if not accepts(new[name] or "-", text)] == []
     assert accepts("(a, b=1, c=2)", "(a, b=1)")
     assert not any(

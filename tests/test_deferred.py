@@ -1,5 +1,6 @@
 """The gradient of a fused table, among the rest of torch."""
 
+import functools
 import pickle
 
 import numpy as np
@@ -23,8 +24,11 @@ def with_gradient(fused=True):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("lookups", [1, 2])
 @pytest.mark.parametrize("width", [1, 20])
-@pytest.mark.parametrize("optimizer_type", [tsg.optim.FTRL, tsg.optim.Adagrad])
-@pytest.mark.filterwarnings("ignore:FTRL rebuilds")
+@pytest.mark.parametrize(
+    "optimizer_type",
+    [functools.partial(tsg.optim.FTRL, warm_start=True), tsg.optim.Adagrad],
+    ids=["FTRL", "Adagrad"],
+)
 def test_fused_and_unfused_have_the_same_bits(dtype, lookups, width, optimizer_type):
     results = []
     for fused in (False, True):
@@ -289,11 +293,46 @@ def test_a_table_with_unusual_strides():
     assert table.weight.tolist() == [[1, 1], [0.5, 1.5], [1, 1]]
 
 
+class OwnAdamW(torch.optim.AdamW):
+    pass
+
+
 @pytest.mark.parametrize(
-    "optimizer", [torch.optim.AdamW, torch.optim.SparseAdam, torch.optim.RMSprop]
+    "optimizer",
+    [
+        *(torch.optim.AdamW, torch.optim.SparseAdam, torch.optim.RMSprop, OwnAdamW),
+        functools.partial(torch.optim.SGD, fused=True),
+    ],
 )
-def test_torchs_optimizers_are_told_what_to_do(optimizer):
-    table = with_gradient()
+@pytest.mark.parametrize("closure", [None, "positional", "by name"])
+def test_torchs_optimizers_are_told_what_to_do(optimizer, closure):
+    table = five_rows(fused=True)
+    step = optimizer(table.parameters()).step
+
+    def backward():
+        table(torch.tensor(IDS)).backward()
+
     with pytest.raises(RuntimeError, match=r"tsg.optim.SparseAdam.* or fused=False"):
-        optimizer(table.parameters()).step()
+        if closure is None:
+            backward(), step()
+        else:
+            step(backward) if closure == "positional" else step(closure=backward)
     assert flat(table.weight) == [1, 2, 3, 4, 5]
+
+
+class Lion(torch.optim.Optimizer):
+    """As other libraries' optimizers do, it decays the weights before it reads the gradient."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
+            parameter.mul_(0.5).sub_(momentum.lerp_(parameter.grad, 0.1).sign())
+
+
+def test_another_librarys_optimizer_finishes_its_step():
+    tables = five_rows(fused=True), five_rows(sparse=False)
+    for table in tables:
+        table(torch.tensor(IDS)).backward()
+        Lion(table.parameters(), {}).step()
+    assert flat(tables[0].weight) == flat(tables[1].weight) == [0.5, 0, 1.5, 1, 2.5]

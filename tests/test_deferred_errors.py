@@ -2,12 +2,10 @@
 
 import copy
 import threading
-import warnings
 
 import pytest
 import torch
 from torch._inductor import utils as inductor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torch_sparsegrad as tsg
@@ -193,36 +191,20 @@ def test_a_cpu_raises_at_once():
                 table(torch.tensor([[5]], device="cpu"))
 
 
-class Reads(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.count += op is torch.ops.aten._local_scalar_dense.default
-        return op(*args, **(kwargs or {}))
-
-
 def parameters_with_gradients():
-    parameters = [torch.nn.Parameter(torch.zeros(20_000, 1)) for _ in range(3)]
+    parameters = [torch.nn.Parameter(torch.zeros(2000, 1)) for _ in range(3)]
     parameters[-1].data[-1] = 1
     for parameter in parameters:
         parameter.grad = torch.ones_like(parameter)
     return parameters
 
 
-def test_ftrls_first_warning_reads_once():
-    optimizer = tsg.optim.FTRL(parameters_with_gradients())
-    with pytest.warns(UserWarning, match="wipes"), Reads() as reads:
+def test_ftrls_refusal_is_held_back_and_stops_the_step(deferring):
+    optimizer, went_on = tsg.optim.FTRL(parameters := parameters_with_gradients()), False
+    with pytest.raises(ValueError, match=r"row 1999.*held this back"), tsg.deferred_errors():
         optimizer.step()
-    assert reads.count == 1
-
-
-def test_ftrls_first_warning_is_postponed(deferring):
-    optimizer = tsg.optim.FTRL(parameters_with_gradients())
-    with pytest.warns(UserWarning, match="wipes"), tsg.deferred_errors():
-        with warnings.catch_warnings(), Reads() as reads:
-            warnings.simplefilter("error")
-            optimizer.step()
-        assert reads.count == 0
+        went_on = True
+    assert went_on and [p.sum().item() for p in parameters] == [0, 0, 1]
 
 
 @pytest.mark.parametrize(

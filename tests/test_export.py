@@ -221,11 +221,43 @@ def test_a_whole_step_compiles_with_graph_breaks(compiler, fused):
 
 @both_modes
 def test_a_compiled_graph_gives_its_unused_output_a_zero_gradient(compiler, fused):
-    """docs/export.md warns of this. A table that no output depends on is left alone."""
-    tables, ids = [five_rows(fused=fused) for _ in range(3)], torch.tensor([[1]])
-    graph = torch.compile(lambda: [table(ids) for table in tables][:2], backend="aot_eager")
-    graph()[0].backward()
-    assert flat(tables[1].weight.grad) == [0] * 5 and tables[2].weight.grad is None
+    """So does torch's own table. A table that no output depends on is left alone."""
+    ids, stock = torch.tensor([[1]]), [torch.nn.Embedding(5, 1, sparse=True) for _ in range(3)]
+    for tables in ([five_rows(fused=fused) for _ in range(3)], stock):
+        graph = torch.compile(lambda own: [table(ids) for table in own][:2], backend="aot_eager")
+        graph(tables)[0].sum().backward()
+        assert tsg.IndexedSlices.from_grad(tables[1].weight).indices.tolist() == [1]
+        assert flat(tables[1].weight.grad) == [0] * 5 and tables[2].weight.grad is None
+
+
+def segments(op, batch):
+    ids = torch.arange(2)
+    return op(batch, ids, ids, num_segments=batch.shape[0])
+
+
+def rows_of_two(batch):
+    return RaggedTensor.from_row_splits(batch.flatten(), torch.arange(batch.shape[0] + 1) * 2)
+
+
+SIZED = {
+    "num_segments": lambda batch: segments(tsg.sparse_segment_mean, batch),
+    "torch.ops": lambda batch: segments(torch.ops.torch_sparsegrad.sparse_segment_sum, batch),
+    "overload": lambda b: segments(torch.ops.torch_sparsegrad.sparse_segment_sum.default, b),
+    "output_dim0": lambda b: tsg.sparse_segment_sum_grad(b, *[torch.arange(2)] * 2, b.size(0)),
+    "dense_shape": lambda b: IndexedSlices(torch.arange(2), b[:2], b.shape).to_dense(),
+    "nrows": lambda b: RaggedTensor.from_value_rowids(b[0], torch.arange(2), b.shape[0]).sum(1),
+    "length": lambda batch: rows_of_two(batch).to_padded(0.0, batch.shape[0]),
+    "broadcast": lambda batch: (rows_of_two(batch) * batch[:, :1]).flat_values,
+    "gathered rows": lambda batch: rows_of_two(batch)[torch.tensor([-1])].flat_values,
+}
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*might cause the trace to be incorrect")
+@pytest.mark.parametrize("function", SIZED.values(), ids=SIZED)
+def test_a_traced_size_follows_the_input(function):
+    traced = reloaded(torch.jit.save, torch.jit.load, torch.jit.trace(function, torch.rand(3, 2)))
+    assert_close(traced(batch := torch.rand(5, 2)), function(batch))
 
 
 def test_both_classes_pass_through_compile_and_export(compiler):

@@ -1,7 +1,6 @@
 import copy
 import io
 import math
-import warnings
 
 import numpy as np
 import pytest
@@ -45,7 +44,6 @@ class Row:
 
 @pytest.mark.parametrize("form", ["sparse", "deferred"])
 @each_golden("ftrl")
-@pytest.mark.filterwarnings("ignore:FTRL's lr changed")
 def test_tensorflow_vectors(name, case, form):
     slots = ("table", "accumulator", "linear")
     start = [torch.tensor(case[slot][0]) for slot in slots]
@@ -158,35 +156,10 @@ def test_reloading_state_keeps_float32(kind):
         )
 
 
-def messages(action):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        action()
-    return [str(warning.message) for warning in caught if "FTRL" in str(warning.message)]
-
-
-@each_gradient
-def test_the_wipe_warns_once(kind):
-    row = Row(kind, w=1.0)
-    (message,) = messages(lambda: [row.step(1), row.step(1)])
-    assert "warm_start=True" in message
-    restored = Row(kind, w=1.0)
-    restored.slot("linear").fill_(-1)
-    assert messages(lambda: restored.step(1)) == []
-
-
-@each_gradient
-def test_a_change_of_lr_warns_once(kind):
-    row = Row(kind)
-    schedule = torch.optim.lr_scheduler.StepLR(row.optimizer, 1)
-    (message,) = messages(lambda: [(row.step(1), schedule.step()) for _ in range(3)])
-    assert "multiply_linear_by_lr" in message
-
-
-def test_a_dense_gradient_on_a_table_warns_once():
+def test_a_dense_gradient_updates_every_row_as_in_tensorflow():
     row = Row({"sparse": False}, w=1.0, warm_start=False)
-    (message,) = messages(lambda: [row.step(1), row.step(1)])
-    assert "dense gradient" in message and flat(row.table.weight)[::2] == [0, 0]
+    row.step(1)
+    assert flat(row.table.weight)[::2] == [0, 0]
 
 
 @both_modes

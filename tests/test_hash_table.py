@@ -5,7 +5,6 @@ import copy
 import io
 import pickle
 import random
-import warnings
 from functools import partial
 
 import pytest
@@ -23,7 +22,6 @@ from torch_sparsegrad.nn import EmbeddingBag, EmbeddingBagCollection, HashEmbedd
 
 T = torch.tensor
 LEAST, MOST = -(2**63), 2**63 - 1
-pytestmark = pytest.mark.filterwarnings("ignore:a HashEmbeddingBag is full")
 
 
 def table_of(max_rows=8, width=2, **options):
@@ -91,6 +89,7 @@ def run_actions(seed, folder, resumes):
     choose = random.Random(seed)
     options = {"mode": "mean", "min_count": choose.choice([1, 1, 3]), "counter_bytes": 2**16}
     options |= {"padding_key": 5, "fused": choose.random() < 0.5, "dtype": torch.float64}
+    options["when_full"] = "skip"
 
     def start(**changed):
         table = table_of(6, **options | changed)
@@ -235,13 +234,50 @@ def test_only_a_training_lookup_admits():
     assert keys_of(table) == [1, 2] and table.state_dict()["facts"][1] == 1
 
 
-def test_a_full_table_warns_once_and_serves_the_smallest():
-    table = table_of(2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        table(T([[9, 9, 3, -4]])), table(T([[1, 3]]))
-    assert [str(each.message)[:26] for each in caught] == ["a HashEmbeddingBag is full"]
+def test_a_full_table_that_skips_serves_the_smallest():
+    table = table_of(2, when_full="skip")
+    table(T([[9, 9, 3, -4]])), table(T([[1, 3]]))
     assert keys_of(table) == [-4, 3] and table.num_refused == 3
+    with pytest.raises(ValueError, match="when_full is 'drop'"):
+        table_of(when_full="drop")
+
+
+def refuse_keys(rank, world, min_count, in_a_collection):
+    """Rank 0 alone brings the key that does not fit."""
+    tables = {"other": table_of(), "small": table_of(3, min_count=min_count, counter_bytes=4096)}
+    features = {"other": "other", "a": "small", "b": "small"}
+    model = tsg.nn.EmbeddingBagCollection(tables, features)
+    model = tsg.distributed.shard(model) if world > 1 else model
+
+    def look_up(*keys):
+        own = T([keys] * min_count if rank == 0 else [[1] * len(keys)])
+        if in_a_collection:
+            return model({"other": own, "a": own[:, :-1], "b": own[:, -1:]})
+        return tables["small"](own)
+
+    def state():
+        with tsg.distributed.local_shards():
+            return [each.clone() for each in model.state_dict().values()]
+
+    look_up(1, 2), look_up(2, 2)
+    before = state()
+    with pytest.raises(RuntimeError, match=r"2 new key.* 1 are free.* evict.* when_full='skip'"):
+        look_up(1, 3, 4)
+    assert same_bits(before, state())
+    look_up(1, 3), look_up(3, 2, 1)
+    if min_count > 1:  # a key that has not earned a row yet needs none
+        tables["small"](T([[10 + rank]]))
+    assert tables["small"].eval()(T([[4]])).count_nonzero() == 0
+    tables["small"].train().evict(None, keep=2)
+    look_up(1, 4)
+    assert keys_of(tables["small"]) == [1, 2, 4] and tables["small"].num_refused == 0
+
+
+@pytest.mark.parametrize("min_count", [1, 2])
+@pytest.mark.parametrize("in_a_collection", [False, True])
+def test_a_full_table_raises_and_changes_nothing(min_count, in_a_collection):
+    refuse_keys(0, 1, min_count, in_a_collection)
+    on_ranks(2, refuse_keys, min_count, in_a_collection)
 
 
 def test_rows_are_handed_out_lowest_first_and_never_move():

@@ -106,3 +106,19 @@ def test_a_compacted_lookup():
     assert counted(lambda: model(dict.fromkeys(model.tables, IDS))) == (5, 1, 0)
     model = tsg.nn.compact(stack(26)[0])
     assert counted(lambda: model(IDS[:, :1].repeat(1, 26))) == (7, 2, 0)
+
+
+def test_ftrls_default_adds_a_launch_and_a_wait():
+    model, look_up = collection(26)
+    for weight in model.parameters():
+        torch.nn.init.zeros_(weight)
+    optimizer = tsg.optim.FTRL(model.parameters())
+
+    def step():
+        look_up().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    found = counted(step)
+    with tsg.deferred_errors():
+        assert (found, counted(step)) == ((19 + 1, 1 + 1, 0), (24 + 1, 0, 0))

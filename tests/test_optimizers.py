@@ -4,7 +4,6 @@ import copy
 import io
 import itertools
 import math
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -164,12 +163,10 @@ def test_dense_sparse_and_deferred_gradients_agree(make, dtype):
         torch.manual_seed(0)
         table = tsg.nn.EmbeddingBag(6, 19, mode="sum", dtype=dtype, **kind)
         optimizer = make(table.parameters())
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "FTRL got a dense gradient")
-            for _ in range(3):
-                table(torch.arange(12).view(4, 3) % 6).backward(torch.randint(-4, 5, (4, 19)))
-                optimizer.step()
-                optimizer.zero_grad()
+        for _ in range(3):
+            table(torch.arange(12).view(4, 3) % 6).backward(torch.randint(-4, 5, (4, 19)))
+            optimizer.step()
+            optimizer.zero_grad()
         results.append(snapshot(optimizer))
     assert same_bits(results[0], results[1]) and same_bits(results[0], results[2])
 
@@ -353,3 +350,57 @@ def test_several_python_threads(fused):
         assert all(
             same_bits(got, want) for got in pool.map(run, [copy.deepcopy(table) for _ in range(4)])
         )
+
+
+MOVABLE = {
+    "FTRL": ftrl,
+    "Adagrad": adagrad,
+    "RowwiseAdagrad": tsg.optim.RowwiseAdagrad,
+    "SparseAdam": tsg.optim.SparseAdam,
+}
+
+
+def take_a_step(table, optimizer):
+    table(torch.tensor([[1, 3]], device=table.weight.device)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("make", MOVABLE.values(), ids=MOVABLE)
+@pytest.mark.parametrize("hashed", [False, True])
+def test_state_follows_its_parameter_to_another_type(make, hashed):
+    runs = []
+    for first_type in (torch.float32, torch.float64):
+        table = tsg.nn.HashEmbeddingBag(5, 1, init_std=0) if hashed else five_rows()
+        optimizer = make(table.to(first_type).parameters())
+        take_a_step(table, optimizer)
+        take_a_step(table.double(), optimizer)
+        runs.append(snapshot(optimizer))
+    assert_close(*runs, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("make", MOVABLE.values(), ids=MOVABLE)
+@pytest.mark.parametrize("first", ["step", "load_state_dict", "load"])
+def test_state_follows_its_parameter_to_another_device(make, first, device, tmp_path):
+    """Without a GPU, the meta device stands in for the one that the parameter leaves."""
+    want, table = five_rows(), five_rows().to("meta" if device == "cpu" else "cpu")
+    unmoved, optimizer = make(want.parameters()), make(table.parameters())
+    torch.utils.swap_tensors(table.weight, five_rows().weight)
+    if first != "step":
+        take_a_step(want, unmoved)
+        table.load_state_dict(want.state_dict())
+    if first == "load":
+        tsg.distributed.save(tmp_path, want, unmoved)
+        tsg.distributed.load(tmp_path, table, optimizer)
+    elif first == "load_state_dict":
+        optimizer.load_state_dict(unmoved.state_dict())
+    take_a_step(want, unmoved), take_a_step(table, optimizer)
+    assert same_bits(snapshot(optimizer), snapshot(unmoved))
+
+
+@pytest.mark.parametrize("make", [tsg.optim.SGD, torch.optim.SGD])
+def test_an_optimizer_from_before_the_stack_is_refused(make):
+    optimizer = make((table := five_rows()).parameters())
+    tsg.nn.EmbeddingStack({"a": table})(torch.tensor([[1]])).backward()
+    with pytest.raises(RuntimeError, match="Build the optimizer after the stack"):
+        optimizer.step()

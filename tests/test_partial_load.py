@@ -113,9 +113,8 @@ def load_keys(rank, world, folder, want):
         load(folder, shard(hash_table(2999)))
 
 
-@pytest.mark.filterwarnings("ignore:a HashEmbeddingBag is full")
 def test_a_full_hash_table_loads_at_any_world_size_and_into_a_larger_one(tmp_path):
-    (table := hash_table(3000))(torch.arange(4000).repeat(2, 1))
+    (table := hash_table(3000, when_full="skip"))(torch.arange(4000).repeat(2, 1))
     save(tmp_path, table)
     for world in (2, 3):
         on_ranks(world, load_keys, tmp_path, table.items())

@@ -184,3 +184,53 @@ def test_layers_on_the_last_dimension(make, rank):
 def test_a_layer_never_takes_all_rows_for_one_vector(layer):
     with pytest.raises(ValueError, match="has 0 dense ones"):
         layer(ragged([[1.0, 2.0], [3.0]]))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.int64])
+def test_an_empty_row_does_not_round_large_ids(dtype):
+    rt = ragged([tensor([16777217]), tensor([])], dtype)
+    assert rt.dtype == torch.int64 and rt.to_list() == [[16777217], []]
+
+
+def test_tensors_go_straight_to_the_type_that_is_asked_for():
+    for rows in ([tensor([2**53 + 1]), tensor([2.0])], [[tensor(2**53 + 1)], [tensor(2.0)]]):
+        assert ragged(rows, torch.int64).to_list() == [[2**53 + 1], [2]]
+    padded = tensor([[16777217, 16777216]])
+    assert RaggedTensor.from_padded(padded, padding_value=16777216.0).to_list() == [[16777217]]
+
+
+@pytest.mark.parametrize("name", ["isub", "imul", "itruediv", "ipow"])
+@pytest.mark.parametrize("view", [lambda rt: rt, lambda rt: rt[1:]], ids=["whole", "rows"])
+@pytest.mark.parametrize("make", [nn.Parameter, torch.Tensor.requires_grad_])
+def test_an_update_that_would_miss_the_parameter_is_refused(name, view, make):
+    rt = view(RaggedTensor.from_row_lengths(values := make(torch.ones(3)), [2, 1]))
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"a parameter's.* rt.flat_values"):
+        getattr(operator, name)(rt, 2)
+    assert values.tolist() == [1, 1, 1] and rt.flat_values.eq(1).all()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "rows", [[[0, 1], [2]], [[0, 1], [2, -1]], [[3]] * 40, [[], []], [], [[[1], []], [[2, 0]]]]
+)
+def test_a_table_is_indexed_by_ragged_ids(rows):
+    table, ids = nn.Parameter(torch.arange(8.0).view(4, 2)), ragged(rows)
+
+    def listed(rows, columns):
+        if isinstance(rows, int):
+            return table[rows, columns].tolist()
+        return [listed(each, columns) for each in rows]
+
+    assert table[ids].to_list() == listed(rows, slice(None))
+    assert table[ids, 1:].to_list() == listed(rows, slice(1, None))
+    table[ids].flat_values.sum().backward()
+    assert table.grad.sum() == 2 * ids.flat_values.numel()
+
+
+def test_other_uses_of_a_ragged_index_on_a_tensor_are_refused():
+    table, ids = torch.zeros(4, 4), ragged([[0, 1], [2, 3]])
+    with pytest.raises(TypeError):
+        table[ids] = 1
+    with pytest.raises(IndexError, match="ragged mask"):
+        table[ids > 0]
+    assert not table.any()

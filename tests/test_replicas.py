@@ -1,7 +1,8 @@
 """Ordinary code on several ranks, which must end with equal replicas or an error on all."""
 
 import copy
-import warnings
+import functools
+import pickle
 
 import pytest
 import torch
@@ -102,10 +103,18 @@ def test_a_shard_notices_a_broadcast_or_an_average(tmp_path):
 
 def initialise(rank, world):
     table = ShardedEmbeddingBag(6, 2)
-    torch.nn.init.normal_(table.weight)
-    with pytest.warns(UserWarning, match="ids in runs of 2 have equal rows.* reset_parameters"):
-        table(every_id())
-    warnings.simplefilter("error")
+    table.weight.data.copy_(torch.randn(3, 2))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"runs of 2 have equal rows.* reset_parameters"):
+            table(every_id())
+    for each in (
+        copy.deepcopy(table),
+        ShardedEmbeddingBag(6, 2, device="meta").to_empty(device=table.weight.device),
+    ):
+        torch.nn.init.normal_(each.weight)
+        assert len(each(every_id()).unique(dim=0)) == 6
+    dist.all_gather_object(draws := [None] * world, torch.rand(()).item())
+    assert draws[0] == draws[1]  # the ranks' generators have stayed in step
     table.reset_parameters()
     table.weight.data.mul_(0.01)
     assert len(table(every_id()).unique(dim=0)) == 6
@@ -117,7 +126,7 @@ def initialise(rank, world):
             table.zero_grad()
 
 
-def test_one_seed_on_every_rank_warns():
+def test_one_seed_on_every_rank_gives_other_rows_or_is_refused():
     on_ranks(2, initialise)
 
 
@@ -257,13 +266,70 @@ def test_a_late_micro_batch_costs_what_an_early_one_does(fused):
 
 
 def take_a_state_dict(rank, world):
-    with pytest.warns(UserWarning, match="only this rank's rows.* tsg.distributed.save"):
-        return six_rows().state_dict()["weight"]
+    table = six_rows()
+    optimizers = tsg.optim.Adagrad(table.parameters()), torch.optim.SparseAdam(table.parameters())
+    table(every_id()).sum().backward()
+    optimizers[1].step()
+    takers = [each.state_dict for each in (table, *optimizers)]
+    takers += [functools.partial(pickle.dumps, each) for each in (table, *optimizers)]
+    for take in takers:
+        with pytest.raises(RuntimeError, match=r"this rank's rows.* tsg.distributed.save"):
+            take()
+    with tsg.distributed.local_shards():
+        return next(iter([take() for take in takers]))["weight"].round()
 
 
-def test_a_state_dict_of_shards_warns():
+def test_one_ranks_part_takes_an_explicit_request():
     want = torch.arange(1.0, 7.0).view(3, 1, 2).unbind(2)
     assert same_bits(on_ranks(2, take_a_state_dict), want)
+
+
+def take_a_norm(rank, world):
+    for kind in ({}, {"sparse": False}, {"fused": True}):
+        table = six_rows(**kind)
+        for passes in (1, 2):
+            table(every_id()).sum().backward()
+            gradient = table.weight.grad
+            for each in (gradient, gradient.detach(), gradient.data, gradient.clone()):
+                with pytest.raises(RuntimeError, match=r"tsg.optim.clip_grad_norm_"):
+                    each.norm()
+            with pytest.raises(RuntimeError, match=r"tsg.optim.clip_grad_norm_"):
+                torch.nn.utils.clip_grad_norm_(table.parameters(), 1.0, foreach=passes == 2)
+        assert tsg.optim.clip_grad_norm_(table.parameters(), 10).item() == pytest.approx(24**0.5)
+        with tsg.distributed.local_shards():
+            assert table.weight.grad.norm().item() == pytest.approx(12**0.5)
+
+
+def test_the_norm_of_a_shards_gradient_is_refused():
+    on_ranks(2, take_a_norm)
+
+
+def train_in_16_bits(rank, world, name, wrap, seed):
+    torch.manual_seed(rank)  # as when a program sets none
+    table = tsg.nn.EmbeddingBag(6, 4, fused=wrap is data_parallel, sparse=wrap is data_parallel)
+    model = torch.nn.Sequential(table, torch.nn.Linear(4, 4)).bfloat16()
+    parallel = wrap(model)
+    optimizer = getattr(tsg.optim, name)(model.parameters(), lr=0.01, seed=seed and seed + rank)
+    for _ in range(50):
+        parallel(torch.randint(6, (3, 2))).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [each.detach() for each in model.parameters()]
+
+
+def train_with_each(rank, world):
+    with pytest.raises(RuntimeError, match=r"seeds .* one seed on all ranks"):
+        train_in_16_bits(rank, world, "SGD", data_parallel, 5)
+    return [
+        each
+        for name in ("Adagrad", "RowwiseAdagrad", "SGD", "SparseAdam")
+        for wrap in (data_parallel, DistributedDataParallel)
+        for each in train_in_16_bits(rank, world, name, wrap, None)
+    ]
+
+
+def test_16_bit_replicas_keep_equal_bits():
+    assert same_bits(*on_ranks(2, train_with_each))
 
 
 def defer_a_received_gradient(rank, world):

@@ -58,7 +58,6 @@ def optimizer_of(case, weight):
 
 @pytest.mark.parametrize("form", ["sparse", "deferred"])
 @pytest.mark.parametrize("name", OPTIMIZER_CASES)
-@pytest.mark.filterwarnings("ignore:FTRL's lr changed")
 def test_optimizer_vectors(name, form):
     case = CASES[name]
     table = tsg.nn.Embedding.from_pretrained(

@@ -239,6 +239,7 @@ class Run:
         for each in self._stock.parameters():
             each.grad = None if to_none or each.grad is None else each.grad.zero_()
 
+    @tsg.distributed.local_shards()
     def copy(self):
         """Neither way copies a parameter's gradient, so they are copied beside it."""
         way = self._random.choice([copy.deepcopy, lambda what: pickle.loads(pickle.dumps(what))])
@@ -268,6 +269,7 @@ class Run:
             for each, value in zip(self._stock.parameters(), values, strict=True):
                 each.data = value
 
+    @tsg.distributed.local_shards()
     def load_state_dicts(self):
         for each in (self._model, self._optimizer):
             each.load_state_dict(copy.deepcopy(each.state_dict()))
@@ -300,7 +302,6 @@ def run_sequences(rank, world, kind, seeds, folder):
         pytest.param(2, 200, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.filterwarnings("ignore:FTRL got a dense gradient")
 def test_ordinary_actions_in_any_order(kind, world, seeds, tmp_path):
     if not KINDS[kind].takes(world, {}):
         pytest.skip("it trains on one rank")

@@ -5,7 +5,6 @@ import copy
 import os
 import pickle
 import signal
-import warnings
 
 import pytest
 import torch
@@ -31,7 +30,8 @@ class Everything(torch.nn.Module):
             return tsg.nn.EmbeddingBag(rows, width, **options, **more)
 
         def hashed(rows, **more):
-            return tsg.nn.HashEmbeddingBag(rows, 2, init_std=0.5, seed=rows, **options, **more)
+            more |= {"init_std": 0.5, "seed": rows, "when_full": "skip"}
+            return tsg.nn.HashEmbeddingBag(rows, 2, **options, **more)
 
         self.bag, self.small = bag(301, WIDE, mode="sqrt_n", padding_idx=3), bag(5, 2)
         self.rows = tsg.nn.Embedding(23, 3, padding_idx=1, **options)
@@ -119,9 +119,7 @@ def train(model, optimizer, steps, rank=0, world=1):
     for step in steps:
         sizes, used = STEPS[step]
         own = ids_at(step, sum(sizes)).split([*sizes[: world - 1], sum(sizes[world - 1 :])])[rank]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "a HashEmbeddingBag is full")
-            (parallel(own, used) * world).backward()
+        (parallel(own, used) * world).backward()
         tsg.optim.clip_grad_norm_(model.parameters(), 2.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -159,11 +157,9 @@ def test_3_ranks_and_then_2_end_where_one_process_does(fused, tmp_path):
 def losses_that_differ(rank, world):
     whole, model, ids = built(sharded=False), built(), ids_at(0, 3)
     used, parallel = (["b", "rows"], ["a", "stack"], []), data_parallel(model)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "a HashEmbeddingBag is full")
-        whole.parts(ids)  # which admits the keys of all ranks together
-        sum(whole.eval()(ids[r : r + 1], used[r]) for r in range(world)).backward()
-        (parallel(ids[rank : rank + 1], used[rank]) * world).backward()
+    whole.parts(ids)  # which admits the keys of all ranks together
+    sum(whole.eval()(ids[r : r + 1], used[r]) for r in range(world)).backward()
+    (parallel(ids[rank : rank + 1], used[rank]) * world).backward()
     for each in (whole, model):
         optimizer_for(each).step()
     assert_close(contents(model), contents(whole))
@@ -221,6 +217,7 @@ def test_meta_tables_start_the_same_at_any_world_size():
     assert rows[2].eq(0).all() and abs(rows.std() - 1) < 0.05 and len(rows.unique(dim=0)) == 211
 
 
+@tsg.distributed.local_shards()
 def shard_after_training(rank, world):
     whole = built(sharded=False)
     train(whole, optimizer_for(whole), range(5))
@@ -251,8 +248,7 @@ def serve_and_ship(rank, world, folder):
         tsg.nn.apply_changes(served, changes)
         assert_close(served.parts(ids), want)
     assert type(servers[1].stack) is tsg.nn.EmbeddingStack and len(servers[1].bag.weight) == 301
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "a state dict holds only this rank's rows")
+    with tsg.distributed.local_shards():
         twin = built(seed=3)
         twin.load_state_dict(model.state_dict())
     assert_close(contents(twin)["stack.tables.p.weight"], contents(model)["stack.tables.p.weight"])

@@ -124,7 +124,8 @@ def train_like_one_process(rank, world, fused):
                         )
                     )
                 for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
-                    assert type(ours.grad) is type(theirs.grad), name
+                    assert isinstance(ours.grad, type(theirs.grad)), name
+                    assert ours.grad is None or ours.grad.layout == theirs.grad.layout, name
                 for optimizer in optimizers:
                     optimizer.step()
                     optimizer.zero_grad()
@@ -216,7 +217,8 @@ def errors_reach_every_rank(rank, world):
     assert same_bits(before, snapshot(optimizer))
     assert torch.equal(first(good), first.full_weight()[1:2])
     states = [None] * world
-    dist.all_gather_object(states, first.state_dict())
+    with tsg.distributed.local_shards():
+        dist.all_gather_object(states, first.state_dict())
     second.load_state_dict(states[rank])
     with pytest.raises(
         RuntimeError, match=f"shard {1 - rank} of 2 of 5 rows, but this is shard {rank}"

@@ -8,7 +8,9 @@ import lightning
 import pytest
 import torch
 from helpers import five_rows, flat
+from processes import python
 from ranks import on_ranks
+from test_checkpoint_safety import MakesAFolder
 from test_shard import MIN_ROWS, built, contents, ids_at, optimizer_for
 from torch.testing import assert_close
 
@@ -62,7 +64,7 @@ def with_plain_ddp(rank, world):
     with pytest.raises(TypeError, match="table is a sharded table"):
         fitted(tsg.distributed.shard(five_rows()), devices=world, strategy="ddp")
     table = tsg.distributed.shard(five_rows())
-    with pytest.raises(RuntimeError, match=r"accelerate would save only .*shard_for_accelerate"):
+    with pytest.raises(RuntimeError, match=r"only this rank's rows.* shard_for_accelerate"):
         accelerate.Accelerator(cpu=True).get_state_dict(table)
 
 
@@ -83,8 +85,7 @@ def one_process(mixed):
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
     for epoch in range(2):
         for i, ids in enumerate(batches_of(epoch, 0, 1), 1):
-            with torch.autocast("cpu", enabled=mixed), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "a HashEmbeddingBag is full")
+            with torch.autocast("cpu", enabled=mixed):
                 (model(ids) / EXAMPLES / MICRO_BATCHES).backward()
             if i % MICRO_BATCHES == 0:
                 assert tsg.optim.clip_grad_norm_(model.parameters(), CLIP) > CLIP
@@ -235,3 +236,144 @@ def test_accelerate_resumes_at_another_world_size(precision, worlds, tmp_path):
     on_ranks(worlds[0], accelerate_an_epoch, tmp_path, 0, precision)
     results = on_ranks(worlds[1], accelerate_an_epoch, tmp_path, 1, precision)
     require_as_one_process(results, precision != "no")
+
+
+def strategy_trainer(package=lightning, world=1, **options):
+    strategy = tsg.distributed.lightning_strategy(
+        package=package.Trainer.__module__.split(".trainer")[0]
+    )
+    return package.Trainer(
+        accelerator="cpu", devices=world, strategy=strategy, **{"max_steps": 1} | QUIET | options
+    )
+
+
+ONE_BATCH = [torch.tensor([[1, 1, 3]])]
+
+
+class EditsTheCheckpoint(Model):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"]["bias"] = torch.ones(1)
+
+
+class Averages(Model):
+    """As docs/trainers.md advises."""
+
+    def on_fit_start(self):
+        vars(self)["average"] = torch.optim.swa_utils.AveragedModel(self.table)
+
+    def on_train_batch_end(self, *arguments):
+        self.average.update_parameters(self.table)
+
+
+def average_weights(rank, world, folder):
+    as_torchrun_would(rank, world)
+    callbacks = lightning.pytorch.callbacks
+    refused = [callbacks.WeightAveraging(), callbacks.EMAWeightAveraging()]
+    for callback in refused + [callbacks.StochasticWeightAveraging(0.1)] * (world > 1):
+        with pytest.raises(ValueError, match=r"WeightAveraging.*swa_utils.AveragedModel"):
+            strategy_trainer(world=world, callbacks=callback).fit(
+                Model(five_rows()), loader(ONE_BATCH)
+            )
+    (trainer := strategy_trainer(world=world)).fit(
+        EditsTheCheckpoint(five_rows()), loader(ONE_BATCH)
+    )
+    with pytest.raises(RuntimeError, match=r"a hook has put \['bias'\]"):
+        trainer.save_checkpoint(folder / "edited")
+    module = Averages(tsg.nn.EmbeddingBag.from_pretrained(torch.zeros(2, 1), freeze=False))
+    strategy_trainer(world=world, max_steps=5).fit(module, loader([torch.tensor([[1]])] * 5))
+    tsg.distributed.save(folder / "average", module.average.module)
+    served = tsg.distributed.load_for_serving(folder / "average", tsg.nn.EmbeddingBag(2, 1))
+    assert served(torch.tensor([[1]])).item() == pytest.approx(-3)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_weight_averaging_is_refused_and_the_manuals_way_works(world, tmp_path):
+    on_ranks(world, average_weights, tmp_path)
+
+
+class KeepsAnObject(Model):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["mine"] = MakesAFolder(self.folder)
+
+
+def resume_with_code(rank, world, folder):
+    as_torchrun_would(rank, world)
+    (module := KeepsAnObject(five_rows())).folder = folder / "made"
+    (trainer := strategy_trainer()).fit(module, loader(ONE_BATCH))
+    trainer.save_checkpoint(path := folder / "last.ckpt")
+    for options in ({}, {"weights_only": True}):
+        with pytest.raises(RuntimeError, match=r"could run code.* weights_only=False"):
+            strategy_trainer().fit(Model(five_rows()), loader(ONE_BATCH), ckpt_path=path, **options)
+    assert not module.folder.exists()
+    resumed = Model(five_rows())
+    strategy_trainer().fit(resumed, loader(ONE_BATCH), ckpt_path=path, weights_only=False)
+    assert module.folder.exists() and flat(resumed.table.weight) == flat(module.table.weight)
+
+
+def test_the_trainers_state_runs_no_code_unless_it_is_trusted(tmp_path):
+    on_ranks(1, resume_with_code, tmp_path)
+
+
+EITHER_PACKAGE = """
+import sys, pytest, torch
+import torch_sparsegrad as tsg
+import {package} as pl
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.table = tsg.nn.EmbeddingBag(6, 1)
+    def training_step(self, ids):
+        return self.table(ids).sum()
+    def validation_step(self, ids):
+        self.log("sum", ids.sum(1).float().mean())
+    def configure_optimizers(self):
+        return tsg.optim.SGD(self.parameters())
+
+batches = [tsg.RaggedTensor.from_list(rows) for rows in ([[5], [2, 3], [1, 4]], [[1]])]
+data = torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
+strategy = tsg.distributed.lightning_strategy()
+trainer = pl.Trainer(accelerator="cpu", devices=1, strategy=strategy, max_epochs=1, **{quiet})
+trainer.fit(Model(), data, data)
+assert trainer.callback_metrics["sum"].item() == 4
+trainer.save_checkpoint("last.ckpt")
+with pytest.raises(ValueError, match="tsg.distributed.load"):
+    Model.load_from_checkpoint("last.ckpt")
+
+import {other} as other
+assert isinstance(tsg.distributed.lightning_strategy(), pl.strategies.DDPStrategy)
+with pytest.raises(ValueError, match=r"lightning_strategy\\(package="):
+    other.Trainer(strategy=strategy)
+"""
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["lightning", "pytorch_lightning"])
+def test_either_package_of_lightning_when_it_is_imported_after_ours(order, tmp_path):
+    package, other = ["lightning.pytorch", "pytorch_lightning"][::order]
+    program = EITHER_PACKAGE.format(package=package, other=other, quiet=QUIET)
+    python("-c", program, cwd=tmp_path, env={"MASTER_ADDR": "127.0.0.1"})
+
+
+class RaggedBatches(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter([{"ids": tsg.RaggedTensor.from_list([[i], [i, i]])} for i in range(4)])
+
+
+def iterate_ragged_batches(rank, world):
+    as_torchrun_would(rank, world)
+    data = torch.utils.data.DataLoader(RaggedBatches())
+    if world == 1:
+        for split_batches in (False, True):
+            options = accelerate.DataLoaderConfiguration(split_batches=split_batches)
+            with pytest.raises(TypeError, match="dispatch_batches=False"):
+                list(accelerate.Accelerator(cpu=True, dataloader_config=options).prepare(data))
+    options = accelerate.DataLoaderConfiguration(dispatch_batches=False)
+    prepared = accelerate.Accelerator(cpu=True, dataloader_config=options).prepare(data)
+    assert [each["ids"].to_list() for each in prepared] == [
+        [[[i], [i, i]]] for i in range(rank, 4, world)
+    ]
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_accelerate_names_the_option_with_which_ragged_batches_work(world):
+    on_ranks(world, iterate_ragged_batches)

@@ -69,8 +69,6 @@ def check_errors() -> None:
         if (copy := deferral.read(status))[_CLAIMS] != 0:
             found.append((services.raise_fault, copy))
             deferral.clear(status)
-    while deferral.postponed:
-        deferral.postponed.pop(0)()
     if found:
         _raise(*found[0])
 

@@ -33,6 +33,24 @@ _alive: "weakref.WeakSet[Table]" = weakref.WeakSet()
 # Set while a checkpoint takes a state dict, of which it will not use the tables.
 rows_are_saved_apart = ContextVar("rows_are_saved_apart", default=False)
 
+# By id: the Parameters whose rows a stack has taken over, for as long as anyone still holds them.
+stacked_away: dict[int, object] = {}
+
+
+def mark_stacked_away(weight: Tensor) -> None:
+    stacked_away[id(weight)] = weakref.finalize(weight, stacked_away.pop, id(weight))
+
+
+def require_in_use(groups: list[dict[str, Any]]) -> None:
+    """For an optimizer's groups."""
+    for parameter in (each for group in groups for each in group["params"]):
+        if id(parameter) in stacked_away:
+            raise RuntimeError(
+                f"the optimizer has a weight of shape {list(parameter.shape)} that an "
+                "EmbeddingStack has since copied, so the stack would not train. Build the "
+                "optimizer after the stack, and stack no table that is tied to another layer"
+            )
+
 
 def is_eager() -> bool:
     """Whether no compiler, tracer or other mode of autograd needs to see a public op."""
@@ -141,7 +159,7 @@ class Table(torch.nn.Module):
         ``input`` is a vector of ids with ``offsets``, a matrix with one bag a row, or a one-level
         ragged or jagged tensor. ``per_sample_weights`` is shaped like it, and has a gradient.
         """
-        return self._pool(self._bags(input, offsets, per_sample_weights))
+        return self._pool(self._resolve(self._parse(input, offsets, per_sample_weights)))
 
     def _bags(
         self, input: MaybeRagged, offsets: Tensor | None, weights: MaybeRagged | None

@@ -11,6 +11,8 @@
 //   S measure(Cell<S>)                   what an element adds to the row's total
 //   S settle(S total, S (&state)[2])     updates the row's own slots, and returns a factor
 //   void update(Cell<S>&, S factor)      the formula for one element
+//
+// One that may refuse a step also has Rule's `may_refuse` and `check_rows`, as static functions.
 #pragma once
 
 #include <algorithm>
@@ -80,9 +82,10 @@ class Settings {
     entry = {entry.setting, value, callers_name};
   }
 
-  std::vector<Entry> entries;  // in the order of their declaration
-  int64_t width = 1;           // the elements of a row
-  int64_t step = 0;            // counts from 1, and is 0 where nobody counts
+  std::vector<Entry> entries;     // in the order of their declaration
+  int64_t width = 1;              // the elements of a row
+  DType dtype = DType::kFloat32;  // the table's
+  int64_t step = 0;               // counts from 1, and is 0 where nobody counts
   int64_t seed = 0;
 
  private:

@@ -48,6 +48,29 @@ struct Team {
     return total;
   }
 
+  // The sum of `term(i)` over [0, count), in an order that is the same for every width of vector.
+  template <class T, class Term>
+  T ordered_sum(int64_t count, const Term& term) const {
+    constexpr int kLanes = 8;
+    T total = 0;
+    int64_t i = 0;
+    if (count >= kLanes) {
+      T lanes[kLanes] = {};
+      for (; i + kLanes <= count; i += kLanes) {
+        TSG_EACH_LANE
+        for (int k = 0; k < kLanes; ++k) {
+          lanes[k] += term(i + k);
+        }
+      }
+      total = ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) +
+              ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]));
+    }
+    for (; i < count; ++i) {
+      total += term(i);
+    }
+    return total;
+  }
+
   // Combines the members' values with an associative and commutative function.
   template <class T, class Combine>
   T reduce(T value, const Combine& /*combine*/) const {

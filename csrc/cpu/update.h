@@ -186,10 +186,11 @@ struct RowUpdater {
       }
       const int64_t row = targets.or_position(block.first_bag + i);
       for (int64_t c = block.first_column; c < block.first_column + columns; ++c, ++cell) {
-        table.at<T>(row, c) = round(values[cell], row * table.width + c);
+        // The state goes first, so that no process that shares it sees a weight without any.
         for (int slot = 0; slot < kSlotsIn<kPass>; ++slot) {
           slots[slot].template at<S>(row, c) = state[slot][cell];
         }
+        table.at<T>(row, c) = round(values[cell], row * table.width + c);
       }
     }
   }
@@ -232,7 +233,7 @@ struct RowUpdater {
 
 template <class T, class Formula>
 void update_rows(const Context& context, const Pooling& pooling, const Update& update,
-                 const Formula& formula) {
+                 const Formula& formula, const BeforeUpdate& before = nullptr) {
   using S = Sum<T>;
   constexpr bool kReduces = kReducesRow<Formula>;
   const RowUpdater<T, Formula> updater{formula,         WeightRounding<T, Formula>(update.settings),
@@ -243,6 +244,9 @@ void update_rows(const Context& context, const Pooling& pooling, const Update& u
   const bool keeps_sums = kReduces && width > 1 && width <= kTileCells;
   const int64_t tile_width = keeps_sums ? width : smaller(width, kMaxColumns);
   for_each_band(context, pooling, kUpdateCost, tile_width, [&](int64_t first_bag, int64_t bags) {
+    if (before) {
+      before(first_bag, bags);
+    }
     alignas(64) S tile[kTileCells];
     S by_row[kMaxBlockBags];
     const auto run = [&]<Pass kPass>(bool needs_sums) {

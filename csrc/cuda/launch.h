@@ -48,6 +48,15 @@ struct Team {
     return sum(own);
   }
 
+  template <class T, class Term>
+  TSG_HOST_DEVICE T ordered_sum(int64_t count, const Term& term) const {
+    T own = 0;
+    for (const int64_t i : share(0, count)) {
+      own += term(i);
+    }
+    return sum(own);
+  }
+
   template <class T, class Combine>
   TSG_HOST_DEVICE T reduce(T value, const Combine& combine) const {
     for (int distance = kWarp / 2; distance > 0; distance /= 2) {

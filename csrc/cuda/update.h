@@ -126,7 +126,10 @@ void reduce_into(const Context& context, const Pooling& pooling, const Sink& sin
 
 template <class T, class Formula>
 void update_rows(const Context& context, const Pooling& pooling, const Update& update,
-                 const Formula& formula) {
+                 const Formula& formula, const BeforeUpdate& before = nullptr) {
+  if (before) {
+    before(0, pooling.bags.num_bags);
+  }
   // Only the slots that are shaped like the table are read in packs.
   const auto packed = [&](int slot) {
     return slot < kElementSlotCount<Formula> ? update.slots[slot] : update.table;

@@ -8,6 +8,9 @@
 namespace tsg {
 
 void Finding::raise() const {
+  if (objection != nullptr) {
+    fail(name, " has the weight ", weight, " in row ", position, ", ", objection);
+  }
   const bool is_offsets = demand == Demand::kOffsets || demand == Demand::kOffsetsWithLast;
   if (!is_offsets && (value < 0 || value >= limit)) {
     const std::string range = feature == nullptr
@@ -33,14 +36,16 @@ const char* lasting(const std::string& text) {
 
 FaultLog::FaultLog(const Context& context, bool may_defer)
     : context_(&context), record_(may_defer ? context.status() : nullptr) {
-  if (record_ == nullptr) {
-    own_ = zeroed<Fault>(context, 1);
-    record_ = own_.get();
+  if (record_ == nullptr && waits_to_read()) {
+    on_device_ = zeroed<Fault>(context, 1);
+    record_ = on_device_.get();
+  } else if (record_ == nullptr) {
+    record_ = &on_host_;
   }
 }
 
 void FaultLog::raise() const {
-  if (own_ == nullptr) {
+  if (on_device_ == nullptr && record_ != &on_host_) {
     return;
   }
   if (const Fault fault = read_value(*context_, record_); fault.claims != 0) {

@@ -21,6 +21,8 @@ struct Finding {
   int64_t previous = 0;
   const char* feature = nullptr;  // for a stack: the feature, and the position among its ids
   int64_t position_in_feature = 0;
+  const char* objection = nullptr;  // for a rule: what it has against the row at `position`
+  double weight = 0;                // one of that row's
 
   [[noreturn]] void raise() const;
 };
@@ -40,6 +42,8 @@ class FaultLog {
   // Inside tsg.deferred_errors, a call that `may_defer` uses the device's status. Any other has a
   // record of its own.
   FaultLog(const Context& context, bool may_defer);
+  FaultLog(const FaultLog&) = delete;
+  FaultLog& operator=(const FaultLog&) = delete;
 
   Fault* record() const { return record_; }
 
@@ -48,7 +52,8 @@ class FaultLog {
 
  private:
   const Context* context_;
-  Scratch<Fault> own_;
+  Fault on_host_;  // a CPU's own record, which saves an allocation
+  Scratch<Fault> on_device_;
   Fault* record_;
 };
 

@@ -29,8 +29,10 @@ struct FindRows {
   int64_t now;
   int32_t* rows;
   int64_t* absent;
+  int32_t* seen_before;
 
-  TSG_HOST_DEVICE int64_t probe(int64_t key, uint64_t home) const {
+  TSG_HOST_DEVICE int64_t probe(int64_t entry, uint64_t home) const {
+    const int64_t key = keys[entry];
     for (uint64_t step = 0; step <= index.mask; ++step) {
       KeySlot& slot = index.slots[(home + step) & index.mask];
       const int64_t place = atomic_read(&slot.place);
@@ -38,6 +40,9 @@ struct FindRows {
         break;
       }
       if (slot.key == key) {
+        if (seen_before != nullptr) {
+          seen_before[entry] = static_cast<int32_t>(place >> 32);
+        }
         if (now != 0 && place >> 32 != now) {  // a hot key's line stays shared
           atomic_write(&slot.place, now << 32 | (place & kLowHalf));
         }
@@ -58,7 +63,7 @@ struct FindRows {
         prefetch(index.slots + uint32_t(rows[j + kAhead]), 1);
       }
       const bool is_padding = has_padding && keys[j] == padding_key;
-      rows[j] = static_cast<int32_t>(is_padding ? kSkippedId : probe(keys[j], uint32_t(rows[j])));
+      rows[j] = static_cast<int32_t>(is_padding ? kSkippedId : probe(j, uint32_t(rows[j])));
       missed += rows[j] == kAbsentId ? 1 : 0;
     }
     if (missed > 0) {
@@ -267,11 +272,12 @@ void draw_rows_as(const Context& context, const Matrix& table, Indices rows, Ind
 }  // namespace
 
 void find_rows(const Context& context, KeyIndex index, Indices keys,
-               std::optional<int64_t> padding_key, int64_t now, int32_t* rows, int64_t* absent) {
+               std::optional<int64_t> padding_key, int64_t now, int32_t* rows, int64_t* absent,
+               int32_t* seen_before) {
   keys.typed([&]<class Key>(const Key* typed) {
     probe_in_runs(context, keys.size,
                   FindRows<Key>{index, typed, padding_key.has_value(), padding_key.value_or(0), now,
-                                rows, absent});
+                                rows, absent, seen_before});
   });
 }
 
@@ -322,6 +328,21 @@ void count_keys(const Context& context, Counters counters, Indices keys, Indices
       const Counter counter(counters, keys[i], which);
       has_enough[i] &= counter.in(*counter.word) >= counters.enough;
     }
+  });
+}
+
+void try_counting_keys(const Context& context, Counters counters, Indices keys, Indices counts,
+                       bool* has_enough) {
+  const int64_t cells = keys.size * kCountersPerKey;
+  const auto memory = context.scratch<int64_t>(cells);
+  int64_t* before = memory.get();
+  for_each(context, cells, [=] TSG_HOST_DEVICE(int64_t i) {
+    before[i] = *Counter(counters, keys[i / kCountersPerKey], int(i % kCountersPerKey)).word;
+  });
+  count_keys(context, counters, keys, counts, has_enough);
+  for_each(context, cells, [=] TSG_HOST_DEVICE(int64_t i) {
+    atomic_write(Counter(counters, keys[i / kCountersPerKey], int(i % kCountersPerKey)).word,
+                 before[i]);
   });
 }
 

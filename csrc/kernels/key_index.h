@@ -24,9 +24,11 @@ struct KeyIndex {
 };
 
 // Writes each key's row, kAbsentId or kSkippedId. If `now` is not 0, the keys that are found count
-// as seen then. Adds the number of absent ones to `*absent`.
+// as seen then. Adds the number of absent ones to `*absent`. Unless it is null, `seen_before`
+// gets the time that each found entry read. The least of a key's is its time before this call.
 void find_rows(const Context& context, KeyIndex index, Indices keys,
-               std::optional<int64_t> padding_key, int64_t now, int32_t* rows, int64_t* absent);
+               std::optional<int64_t> padding_key, int64_t now, int32_t* rows, int64_t* absent,
+               int32_t* seen_before);
 
 // The keys are distinct, and new. Without a free slot a key is left out, so the caller makes room.
 void insert_keys(const Context& context, KeyIndex index, Indices keys, Indices places);
@@ -69,6 +71,10 @@ struct Counters {
 // Adds all the counts, and then says of each key whether it has occurred enough.
 void count_keys(const Context& context, Counters counters, Indices keys, Indices counts,
                 bool* has_enough);
+
+// The same, but it leaves the counters as they were.
+void try_counting_keys(const Context& context, Counters counters, Indices keys, Indices counts,
+                       bool* has_enough);
 
 // Normal rows that depend on the seed and the key alone.
 void draw_rows(const Context& context, const Matrix& table, Indices rows, Indices keys,

@@ -45,6 +45,11 @@ class RowGradient {
   // Makes `apply` do nothing if the device's word is not 0. For a GPU alone.
   void halt_if(const int64_t* word);
 
+  void check_rows(const Rule& rule, const Update& update, const Finding& subject,
+                  Fault* fault) const {
+    rule.check_rows(*context_, pooling_, update, subject, fault);
+  }
+
   void apply(const Rule& rule, const Update& update) const {
     rule.apply(*context_, pooling_, update);
   }

@@ -37,22 +37,31 @@ Indices one_for_each_key(Call& call, Name name, const Tensor& values, const Tens
 }
 
 std::tuple<Tensor, Tensor> see_keys(const Tensor& slots, const Tensor& keys,
-                                    std::optional<int64_t> padding_key, int64_t now) {
+                                    std::optional<int64_t> padding_key, int64_t now,
+                                    const OptionalTensor& seen_before) {
   Call call("the table", slots);
   const KeyIndex index = read_slots(call, slots);
   const Indices given = call.indices("keys", keys);
   require_count("now", now, INT32_MAX);
+  int32_t* times = nullptr;
+  if (seen_before) {
+    call.require_usable("seen_before", *seen_before);
+    require_type("seen_before", *seen_before, ScalarType::Int);
+    require_shape("seen_before", *seen_before, shape_of(keys));
+    require(seen_before->is_contiguous(), "seen_before is not contiguous");
+    times = static_cast<int32_t*>(seen_before->mutable_data_ptr());
+  }
   const Tensor rows = call.empty(shape_of(keys), ScalarType::Int);
   const Tensor absent = call.empty({}, ScalarType::Long);
   auto* count = static_cast<int64_t*>(absent.mutable_data_ptr());
   zero_bytes(call, count, sizeof(int64_t));
   find_rows(call, index, given, padding_key, now, static_cast<int32_t*>(rows.mutable_data_ptr()),
-            count);
+            count, times);
   return {rows, absent};
 }
 
 Tensor rows_of_keys(const Tensor& slots, const Tensor& keys, std::optional<int64_t> padding_key) {
-  return std::get<0>(see_keys(slots, keys, padding_key, 0));
+  return std::get<0>(see_keys(slots, keys, padding_key, 0, std::nullopt));
 }
 
 std::tuple<Tensor, OptionalTensor> new_keys(const Tensor& keys, const Tensor& rows, bool counted) {
@@ -83,7 +92,7 @@ std::tuple<Tensor, Tensor> number(const Tensor& keys, std::optional<int64_t> pad
 
 // `counters` has one of every `shards` of the table's `lines`.
 Tensor count(const Tensor& counters, const Tensor& keys, const Tensor& counts, int64_t min_count,
-             int64_t lines, int64_t shards) {
+             int64_t lines, int64_t shards, bool dry_run) {
   Call call("counters", counters);
   auto* words = static_cast<int64_t*>(read_words(call, "counters", counters, kWordsPerCounterLine));
   const Indices given = call.indices("keys", keys);
@@ -96,8 +105,8 @@ Tensor count(const Tensor& counters, const Tensor& keys, const Tensor& counts, i
   checks.in_range("counts", amounts, (kMaxIds + 1) * shards, "counts in one call");
   checks.run();
   Tensor out = call.empty(shape_of(keys), ScalarType::Bool);
-  count_keys(call, {words, lines, shards, min_count}, given, amounts,
-             static_cast<bool*>(out.mutable_data_ptr()));
+  (dry_run ? try_counting_keys : count_keys)(call, {words, lines, shards, min_count}, given,
+                                             amounts, static_cast<bool*>(out.mutable_data_ptr()));
   return out;
 }
 

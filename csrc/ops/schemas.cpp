@@ -115,15 +115,15 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   // key_index.cpp
   define("find_rows(Tensor slots, Tensor keys, int? padding_key=None) -> Tensor");
   define(
-      "_see_keys_(Tensor(a!) slots, Tensor keys, int? padding_key, int now) -> (Tensor rows, "
-      "Tensor absent)");
+      "_see_keys_(Tensor(a!) slots, Tensor keys, int? padding_key, int now, "
+      "Tensor(b!)? seen_before=None) -> (Tensor rows, Tensor absent)");
   define("_new_keys(Tensor keys, Tensor rows, bool counted) -> (Tensor keys, Tensor? counts)");
   define(
       "_number_keys(Tensor keys, int? padding_key, int lines, int num_shards) -> (Tensor ids, "
       "Tensor counts)");
   define(
       "_count_keys_(Tensor(a!) counters, Tensor keys, Tensor counts, int min_count, int lines, int "
-      "num_shards) -> Tensor");
+      "num_shards, bool dry_run=False) -> Tensor");
   define("_insert_keys_(Tensor(a!) slots, Tensor keys, Tensor places) -> ()");
   define(
       "_draw_rows_(Tensor(a!) table, Tensor rows, Tensor keys, int seed, float deviation) -> ()");
@@ -144,7 +144,7 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   define(
       "_update_(str rule, Tensor(a!)[] params, Tensor(b!)[] slots, float[] settings, "
       "int[] counters, Tensor[] grads, Tensor?[] arrays, int[] layouts, str[] stacks, "
-      "bool check_only) -> ()");
+      "Tensor(c!)?[] trained_rows, bool check_only) -> ()");
 
   // ragged.cpp and ragged_layout.cpp
   define("ragged_reduce(Tensor values, Tensor row_splits, str reduction) -> Tensor");

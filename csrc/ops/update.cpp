@@ -5,7 +5,8 @@
 // number of the step, a seed, and the number of rows that a lookup has checked the gradient's ids
 // against, or -1. A gradient is one term or more, each an entry of `grads` with the bags that it
 // came through: see ListedBags. A dense one is a single term with no ids. `stacks` has the layout
-// of each term that came through a stack.
+// of each term that came through a stack. `trained_rows` is empty, or may have for each parameter
+// the int64 words of Update's field of that name.
 #include "core/limits.h"
 #include "kernels/products.h"
 #include "ops/bag_arguments.h"
@@ -21,9 +22,10 @@ constexpr size_t kCounters = 3;
 // One parameter's share of the step.
 struct Job {
   Update update;
-  std::vector<int64_t> terms;  // their positions in the op's lists
-  bool distinct = false;       // whether the only term already has one row for each updated row
-  bool trusted = false;        // whether the lookups' checks stand in for ours
+  std::vector<int64_t> terms;   // their positions in the op's lists
+  bool distinct = false;        // whether the only term already has one row for each updated row
+  bool trusted = false;         // whether the lookups' checks stand in for ours
+  bool may_be_refused = false;  // by the rule, for what the rows hold
   int64_t work = 0;
   std::optional<RowGradient> gradient;
 };
@@ -62,6 +64,23 @@ class Step {
       jobs_[i].trusted = waits_to_read() && checked_rows >= 0 && checked_rows <= update.table.rows;
       require_count("step", update.settings.step, INT64_MAX);
       rule_.check(update.settings, update.table.dtype);
+      jobs_[i].may_be_refused = rule_.may_refuse(update.settings);
+    }
+  }
+
+  void read_trained_rows(const std::vector<OptionalTensor>& trained_rows) {
+    if (!trained_rows.empty()) {
+      require_length("trained_rows", trained_rows.size(), params_.size());
+    }
+    for (int64_t i = 0; i < std::ssize(trained_rows); ++i) {
+      if (const OptionalTensor& words = trained_rows[i]) {
+        const Name name("trained_rows", i);
+        Update& update = jobs_[i].update;
+        update.trained_rows = writes_.target(name, *words).row<int64_t>(0);
+        require_type(name, *words, ScalarType::Long);
+        require_shape(name, *words, {divide_up(update.table.rows, 64)});
+        require(words->is_contiguous(), name, " is not contiguous");
+      }
     }
   }
 
@@ -111,11 +130,27 @@ class Step {
   void run(bool check_only) {
     writes_.require_disjoint();
     checks_.run_or_defer();
+    const bool may_refuse = std::ranges::any_of(jobs_, &Job::may_be_refused);
+    if (check_only && !may_refuse) {
+      return;
+    }
+    std::optional<FaultLog> refusals;
+    Fault* refusal = may_refuse ? refusals.emplace(call_, /*may_defer=*/true).record() : nullptr;
+    const auto work = [&](int64_t i) { return jobs_[i].work; };
+    for_each_job(call_, std::ssize(jobs_), work, [&](int64_t i) {
+      Job& job = jobs_[i];
+      prepare(job);
+      if (job.may_be_refused) {
+        const Finding subject{.table = job.update.table.data, .name = {"params", i}};
+        job.gradient.value().check_rows(rule_, job.update, subject, refusal);
+      }
+    });
+    if (refusals) {
+      refusals->raise();
+    }
     if (check_only) {
       return;
     }
-    const auto work = [&](int64_t i) { return jobs_[i].work; };
-    for_each_job(call_, std::ssize(jobs_), work, [&](int64_t i) { prepare(jobs_[i]); });
     if (const Fault* status = call_.status()) {
       const auto halted = snapshot_claims(call_, status);
       for_each_part(call_, std::ssize(jobs_),
@@ -224,10 +259,11 @@ void update(const std::string& rule, const Tensors& params, const Tensors& slots
             const std::vector<double>& settings, const std::vector<int64_t>& counters,
             const Tensors& grads, const std::vector<OptionalTensor>& arrays,
             const std::vector<int64_t>& layouts, const std::vector<std::string>& stacks,
-            bool check_only) {
+            const std::vector<OptionalTensor>& trained_rows, bool check_only) {
   require(!params.empty(), "params is empty");
   Step step(find_rule(rule), params);
   step.read_state(slots, settings, counters);
+  step.read_trained_rows(trained_rows);
   step.read_gradients(grads, {arrays, layouts, params.size()}, stacks);
   step.run(check_only);
 }

@@ -6,6 +6,7 @@ Update read_parameter(Writes& writes, Name name, const Tensor& parameter, const 
   Update update{writes.target(name, parameter), {}, Settings(rule.settings)};
   require_float(name, parameter);
   update.settings.width = update.table.width;
+  update.settings.dtype = update.table.dtype;
   return update;
 }
 

@@ -15,18 +15,16 @@ void check_formula(const Settings& settings, DType dtype) {
   with_sum_type(dtype, [&]<class S>() { (void)Formula<S>(settings); });
 }
 
-// A struct may have a static `choose(settings, run)`, to call `run` with the variants of itself
-// that the settings ask for. That keeps a choice out of the loops, which then vectorise.
+// A struct may have a static `apply<T>`, to run the variants of itself that the settings ask for.
+// That keeps a choice out of the loops, which then vectorise.
 template <template <class> class Formula>
 void apply_formula(const Context& context, const Pooling& gradient, const Update& update) {
   with_float_type(update.table.dtype, [&]<class T>() {
-    const auto run = [&](const auto& formula) {
-      update_rows<T>(context, gradient, update, formula);
-    };
-    if constexpr (requires { Formula<Sum<T>>::choose(update.settings, run); }) {
-      Formula<Sum<T>>::choose(update.settings, run);
+    using Typed = Formula<Sum<T>>;
+    if constexpr (requires { Typed::template apply<T>(context, gradient, update); }) {
+      Typed::template apply<T>(context, gradient, update);
     } else {
-      run(Formula<Sum<T>>(update.settings));
+      update_rows<T>(context, gradient, update, Typed(update.settings));
     }
   });
 }
@@ -37,8 +35,13 @@ bool define_rule() {
   static_assert(kSlotCount<Declared> <= kMaxSlots);
   static_assert(std::ranges::is_sorted(Declared::kSlots, {}, &Slot::per));
   static_assert(kReducesRow<Declared> || kElementSlotCount<Declared> == kSlotCount<Declared>);
-  return add_rule({Declared::kName, Declared::kSettings, Declared::kSlots, check_formula<Formula>,
-                   apply_formula<Formula>});
+  Rule rule{Declared::kName, Declared::kSettings, Declared::kSlots, check_formula<Formula>,
+            apply_formula<Formula>};
+  if constexpr (requires { &Declared::may_refuse; }) {
+    rule.may_refuse = Declared::may_refuse;
+    rule.check_rows = Declared::check_rows;
+  }
+  return add_rule(rule);
 }
 
 }  // namespace tsg

@@ -1,20 +1,78 @@
-// FTRL-proximal, as TensorFlow defines it, and its group penalty. docs/ftrl.md has the formulas.
-// Every comparison is written so that a NaN passes through it.
-#include <limits>
-
+// FTRL's settings, and the passes that they call for. ftrl.h has the formulas.
 #include "rules/define.h"
+#include "rules/ftrl_weights.h"
 
-namespace tsg {
+namespace tsg::ftrl {
 namespace {
 
-template <class S, bool kSquareRoot>
-struct GroupFtrl;
-template <class S, bool kSquareRoot>
-struct GroupWarmStart;
+constexpr double kNeverChanged = -1;
 
-// The square root is a variant of its own because a loop that may call pow does not vectorise.
-template <class S, bool kSquareRoot>
-struct Ftrl {
+// A setting that may change during training, and the names of its extremes over the steps so far.
+struct Extremes {
+  const char* name;
+  const char* lowest;
+  const char* highest;
+};
+
+constexpr Extremes kLr{"lr", "lowest_lr", "highest_lr"};
+constexpr std::array kPenalties{
+    Extremes{"l1", "lowest_l1", "highest_l1"},
+    Extremes{"l2", "lowest_l2", "highest_l2"},
+    Extremes{"l21", "lowest_l21", "highest_l21"},
+    Extremes{"beta", "lowest_beta", "highest_beta"},
+};
+
+constexpr Setting extreme(const char* name) {
+  return {name, Range::kAny, kNeverChanged};
+}
+
+// The settings so far that pull the weights towards zero the most, or the least.
+Settings extreme_settings(Settings settings, bool strongest) {
+  const auto take = [&](const Extremes& each, bool highest) {
+    if (const double value = settings[highest ? each.highest : each.lowest]; value >= 0) {
+      settings.set(each.name, value, each.name);
+    }
+  };
+  // lr either scales the penalties up, or divides the accumulator's power.
+  take(kLr, strongest == (settings["multiply_linear_by_lr"] != 0));
+  for (const Extremes& each : kPenalties) {
+    take(each, strongest);
+  }
+  return settings;
+}
+
+template <class T, bool kSquareRoot>
+void step(const Context& context, const Pooling& gradient, const Update& update) {
+  using Plain = Formula<Sum<T>, kSquareRoot>;
+  const Settings& settings = update.settings;
+  const Plain formula(settings);
+  History<Sum<T>, kSquareRoot> history{formula, formula, formula};
+  BeforeUpdate adopt;
+  if (settings["warm_start"] != 0) {
+    if (settings[kLr.lowest] != kNeverChanged) {
+      history.weakest = Plain(extreme_settings(settings, /*strongest=*/false));
+      history.strongest = Plain(extreme_settings(settings, /*strongest=*/true));
+    }
+    if constexpr (kSquareRoot) {  // other powers are too rare to be worth a kernel
+      const bool is_clipped = std::isfinite(formula.clip.low) || std::isfinite(formula.clip.high);
+      const bool has_denominator = formula.floor > 0 || settings["initial_accumulator_value"] > 0;
+      if (history.is_steady() && settings["l21"] == 0 && !is_clipped && has_denominator) {
+        return update_rows<T>(context, gradient, update, AdoptingFormula(formula));
+      }
+    }
+    adopt = [&](int64_t first, int64_t count) {
+      adopt_weights<T>(context, gradient, first, count, update, history);
+    };
+  }
+  if (settings["l21"] == 0) {
+    update_rows<T>(context, gradient, update, formula, adopt);
+  } else {
+    update_rows<T>(context, gradient, update, GroupFormula<Sum<T>, kSquareRoot>(settings), adopt);
+  }
+}
+
+template <class S>
+struct Ftrl : Formula<S, true> {
   static constexpr const char* kName = "ftrl";
   static constexpr std::array kSettings{
       Setting{"lr"},
@@ -27,147 +85,52 @@ struct Ftrl {
       Setting{"beta"},
       Setting{"multiply_linear_by_lr", Range::kAny, 0},
       Setting{"warm_start", Range::kAny, 0},
+      Setting{"refuse_wiping", Range::kAny, 0},
       kClipMin,
       kClipMax,
+      extreme(kLr.lowest),  // if this one is unset, all are
+      extreme(kLr.highest),
+      extreme(kPenalties[0].lowest),
+      extreme(kPenalties[0].highest),
+      extreme(kPenalties[1].lowest),
+      extreme(kPenalties[1].highest),
+      extreme(kPenalties[2].lowest),
+      extreme(kPenalties[2].highest),
+      extreme(kPenalties[3].lowest),
+      extreme(kPenalties[3].highest),
   };
-  static constexpr std::array kSlots{
-      Slot{"accumulator", Per::kElement, "initial_accumulator_value"}, Slot{"linear"}};
-  // The weight is rebuilt from the state at each step, so rounding errors do not add up.
-  static constexpr bool kStochasticRounding = false;
 
-  S exponent, shrinkage, gradient_factor, power_factor, threshold, group_threshold, floor;
-  Clip<S> clip;
-  bool warm_start;
-
-  explicit Ftrl(const Settings& settings)
-      : exponent(S(-settings["lr_power"])),
-        shrinkage(S(2 * settings["l2_shrinkage"])),
-        clip(settings),
-        warm_start(settings["warm_start"] != 0) {
-    const double lr = settings["lr"];
-    const bool multiply = settings["multiply_linear_by_lr"] != 0;
-    require(multiply || 1 / lr <= std::numeric_limits<S>::max() / 2, settings.callers_name("lr"),
-            " is ", lr, ", but FTRL divides by it unless ",
-            settings.callers_name("multiply_linear_by_lr"), " is set");
-    // The two modes differ only in which side of the equation carries the learning rate.
-    const double on_gradient = multiply ? lr : 1;
-    const double on_power = multiply ? 1 : 1 / lr;
-    gradient_factor = S(on_gradient);
-    power_factor = S(on_power);
-    threshold = S(settings["l1"] * on_gradient);
-    group_threshold = S(settings["l21"] * std::sqrt(double(settings.width)) * on_gradient);
-    floor = S(settings["beta"] * on_power + 2 * settings["l2"] * on_gradient);
-  }
-
-  template <class Run>
-  static void choose(const Settings& settings, const Run& run) {
-    if constexpr (kSquareRoot) {
-      if (settings["lr_power"] != -0.5) {
-        return Ftrl<S, false>::choose(settings, run);
-      }
+  explicit Ftrl(const Settings& settings) : Formula<S, true>(settings) {
+    if (settings[kLr.lowest] != kNeverChanged) {  // it must not throw once the step has begun
+      (void)Formula<S, true>(extreme_settings(settings, /*strongest=*/false));
+      (void)Formula<S, true>(extreme_settings(settings, /*strongest=*/true));
     }
-    if (settings["l21"] == 0) {
-      return run(Ftrl(settings));
-    }
-    if (settings["warm_start"] != 0) {
-      run(GroupWarmStart<S, kSquareRoot>(settings));
-    }
-    run(GroupFtrl<S, kSquareRoot>(settings));
   }
 
-  TSG_HOST_DEVICE void update(Cell<S>& cell) const {
-    const S denominator = advance(cell);
-    rebuild_weight(cell, numerator(cell), denominator);
-  }
-
-  // Adds the gradient to the state. Returns the new weight's denominator.
-  TSG_HOST_DEVICE S advance(Cell<S>& cell) const {
-    S& accumulator = cell.state[0];
-    S& linear = cell.state[1];
-    const S old_power = power(accumulator);
-    accumulator += cell.gradient * cell.gradient;
-    const S new_power = power(accumulator);
-    const S old_linear = warm_start && linear == 0
-                             ? linear_that_gives(cell.weight, denominator_at(old_power))
-                             : linear;
-    linear = old_linear + (gradient_factor * (cell.gradient + shrinkage * cell.weight) -
-                           power_factor * (new_power - old_power) * cell.weight);
-    return denominator_at(new_power);
-  }
-
-  TSG_HOST_DEVICE S numerator(const Cell<S>& cell) const {
-    return clamp(cell.state[1], -threshold, threshold) - cell.state[1];
-  }
-
-  TSG_HOST_DEVICE void rebuild_weight(Cell<S>& cell, S above, S below) const {
-    // The product is NaN for an infinite linear term, which a clip limit would otherwise hide.
-    cell.weight = clip(below == 0 ? S{0} : above / below) + cell.state[1] * S{0};
-  }
-
-  TSG_HOST_DEVICE S power(S accumulator) const {
-    if constexpr (kSquareRoot) {
-      return std::sqrt(accumulator);
+  template <class T>
+  static void apply(const Context& context, const Pooling& gradient, const Update& update) {
+    if (update.settings["lr_power"] == -0.5) {
+      step<T, true>(context, gradient, update);
     } else {
-      return std::pow(accumulator, exponent);
+      step<T, false>(context, gradient, update);
     }
   }
 
-  TSG_HOST_DEVICE S denominator_at(S its_power) const { return power_factor * its_power + floor; }
+  static bool may_refuse(const Settings& settings) { return settings["refuse_wiping"] != 0; }
 
-  TSG_HOST_DEVICE S linear_that_gives(S weight, S denominator) const {
-    return -weight * denominator - (weight == 0 ? S{0} : std::copysign(threshold, weight));
+  static void check_rows(const Context& context, const Pooling& gradient, const Update& update,
+                         Finding subject, Fault* fault) {
+    subject.objection =
+        "but no state that gives it, so FTRL would wipe it. Start from zeros (init_std=0 in a "
+        "hash table), or pass warm_start=True to keep the weights, or warm_start=False for "
+        "TensorFlow's numbers";
+    with_float_type(update.table.dtype, [&]<class T>() {
+      find_weight_without_state<T>(context, gradient, update, subject, fault);
+    });
   }
 };
 
-// With l21, a row's numerators shrink together, and vanish if their norm is below a threshold.
-template <class S, bool kSquareRoot>
-struct GroupFtrl : Ftrl<S, kSquareRoot> {
-  explicit GroupFtrl(const Settings& settings) : Ftrl<S, kSquareRoot>(settings) {
-    this->warm_start = false;  // GroupWarmStart has run, if it was asked for
-  }
-
-  TSG_HOST_DEVICE S measure(Cell<S> cell) const {
-    this->advance(cell);
-    return this->numerator(cell) * this->numerator(cell);
-  }
-
-  TSG_HOST_DEVICE S settle(S squares, S (& /*state*/)[kMaxSlots]) const {
-    const S norm = std::sqrt(squares);
-    return norm <= this->group_threshold ? S{0} : 1 - this->group_threshold / norm;
-  }
-
-  TSG_HOST_DEVICE void update(Cell<S>& cell, S kept) const {
-    const S denominator = this->advance(cell);
-    this->rebuild_weight(cell, kept * this->numerator(cell), denominator);
-  }
-};
-
-// To reproduce a row of weights, `linear` must make up for that shrinking. This depends on the
-// row's norm too, so it takes a pass of its own, before the step.
-template <class S, bool kSquareRoot>
-struct GroupWarmStart : Ftrl<S, kSquareRoot> {
-  explicit GroupWarmStart(const Settings& settings) : Ftrl<S, kSquareRoot>(settings) {}
-
-  TSG_HOST_DEVICE S measure(Cell<S> cell) const {
-    const S shrunk = cell.weight * this->denominator_at(this->power(cell.state[0]));
-    return shrunk * shrunk;
-  }
-
-  TSG_HOST_DEVICE S settle(S squares, S (& /*state*/)[kMaxSlots]) const {
-    return squares == 0 ? S{1} : 1 + this->group_threshold / std::sqrt(squares);
-  }
-
-  TSG_HOST_DEVICE void update(Cell<S>& cell, S stretch) const {
-    S& linear = cell.state[1];
-    const S denominator = stretch * this->denominator_at(this->power(cell.state[0]));
-    linear = linear == 0 ? this->linear_that_gives(cell.weight, denominator) : linear;
-  }
-};
-
-template <class S>
-using UsualFtrl = Ftrl<S, /*kSquareRoot=*/true>;
-
-const bool kDefined = define_rule<UsualFtrl>();
+const bool kDefined = define_rule<Ftrl>();
 
 }  // namespace
-}  // namespace tsg
+}  // namespace tsg::ftrl

@@ -82,7 +82,8 @@ def _summed(terms):
 
 def _in_order(rule, settings):
     betas = dict(zip(("betas[0]", "betas[1]"), settings.get("betas", ()), strict=False))
-    return [float((settings | betas).get(name, 0)) for name in Rule(rule).settings]
+    named = Rule(rule).settings.items()
+    return [float((settings | betas).get(n, -1 if unset == -1 else 0)) for n, unset in named]
 
 
 @maker(*(f"_update_ {rule}" for rule in RULES), "_update_ ftrl with l21")
@@ -93,6 +94,8 @@ def _(draw, sample):
     for owner in range(draw.between(1, 2)):
         shape = (draw.rows(), *draw.row_shape())
         state, settings = draw_state(draw, rule, shape), draw_settings(draw, rule)
+        if rule == "ftrl":
+            settings["precision"] = torch.finfo(draw.dtype).eps
         if "l21" in sample.name:
             settings["l21"] = draw.pick([0.3, 2.0])
         elif rule != "ftrl":
@@ -117,7 +120,13 @@ def _(draw, sample):
 
     sample.written = ("params", "slots")
     sample.given(
-        expected, rule=rule, **lists, **as_lists(features, owners), stacks=[], check_only=False
+        expected,
+        rule=rule,
+        **lists,
+        **as_lists(features, owners),
+        stacks=[],
+        trained_rows=[],
+        check_only=False,
     )
     sample.slack *= 400 if draw.size in ("hot", "large") else 20  # the state squares a long sum
     lr_at = len(lists["settings"]) - len(Rule(rule).settings)

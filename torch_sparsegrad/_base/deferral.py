@@ -1,6 +1,5 @@
 """The state of `tsg.deferred_errors`, for the code that must not wait inside it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,8 +7,8 @@ from torch import Tensor
 
 from .library import device_services
 
+_HAS_CUDA = "cuda" in device_services
 depth = 0  # of the blocks that are open
-postponed: list[Callable[[], None]] = []  # reads that `check_errors` is to make
 
 
 def statuses() -> list[tuple[Any, Tensor]]:
@@ -22,7 +21,7 @@ def is_deferring(device: torch.device) -> bool:
 
 
 def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _finish(status: Tensor) -> None:

@@ -10,6 +10,7 @@ from .library import ops, services
 from .torch_internals import copy_on_write
 
 Device = torch.device | str | int | None
+_has_process_group = torch.distributed.is_initialized if torch.distributed.is_available() else bool
 
 
 def empty_table(shape: Sequence[int], dtype: torch.dtype | None, device: Device) -> Tensor:
@@ -23,10 +24,6 @@ def empty_table(shape: Sequence[int], dtype: torch.dtype | None, device: Device)
 def _only_torch_writes(tensor: Tensor) -> bool:
     """torch forbids resizing memory that NumPy, a file or another process can also write."""
     return tensor.untyped_storage().resizable()
-
-
-def _has_process_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _lazy_copy(tensor: Tensor) -> Tensor | None:

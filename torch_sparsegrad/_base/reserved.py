@@ -80,7 +80,7 @@ class Reservation:
         """These rows have new keys, whose state is a new parameter's."""
         self.rows = max(self.rows, fresh.stop)
         for state, initial in self._followers.items():
-            state.index_fill_(0, reused, initial)
+            state.index_fill_(0, reused.to(state.device), initial)  # it moves at the next step
             state[fresh.start : fresh.stop] = initial
             state._reservation.rows = max(state._reservation.rows, fresh.stop)
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 pytree: Any = _pytree
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
+foreach_norm: Any = torch._foreach_norm
 outside_compiler: Any = torch._disable_dynamo
 tracing_state: Any = torch._C._get_tracing_state  # None, unless torch.jit.trace is running
 increment_versions: Any = torch._C._increment_version
@@ -237,6 +240,15 @@ def arguments_of(op: Any) -> list[torch.Argument]:
     return op._schema.arguments
 
 
+def arguments_as_written(op: Any, caller: FrameType) -> dict[str, Any]:
+    """By name, before torch converted them, if `caller` is the frame in which Python calls `op`."""
+    local = caller.f_locals
+    if local.get("self") is not op and local.get("self") is not op.default:
+        return {}
+    names = [each.name for each in arguments_of(op.default)]
+    return dict(zip(names, local["args"], strict=False)) | local["kwargs"]
+
+
 def keep_out_of_compiled_graphs(op: Any) -> None:
     """Stops torch.compile from capturing an op, which may wait for the device, in a CUDA graph.
 
@@ -249,8 +261,47 @@ def results_of(op: Any) -> list[torch.Argument]:
     return op._schema.returns
 
 
-def writes_arguments(op: Any) -> bool:
-    return op._schema.is_mutable
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those of a call's arguments that the op's schema says it writes to."""
+    return [
+        args[i] if i < len(args) else kwargs.get(each.name)
+        for i, each in enumerate(arguments_of(op))
+        if each.is_write
+    ]
+
+
+def is_truncating_normal(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_no_grad_trunc_normal_"
+
+
+def group_timeout(group: Any) -> float:
+    """The seconds for which a collective of this process group waits."""
+    backends = [group._get_backend(device) for device in group._device_types]
+    options = [getattr(backend, "options", None) for backend in backends]
+    limits = [each._timeout for each in options if each is not None]
+    return min(limits, default=torch.distributed.default_pg_timeout).total_seconds()
+
+
+def is_recomputing_reentrantly() -> bool:
+    """Whether a reentrant activation checkpoint is running its function again, in backward.
+
+    The other kind does that under hooks for saved tensors.
+    """
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks
+    return current_backward() >= 0 and hooks(True) is None
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write in place that autograd is told of."""
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor has none
+        return 0
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which this one is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def script_text(name: str, source: str) -> Callable[..., object]:
@@ -287,7 +338,7 @@ def lean_step(step: Callable[..., Any]) -> Callable[..., Any]:
             or profiler._is_profiler_enabled
             or self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
-            or len(_global_optimizer_pre_hooks) > 1  # the first is in optim/_stock.py
+            or len(_global_optimizer_pre_hooks) > 1  # the first is in optim/_foreign.py
             or _global_optimizer_post_hooks
         ):
             return watched(self, *args, **kwargs)

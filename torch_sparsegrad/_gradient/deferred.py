@@ -24,7 +24,7 @@ UNCHECKED = -1
 class Ledger:
     """The terms that a deferred gradient and its detached aliases share. Nobody writes to them."""
 
-    __slots__ = ("checked_rows", "edits", "overflowed", "summed", "terms")
+    __slots__ = ("checked_rows", "edits", "is_shard", "overflowed", "summed", "terms")
 
     def __init__(
         self,
@@ -38,6 +38,7 @@ class Ledger:
         self.overflowed = overflowed  # on another rank, which a loss scaler here must hear of
         self.checked_rows = checked_rows  # the rows that lookups have checked all its ids against
         self.edits = 0
+        self.is_shard = False  # whether other ranks hold the gradient of the table's other rows
 
     def edit(self, terms: Sequence[Term], summed: bool, checked_rows: int = UNCHECKED) -> None:
         """Gives the gradient another value."""
@@ -62,19 +63,20 @@ class DeferredGradient(Storageless):
         return self.of(ledger, self.shape, self.dtype, self.device)
 
     def terms(self) -> Sequence[Term]:
-        ledger, dtype, device = self.ledger, self.dtype, self.device
+        ledger, dtype, is_cpu = self.ledger, self.dtype, self.is_cpu
         for grad, _ in ledger.terms:
             # Module.to changes this tensor's type and device behind its back.
-            if grad.device != device or (
-                grad.dtype is not dtype and grad.dtype is not sum_dtype(dtype)
-            ):
-                ledger.terms = [term.to(device, sum_dtype(dtype)) for term in ledger.terms]
+            has_moved = not (is_cpu and grad.is_cpu) and grad.device != self.device
+            if has_moved or (grad.dtype is not dtype and grad.dtype is not sum_dtype(dtype)):
+                ledger.terms = [term.to(self.device, sum_dtype(dtype)) for term in ledger.terms]
                 break
         return ledger.terms
 
     def copy_of_ledger(self) -> Ledger:
         ledger = self.ledger
-        return Ledger(self.terms(), ledger.summed, ledger.overflowed, ledger.checked_rows)
+        copy = Ledger(self.terms(), ledger.summed, ledger.overflowed, ledger.checked_rows)
+        copy.is_shard = ledger.is_shard
+        return copy
 
     def is_dense(self) -> bool:
         return any_dense(self.ledger.terms)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.shards import require_local_norm
 from .._base.torch_internals import amp_unscale, current_backward, pytree, without_memory
 from .deferred import HANDLERS, DeferredGradient, Ledger, checked_rows_of, is_overflowed, terms_of
 from .dense_reads import DenseView
@@ -119,6 +120,8 @@ def _norm(op: Op, gradients: Gradients, order: float = 2, *args: Any, **kwargs: 
         return NotImplemented
 
     def values(gradient: DeferredGradient) -> Tensor:
+        if gradient.ledger.is_shard:
+            require_local_norm()
         merged = gradient.merge().grad
         return merged if merged.numel() else merged.new_zeros([1] * merged.dim())
 

@@ -1,12 +1,11 @@
 """How a deferred gradient answers the ops that it has no cheaper way for.
 
-An op that only reads gets a dense copy. One that writes is refused, through a view too: writing to
-the copy would be lost, and a gradient that became dense would make the optimizer update every row.
+An op that only reads it gets a dense copy. One that writes to it is refused, through a view too:
+writing to the copy would be lost, and a dense gradient would make the optimizer update every row.
 """
 
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from .._base.torch_internals import (
@@ -14,7 +13,7 @@ from .._base.torch_internals import (
     no_torch_function,
     pytree,
     without_memory,
-    writes_arguments,
+    written_arguments,
 )
 
 _HONEST_SCHEMAS = ("aten", "prims", "torch_sparsegrad")  # a collective's hides that it writes
@@ -116,8 +115,8 @@ class DenseView(Storageless):
 
 
 def read_densely(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    fills_plain_tensor = op is torch.ops.aten.copy_.default and not isinstance(args[0], Storageless)
-    if op.namespace not in _HONEST_SCHEMAS or (writes_arguments(op) and not fills_plain_tensor):
+    written = pytree.tree_leaves(written_arguments(op, args, kwargs))
+    if op.namespace not in _HONEST_SCHEMAS or any(isinstance(w, Storageless) for w in written):
         refuse(op)
     copies, keywords = pytree.tree_map_only(Storageless, lambda t: t.dense_copy(), (args, kwargs))
     result = op(*copies, **keywords)

@@ -40,7 +40,8 @@ def _numbering(table: Tensor) -> tuple[Reservation, int] | None:
 
 def form_of(table: Tensor, sparse: bool, fused: bool) -> Form:
     """Only a leaf can take a gradient that is not dense."""
-    return Form(table.shape, table.dtype, sparse and table.is_leaf, fused, False, _numbering(table))
+    numbering = _numbering(table) if vars(table) else None
+    return Form(table.shape, table.dtype, sparse and table.is_leaf, fused, False, numbering)
 
 
 def require_same_numbering(form: Form) -> None:

@@ -60,7 +60,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, weights: Tensor | None, form: Form, bags: Bags) -> Tensor:
         out, ids, offsets = _look_up(table, *bags, id_type_for(form.shape))
-        ctx.save_for_backward(ids, offsets, weights, _table_for_weights(table, weights))
+        ctx.save_for_backward(ids, offsets, weights, table if ctx.needs_input_grad[1] else None)
         ctx.facts = form, bags[3:]
         return out
 
@@ -71,7 +71,7 @@ class _Lookup(torch.autograd.Function):
         of_table = None
         if ctx.needs_input_grad[0]:
             of_table = table_gradient(form, [_term(grad, bags)], form.shape[0])
-        return of_table, _weights_gradient(grad, table, bags), None, None
+        return of_table, None if table is None else _weights_gradient(grad, table, bags), None, None
 
 
 class _ManyLookups(torch.autograd.Function):
@@ -172,7 +172,7 @@ def read_rows(table: Tensor, bags: Bags) -> Tensor:
 
 def look_up(table: Tensor, form: Form, bags: Bags) -> Tensor:
     """The result, whose backward pass gives the table a gradient of this form."""
-    bags = _own_weights(bags)
+    bags = bags if bags.weights is None else _own_weights(bags)
     try:
         return _record(table, bags.weights, form, bags)
     except RuntimeError as error:

@@ -11,7 +11,6 @@ from . import (  # noqa: F401  (each registers itself)
     sharding,
     slices,
     stack,
-    tracing,
     update,
     variant,
 )

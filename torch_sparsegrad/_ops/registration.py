@@ -21,6 +21,7 @@ from .._base.torch_internals import (
     results_of,
 )
 from .._gradient.modes import refuse_derivative, require_no_tangent, require_plain_autograd
+from .tracing import trace_through_script
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -60,6 +61,7 @@ def fake(*names: str, any_device: tuple[int, ...] = ()) -> Callable[[Function], 
             explain_missing_cuda(name)
             keep_out_of_compiled_graphs(getattr(ops, name).default)
             _explain_missing_vmap(name)
+            trace_through_script(name)
         return shapes
 
     return register

@@ -1,16 +1,22 @@
-"""Lets torch.jit.trace record the ops that take lists of strings, flags or optional tensors.
+"""How torch.jit.trace records the ops that its own recorder refuses, or gets wrong.
 
-Its own recorder refuses those lists, but it does record a call of a scripted function.
+It refuses lists of strings, flags or optional tensors. It takes every integer for a constant, even
+one such as `batch.shape[0]`, which is a tensor while it traces. But it does record a call of a
+scripted function, which can turn that tensor into an integer each time.
 """
 
 import functools
 import hashlib
+import math
+import sys
 from collections.abc import Callable
 
 from torch import Tensor
 
 from .._base.library import ops, registrations
-from .._base.torch_internals import arguments_of, script_text
+from .._base.torch_internals import arguments_as_written, arguments_of, results_of, script_text
+
+_REFUSED_LISTS = ("List[str]", "List[bool]", "List[Optional")
 
 
 @functools.cache
@@ -19,33 +25,42 @@ def _script(signature_and_body: str) -> Callable[..., object]:
     return script_text(name, f"def {name}{signature_and_body}")
 
 
-def _record(name: str, *args: object) -> object:
-    tensors: list[Tensor] = []
+def _record(name: str, *args: object, **kwargs: object) -> object:
+    op, tensors = getattr(ops, name), []
 
-    def spell(value: object) -> str:
+    def spell(value: object, written: Any) -> str:
+        """`value` is as the dispatcher has converted it, and `written` as the caller gave it."""
+        if isinstance(value, list):
+            is_alike = isinstance(written, (list, tuple)) and len(written) == len(value)
+            items = map(spell, value, written if is_alike else value)
+            return f"[{', '.join(items)}]"
         if isinstance(value, Tensor):
             tensors.append(value)
             return f"t{len(tensors) - 1}"
-        return f"[{', '.join(map(spell, value))}]" if isinstance(value, list) else repr(value)
+        if isinstance(written, Tensor) and isinstance(value, (int, float)):
+            return f"{type(value).__name__}({spell(written, written)})"
+        is_finite = not isinstance(value, float) or math.isfinite(value)
+        return repr(value) if is_finite else f"float('{value}')"
 
-    schema = arguments_of(getattr(ops, name).default)
-    typed = [
-        f"torch.jit.annotate({each.type}, {spell(value)})"
-        for each, value in zip(schema, args, strict=False)
-    ]
+    names = [each.name for each in arguments_of(op.default)]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    as_written = arguments_as_written(op, sys._getframe(1))
+    typed = []
+    for each in arguments_of(op.default):
+        # The dispatcher leaves out a final argument that equals its default.
+        if each.name in given or each.name in as_written:
+            value = given.get(each.name, each.default_value)
+            text = spell(value, as_written.get(each.name))
+            typed.append(f"{each.name}=torch.jit.annotate({each.type}, {text})")
     parameters = ", ".join(f"t{i}" for i in range(len(tensors)))
     call = f"torch.ops.torch_sparsegrad.{name}({', '.join(typed)})"
     return _script(f"({parameters}):\n    return {call}\n")(*tensors)
 
 
-for _name in (
-    "embedding_bag_collection",
-    "compact_embedding_bag_collection",
-    "embedding_stack",
-    "compact_embedding_stack",
-    "join_features",
-    "cross",
-    "convert_to_csr",
-    "ragged_tensor_to_variant_gradient",
-):
-    registrations.impl(_name, functools.partial(_record, _name), "Tracer")
+def trace_through_script(name: str) -> None:
+    """If the op needs it. A trace keeps no op without results, and no private one with a size."""
+    op = getattr(ops, name).default
+    kinds = [str(each.type) for each in arguments_of(op)]
+    needs_it = any("int" in kind or kind.startswith(_REFUSED_LISTS) for kind in kinds)
+    if needs_it and results_of(op) and not name.startswith("_"):
+        registrations.impl(name, functools.partial(_record, name), "Tracer")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.limits import MAX_RAGGED_RANK
-from .layout import Parts, splits_from_lengths
+from .layout import Parts, common_type, splits_from_lengths
 
 
 def parts_of_lists(rows: Sequence[Any], ragged_rank: int | None, dtype: Any, device: Any) -> Parts:
@@ -31,7 +31,7 @@ def parts_of_lists(rows: Sequence[Any], ragged_rank: int | None, dtype: Any, dev
         lengths.append([len(item) for item in items])
         is_last = ragged_rank is None or len(lengths) == ragged_rank
         if is_last and items and all(isinstance(item, Tensor) for item in items):
-            values = torch.cat(items).to(device=device, dtype=dtype)
+            values = torch.cat(_in_one_type(items, dtype)).to(device)
             break
         items = list(chain.from_iterable(items))
     if values is None:
@@ -42,7 +42,13 @@ def parts_of_lists(rows: Sequence[Any], ragged_rank: int | None, dtype: Any, dev
     ]
 
 
+def _in_one_type(tensors: list[Tensor], dtype: Any) -> list[Tensor]:
+    """Each goes straight to it: an int64 would lose digits on its way through float32."""
+    dtype = dtype or common_type(tensors)
+    return [each.to(dtype) for each in tensors]
+
+
 def _tensor_of(items: list[Any], dtype: Any, device: Any) -> Tensor:
     if items and all(isinstance(item, Tensor) for item in items):
-        return torch.stack(items).to(device=device, dtype=dtype)
+        return torch.stack(_in_one_type(items, dtype)).to(device)
     return torch.tensor(items, dtype=dtype, device=device)

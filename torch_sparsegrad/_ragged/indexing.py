@@ -1,6 +1,8 @@
 """Indexing and iterating over a RaggedTensor."""
 
+import dis
 import operator
+import sys
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -10,6 +12,19 @@ from torch import Tensor
 
 from . import layout
 from .levels import Levels, as_index, parts_of, typed_if_empty
+
+_SUBSCRIPTS = {dis.opmap.get(name) for name in ("BINARY_SUBSCR", "BINARY_OP", "STORE_SUBSCR")}
+
+
+def refuse_length_of_index() -> None:
+    """Raises if `__len__`, which calls this, was itself called from within `table[rt]`.
+
+    torch takes a short sequence for a tuple of indices, one for each dimension. If it gets no
+    length, it drops the error and hands the indexing to `__torch_function__`.
+    """
+    caller = None if torch.compiler.is_dynamo_compiling() else sys._getframe(1).f_back
+    if caller is not None and caller.f_code.co_code[caller.f_lasti] in _SUBSCRIPTS:
+        raise TypeError("a RaggedTensor that is used as an index is no sequence")
 
 
 def _is_everything(key: Any) -> bool:

@@ -1,28 +1,23 @@
 """Concatenating and stacking ragged and plain tensors."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
 
 from .._base.library import ops
-from .layout import Parts, common_splits, deepen, take_rows
+from .layout import Parts, common_splits, common_type, deepen, take_rows
 
 
 def alike(parts: Sequence[Parts], least_rank: int) -> list[Parts]:
-    """With one ragged rank and one type. An empty tensor has no say in the type."""
+    """With one ragged rank and one type."""
     if len(parts) == 0:
         raise ValueError("tensors is empty")
     rank = max(least_rank, *(len(splits) for _, splits in parts))
     for i, (values, splits) in enumerate(parts):
         if (dims := values.dim() + len(splits)) <= rank:
             raise ValueError(f"tensors[{i}] has {dims} dimension(s), but needs {rank + 1}")
-    dtypes = [values.dtype for values, _ in parts]
-    if any(dtype != dtypes[0] for dtype in dtypes):
-        filled = [values.dtype for values, _ in parts if values.numel() > 0]
-        dtype = functools.reduce(torch.promote_types, filled or dtypes)
-        parts = [(values.to(dtype), splits) for values, splits in parts]
-    return [deepen(each, rank) for each in parts]
+    dtype = common_type([values for values, _ in parts])
+    return [deepen((values.to(dtype), splits), rank) for values, splits in parts]
 
 
 def stack(parts: Sequence[Parts]) -> Parts:

@@ -1,5 +1,7 @@
 """Checking and rearranging the levels of a ragged tensor. The first part also scripts."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -62,6 +64,15 @@ def require_counts(name: str, lengths: Tensor) -> Tensor:
         at = int(negative[0])
         raise ValueError(f"{name}[{at}] = {int(lengths[at])}, but must be at least 0")
     return lengths
+
+
+def common_type(tensors: Sequence[Tensor]) -> torch.dtype:
+    """An empty tensor has no say: `torch.tensor([])` is float32, whatever it was meant to hold."""
+    dtypes = [each.dtype for each in tensors]
+    if all(dtype == dtypes[0] for dtype in dtypes):
+        return dtypes[0]
+    filled = [each.dtype for each in tensors if each.numel() > 0]
+    return functools.reduce(torch.promote_types, filled or dtypes)
 
 
 def arange(count: int, like: Tensor) -> Tensor:

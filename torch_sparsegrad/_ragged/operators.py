@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.torch_internals import base_of
 from . import torch_functions
 from .broadcast import elementwise, is_operand
 from .levels import Levels
@@ -30,11 +31,24 @@ def _binary(function: Method) -> Method:
     return method
 
 
+def _refuse_parameter(values: Tensor) -> None:
+    """For `a += b`, which here is meant as an update of that tensor."""
+    owner = base_of(values)
+    is_updated = owner.requires_grad and owner.is_leaf and not torch.is_grad_enabled()
+    if isinstance(owner, torch.nn.Parameter) or is_updated:
+        raise RuntimeError(
+            "this RaggedTensor's values are a parameter's, which an operator such as -= would "
+            "leave unchanged. To update it, write rt.flat_values.copy_((rt - x).flat_values) under "
+            "no_grad; for new values, write rt = rt - x"
+        )
+
+
 def _three_forms(function: Method) -> tuple[Method, Method, Method]:
     """`a + b`, `b + a` and `a += b`. The last gives `a` new values, and writes to no tensor."""
     plain = _binary(function)
 
     def augmented(self: Levels, other: Any) -> Any:
+        _refuse_parameter(self.flat_values)
         if (result := plain(self, other)) is NotImplemented:
             return NotImplemented
         self.flat_values, self.nested_row_splits = result.flat_values, result.nested_row_splits

@@ -42,6 +42,8 @@ class PythonOnly(Operators, Indexing):
         if lengths is not None and padding_value is not None:
             raise ValueError(f"give lengths or padding_value ({padding_value}), not both")
         if padding_value is not None:
+            if not padded.is_floating_point() and float(padding_value).is_integer():
+                padding_value = int(padding_value)  # or torch would compare them as float32
             kept = padded == padded if padding_value != padding_value else padded != padding_value
             kept = kept[..., None].flatten(2).any(2)
             lengths = (kept.flip(1).cumsum(1) > 0).sum(1)

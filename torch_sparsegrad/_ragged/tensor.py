@@ -11,6 +11,7 @@ from .. import _ops  # noqa: F401  (registers the gradients)
 from .._base.library import ops
 from .._base.torch_internals import register_collation, register_container
 from .across import map_across, reduce_across
+from .indexing import refuse_length_of_index
 from .layout import check_levels, pad, require_counts, splits_from_lengths
 from .levels import as_index, parts_of
 from .python_only import PythonOnly
@@ -115,6 +116,8 @@ class RaggedTensor(PythonOnly):
         return self.flat_values.device
 
     def __len__(self) -> int:
+        if not torch.jit.is_scripting():
+            refuse_length_of_index()
         return self.nested_row_splits[0].shape[0] - 1
 
     def row_lengths(self) -> Tensor:

@@ -77,6 +77,16 @@ def _on_ids(function: Callable[..., Tensor], input: Any, *rest: Any, **named: An
     return _on_last(0, function, ids, *rest, **named)
 
 
+def _rows_by_ids(table: Tensor, ids: Any) -> Any:
+    """`table[ids]`, and `table[ids, ...]` with slices for the other dimensions."""
+    ids, *rest = ids if isinstance(ids, tuple) else (ids,)
+    if not isinstance(ids, Levels) or not all(isinstance(e, slice) or e is ... for e in rest):
+        return NotImplemented
+    if ids.flat_values.dtype in (torch.bool, torch.uint8):
+        raise IndexError("a ragged mask selects from a RaggedTensor, but not from a plain tensor")
+    return ids._wrap(table[(typed_if_empty(ids.flat_values), *rest)], ids.nested_row_splits)
+
+
 def _softmax(input: Any, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Any:
     return (input if dtype is None else input.to(dtype)).softmax(dim)
 
@@ -99,6 +109,7 @@ def _of_two(function: Callable[..., Tensor], *arguments: Any, **keywords: Any) -
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.where: _where,
+    Tensor.__getitem__: _rows_by_ids,
     torch.matmul: matmul,
     functional.linear: functools.partial(_on_last, 1, functional.linear),
     functional.layer_norm: functools.partial(_norm, functional.layer_norm),

@@ -1,6 +1,7 @@
 """Tables sharded over the ranks of torch.distributed. Id ``i`` lives on rank ``i % world``."""
 
-from . import _exit  # noqa: F401
+from .._base.shards import local_shards
+from . import _exit, _foreign  # noqa: F401
 from ._checkpoint import load, load_for_serving, save
 from ._csr import (
     sparse_dense_matmul_grad_with_adagrad_and_csr_input,
@@ -25,6 +26,7 @@ __all__ = [
     "lightning_strategy",
     "load",
     "load_for_serving",
+    "local_shards",
     "save",
     "shard",
     "shard_for_accelerate",

@@ -28,6 +28,7 @@ from .._gradient.deferred import terms_of
 from .._gradient.forms import Form
 from .._gradient.terms import Term, sum_terms, sum_to_dense
 from .._table import tables
+from ..optim._base import RowOptimizer
 from ._exchange.backward import BackwardPass, gradient_of
 from ._peers import Peers, fingerprint
 
@@ -67,6 +68,7 @@ class _Replicas:
         self._wrapper: Callable[[], Any] = lambda: None
         self._syncs: bool | None = None  # as the calls since the last backward pass asked, if any
         self._has_finished = False  # a backward pass, since the last call began
+        self._has_compared_seeds = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Replicas":
         twin = memo[id(self)] = copy.copy(self)
@@ -130,17 +132,34 @@ class _Replicas:
             p for p in (self.dense if is_bypassed else self._unknown_to_ddp) if p.requires_grad
         ]
         averaged = [*self.replicated, *dense] if syncs else []
-        backward.afterwards[self.number] = partial(self._finish, averaged)
+        backward.afterwards[self.number] = partial(self._finish, averaged, syncs)
         for peers in self._groups if syncs or not is_bypassed else ():
             backward.join(peers)
         if syncs and self.apart and isinstance(wrapper, DistributedDataParallel):
             # DDP's own collectives have no header, and would wait for a rank that is elsewhere.
             self.peers.meet(f"the start of a backward pass, {_describe_call(is_bypassed)}")
 
-    def _finish(self, averaged: list[Tensor]) -> None:
+    def _finish(self, averaged: list[Tensor], syncs: bool) -> None:
         self._syncs, self._has_finished = None, True
+        if syncs and not self._has_compared_seeds:
+            self._require_equal_rounding()
+            self._has_compared_seeds = True
         if averaged:
             self._average(averaged)
+
+    def _require_equal_rounding(self) -> None:
+        """Our optimizers round 16-bit weights at random, so replicas stay equal under one seed."""
+        narrow = [p for p in (*self.replicated, *self.dense) if p.dtype.itemsize == 2]
+        states = [optimizer.state for optimizer in list(RowOptimizer._alive)]
+        own = [{state[p].get("seed") for state in states if p in state} for p in narrow]
+        if narrow:
+            self.peers.meet("comparing the optimizers' seeds")
+        for seeds in zip(*self.peers.gather(own), strict=True) if narrow else ():
+            if not set.intersection(*(held := [each for each in seeds if each] or [{None}])):
+                raise RuntimeError(
+                    f"the ranks round a replicated 16-bit parameter with the seeds {held}, so its "
+                    "replicas would drift apart; give the optimizer one seed on all ranks, or none"
+                )
 
     def _average(self, weights: list[Tensor]) -> None:
         """Every rank adds the same rows in the same order, so the replicas keep the same bits."""

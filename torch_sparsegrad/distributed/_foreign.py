@@ -1,16 +1,12 @@
 """Refuses other libraries' tools where they would treat a table as an ordinary layer."""
 
-import traceback
-import warnings
-
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .._base.torch_internals import hidden_from_ddp
-from .._table import Table, rows_are_saved_apart
+from .._table import Table
 
-_SAVE_RANK_0_ALONE = ("lightning", "pytorch_lightning", "lightning_fabric", "accelerate")
 _USE_OURS = "wrap the model with tsg.distributed.data_parallel in its place"
 
 
@@ -51,23 +47,3 @@ def _check_wrapping(wrapper: torch.nn.Module, name: str, model: torch.nn.Module 
 
 
 register_module_module_registration_hook(_check_wrapping)
-
-
-def check_shard_leaving() -> None:
-    """Call this when a shard goes into a state dict, which the caller may take for the whole."""
-    if rows_are_saved_apart.get():
-        return
-    for frame, _ in traceback.walk_stack(None):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("torch", "torch_sparsegrad") and frame.f_code.co_name != "state_dict":
-            break
-    cure = "tsg.distributed.save writes all of them"
-    if package in _SAVE_RANK_0_ALONE:
-        ours = "shard_for_accelerate" if package == "accelerate" else "lightning_strategy"
-        raise RuntimeError(
-            f"{package} would save only rank 0's rows of a sharded table; {cure}, and so does its "
-            f"own checkpoint with tsg.distributed.{ours}"
-        )
-    warnings.warn(
-        f"a state dict holds only this rank's rows of a sharded table; {cure}", stacklevel=2
-    )

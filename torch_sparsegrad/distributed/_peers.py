@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._base.shards import require_local_state
+from .._base.torch_internals import group_timeout
 from ._parcels import Bytes, Parcel, interleave, pack, row_bytes, sort_out, unpack
 from ._post import NOTES, Opening, Post, has_reached_all, reaches_all
 
@@ -57,6 +59,15 @@ class Peers:
 
     def __deepcopy__(self, memo: object) -> "Peers":
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.size > 1:
+            require_local_state("a pickle")
+        return vars(self)
+
+    def timeout(self) -> float | None:
+        """The seconds for which the other ranks wait for this one."""
+        return group_timeout(self._resolved()) if self.size > 1 else None
 
     def _resolved(self) -> Any:
         return dist.group.WORLD if self.group is None else self.group

@@ -5,7 +5,6 @@ of one table in each lookup's header, and those of all on lookups 1, 2, 4, 8 and
 """
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -117,11 +116,10 @@ def audit(tables: Sequence["Sharded"], peers: Peers) -> None:
                 "and then load or initialise it again"
             )
         if are_equal and not any(report.trained or report.old == common for report in reports):
-            warnings.warn(
+            raise RuntimeError(
                 f"every rank has written the same values into its rows of {name}, so ids in runs "
-                f"of {peers.size} have equal rows. Call reset_parameters() and scale the weight, "
-                "or give each rank its own seed",
-                stacklevel=2,
+                f"of {peers.size} have equal rows. Use torch.nn.init on the weight itself, or "
+                "reset_parameters(), or write each rank's own rows, whole[rank::world]"
             )
         table._witness.accept(reports[peers.rank], are_equal)
 

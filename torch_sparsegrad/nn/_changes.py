@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from .._base.commit import commit
 from .._base.library import ops
 from ._tracked import CompactRows, Difference, Parts, Rows, Snapshot, parts_of
 
@@ -144,7 +146,7 @@ def apply_changes(served: torch.nn.Module, changes: Mapping[str, Tensor]) -> Non
             else "served is not the model that these changes start from: they are out of order, or "
             "of another model"
         )
-    commits = []
+    writes = []
     for name, rows in parts.tables.items():
         none = rows.weight.new_empty(0, dtype=torch.int64)
         defaults = Difference(none, rows.weight[:0], none)._asdict()
@@ -152,8 +154,7 @@ def apply_changes(served: torch.nn.Module, changes: Mapping[str, Tensor]) -> Non
             changes.get(f"{f}/{name}", empty).to(none.device) for f, empty in defaults.items()
         ]
         if any(map(len, fields)):
-            commits.append(rows.prepare(Difference(*fields)))
-    for commit in commits:
-        commit()
+            writes.append(rows.prepare(Difference(*fields)))
     for name, tensor in parts.dense.items():
-        tensor.copy_(changes[f"dense/{name}"])
+        writes.append(partial(tensor.copy_, changes[f"dense/{name}"].to(tensor.device)))
+    commit(lambda: [write() for write in writes])

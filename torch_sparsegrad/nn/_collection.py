@@ -124,8 +124,13 @@ class Collection(torch.nn.Module):
 
     def _check_before_changing(self, parsed: dict[str, Bags]) -> None:
         if self._changes_on_lookup():
+            keys: dict[Any, list[Tensor]] = {}
             for name, bags in parsed.items():
-                self.tables[self.features[name]]._check(bags)
+                (table := self.tables[self.features[name]])._check(bags)
+                if table._is_keyed and table._changes_on_lookup():
+                    keys.setdefault(table, []).append(bags.ids)
+            for table, inputs in keys.items():
+                table._require_room(inputs)
 
     def _call_tables(
         self,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.bags import Bags
+from .._base.commit import commit
 from .._base.library import ops
 from .._ragged.layout import splits_from_lengths
 from .._table import Table, TorchTable, UnpooledTable, block_rows, tables
@@ -61,6 +62,10 @@ class CompactEmbeddingBag(Table):
         for name, buffer in self._buffers_for(torch.cat(kept_ids), torch.cat(kept_rows)).items():
             self.register_buffer(name, buffer)
         self.register_load_state_dict_pre_hook(_take_saved_sizes)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        """Its three buffers make sense only together."""
+        commit(super()._load_from_state_dict, *arguments)
 
     def _buffers_for(self, ids: Tensor, rows: Tensor) -> dict[str, Tensor]:
         """They hold those of the rows that are not zero, after one that is."""
@@ -116,10 +121,18 @@ def compacted(like: Table, blocks: Iterable[tuple[range, Tensor]], device: torch
 
 def _take_saved_sizes(module: Table, state: dict[str, Tensor], prefix: str, *rest: object) -> None:
     """Another run of training keeps another number of rows."""
-    for name in ("rows", "fine"):
-        buffer, saved = getattr(module, name), state.get(prefix + name)
-        if saved is not None and saved.shape[1:] == buffer.shape[1:]:
-            setattr(module, name, buffer.new_zeros(saved.shape))
+    own = {name: getattr(module, name) for name in ("rows", "coarse", "fine")}
+    saved = {name: state[prefix + name].shape for name in own if prefix + name in state}
+    if not saved:
+        return
+    fitting = {name: (*saved.get(name, (0,))[:1], *own[name].shape[1:]) for name in own}
+    if saved != fitting | {"coarse": own["coarse"].shape}:
+        raise RuntimeError(
+            f"the compacted table {prefix[:-1] or 'itself'} needs rows, coarse and fine from a "
+            f"table of [{module.num_embeddings}, {module.embedding_dim}], but got {saved}"
+        )
+    for name, buffer in {n: own[n].new_zeros(saved[n]) for n in ("rows", "fine")}.items():
+        setattr(module, name, buffer)
 
 
 Blocks = Iterator[tuple[range, Tensor]]

@@ -1,19 +1,25 @@
 """A table that gives each key a row of its own, and takes rows back."""
 
 import math
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from typing_extensions import Self
 
 from .._base.bags import HAS_HOLES, Bags
+from .._base.commit import commit
 from .._base.library import ops
 from .._base.memory import Device
 from .._base.reserved import Reservation, in_use, padded, reservation_of, zeros_on_demand
-from .._base.torch_internals import current_backward, is_exporting, outside_compiler
+from .._base.torch_internals import (
+    current_backward,
+    is_exporting,
+    is_recomputing_reentrantly,
+    outside_compiler,
+)
 from .._ragged.tensor import MaybeRagged
 from .._table import Table, is_eager, require_count, require_float, require_matrix
 from . import _hash_state
@@ -39,7 +45,8 @@ class HashEmbeddingBag(Table):
     mean, and has no gradient. Entries equal to ``padding_key`` count for nothing.
 
     The counts take ``counter_bytes``, by default ``8 * max_rows``, and may let a key in early, but
-    never late. In a full table new keys stay without a row, and add to ``num_refused``.
+    never late. A training lookup whose new keys do not all fit raises, and changes nothing. With
+    ``when_full="skip"`` those that do not fit stay without a row, and add to ``num_refused``.
 
     >>> table = tsg.nn.HashEmbeddingBag(1000, 4, init_std=0.1, min_count=2)
     >>> table(torch.tensor([[-7, 2**60, -7]])).shape, table.items()[0].tolist()
@@ -49,6 +56,7 @@ class HashEmbeddingBag(Table):
     __jit_unused_properties__ = ["max_rows", "num_keys", "padding_key"]  # noqa: RUF012
     __jit_ignored_attributes__ = ["_counters"]  # noqa: RUF012
     _is_keyed = True
+    when_full = "raise"  # also for a pickle that lacks it
     _drops_zero_rows = False  # as a compacted one does
     if TYPE_CHECKING:
         _row_index: KeyIndex
@@ -68,6 +76,7 @@ class HashEmbeddingBag(Table):
         fused: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        when_full: str = "raise",
     ) -> None:
         max_rows = require_count("max_rows", max_rows, 0, MAX_KEYS)
         options = {"mode": mode, "include_last_offset": include_last_offset, "fused": fused}
@@ -87,12 +96,17 @@ class HashEmbeddingBag(Table):
         if seed is None:
             seed = int(torch.randint(2**63 - 1, (), device="cpu"))
         self.seed = (require_count("seed", seed, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
-        self.num_refused, self._has_warned = 0, False
+        self.num_refused, self.when_full = 0, when_full
         self.weight = torch.nn.Parameter(zeros_on_demand((max_rows, embedding_dim), dtype, device))
         Reservation(self.weight)
         self._row_index = KeyIndex(padding_key, self.weight.device)
         shape = (lines if min_count > 1 else 0, _LINE_WORDS)
         self._counters = zeros_on_demand(shape, torch.int64, self.weight.device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "when_full" and value not in ("raise", "skip"):
+            raise ValueError(f"when_full is {value!r}, but must be 'raise' or 'skip'")
+        super().__setattr__(name, value)
 
     @classmethod
     def from_items(
@@ -159,17 +173,20 @@ class HashEmbeddingBag(Table):
             kept &= non_zero_rows(self.weight[: index.end])[entries.rows]
         if keep is not None:
             kept = self._most_recent(entries, kept, int(keep))
-        removed = entries.select(~kept)
-        _hash_state.put(self, entries.select(kept))
-        self.weight.data.index_fill_(0, removed.rows, 0)
-        self._counters.zero_()
-        for optimizer in listed:
-            reset_state(optimizer, self.weight, removed.rows)
+        removed, remaining = entries.select(~kept), _hash_state.index_of(self, entries.select(kept))
+        commit(self._remove, removed.rows, remaining, listed)
         return removed.keys.sort().values
+
+    def _remove(self, rows: Tensor, remaining: KeyIndex, optimizers: list[Optimizer]) -> None:
+        _hash_state.take_index(self, remaining)
+        self.weight.data.index_fill_(0, rows, 0)
+        self._counters.zero_()
+        for optimizer in optimizers:
+            reset_state(optimizer, self.weight, rows)
 
     def _check_eviction(
         self, optimizers: Optimizers, idle_lookups: int | None, keep: int | None
-    ) -> list[torch.optim.Optimizer]:
+    ) -> list[Optimizer]:
         listed = as_list(optimizers)
         for name, count in (("idle_lookups", idle_lookups), ("keep", keep)):
             require_count(name, 0 if count is None else count)
@@ -200,7 +217,14 @@ class HashEmbeddingBag(Table):
             return False
         if torch.compiler.is_compiling():
             return not is_exporting()
-        return is_eager() and current_backward() < 0 and not self.weight.is_meta
+        if current_backward() < 0:
+            return is_eager() and not self.weight.is_meta
+        if is_recomputing_reentrantly():
+            raise RuntimeError(
+                "a hash table cannot train inside a reentrant activation checkpoint, whose forward "
+                "pass has no gradients and so gives no key a row; pass use_reentrant=False"
+            )
+        return False
 
     def _skipped_id(self) -> int | None:
         return -0x80000000  # HAS_HOLES, which TorchScript cannot read
@@ -215,22 +239,58 @@ class HashEmbeddingBag(Table):
         """Where every entry has a row, the kernels are told so, and take their quickest loops."""
         if training := self._changes_on_lookup():
             self._check(bags)
-        rows, absent = self._row_index.see(bags.ids, training)
-        if training and absent and self._admit(bags.ids, rows, absent):
+        if training and self._may_overflow(bags.ids.numel()):
+            rows, absent = commit(self._see_if_room, bags.ids)
+        else:
+            rows, absent = self._row_index.see(bags.ids, training)
+        if training and absent and commit(self._admit, bags.ids, rows, absent):
             rows, absent = self._row_index.see(bags.ids, False)
         has_holes = absent or self.padding_key is not None
         return bags._replace(ids=rows, padding_idx=HAS_HOLES if has_holes else None)
+
+    def _may_overflow(self, entries: int) -> bool:
+        return self.when_full == "raise" and entries > self.max_rows - self.num_keys
+
+    def _see_if_room(self, entries: Tensor) -> tuple[Tensor, int]:
+        seen_before = entries.new_empty(entries.shape, dtype=torch.int32)
+        rows, absent = self._row_index.see(entries, True, seen_before)
+        if error := self._overflow(entries, rows, absent):
+            self._row_index.unsee(rows, seen_before)
+            raise error
+        return rows, absent
+
+    def _require_room(self, inputs: Sequence[Tensor]) -> None:
+        """For all the keys that one call of a collection gives this table. It changes nothing."""
+        if self._may_overflow(sum(keys.numel() for keys in inputs)):
+            entries = torch.cat([keys.flatten() for keys in inputs])
+            if error := self._overflow(entries, *self._row_index.see(entries, False)):
+                raise error
+
+    def _overflow(self, entries: Tensor, rows: Tensor, absent: int) -> RuntimeError | None:
+        """The error, if the entries without a row have more keys to admit than fit."""
+        if absent <= (room := self.max_rows - self.num_keys):
+            return None
+        keys, counts = ops._new_keys(entries, rows, True)
+        keys, _ = self._frequent(keys, counts, dry_run=True)
+        return self._full_error(len(keys), room) if len(keys) > room else None
+
+    def _full_error(self, needed: int, room: int) -> RuntimeError:
+        return RuntimeError(
+            f"a HashEmbeddingBag is full: {needed} new key(s) need a row, but max_rows is "
+            f"{self.max_rows}, of which {room} are free. Call evict, or raise max_rows or "
+            "min_count, or pass when_full='skip' to leave such keys untrained"
+        )
 
     def _admit(self, entries: Tensor, rows: Tensor, absent: int) -> bool:
         """Returns whether any key came in."""
         room, counts_first = self.max_rows - self.num_keys, self.min_count > 1
         if room == 0 and not counts_first:
-            self._refuse(absent)
+            self.num_refused += absent
             return False
         keys, counts = self._frequent(*ops._new_keys(entries, rows, counts_first or absent > room))
         if len(keys) > room:
             order = keys.argsort()
-            self._refuse(int(counts[order[room:]].sum()))
+            self.num_refused += int(counts[order[room:]].sum())
             keys = keys[order[:room]]
         if len(keys):
             self._give_rows(keys)
@@ -240,14 +300,16 @@ class HashEmbeddingBag(Table):
         """The lines of counters, and the shards that they are spread over."""
         return len(self._counters), 1
 
-    def _frequent(self, keys: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    def _frequent(
+        self, keys: Tensor, counts: Tensor, dry_run: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Counts distinct new keys, and returns those that have now occurred enough."""
         if self.min_count == 1:
             return keys, counts
         if len(self._counters) == 0:
             raise ValueError(f"min_count is {self.min_count}, but was 1 when the table was made")
         layout = self._counter_layout()
-        enough = ops._count_keys_(self._counters, keys, counts, self.min_count, *layout)
+        enough = ops._count_keys_(self._counters, keys, counts, self.min_count, *layout, dry_run)
         return keys[enough], counts[enough]
 
     def _give_rows(self, keys: Tensor) -> None:
@@ -256,16 +318,6 @@ class HashEmbeddingBag(Table):
         ops._draw_rows_(self.weight.data, rows, keys, self.seed, self.init_std)
         self._reservation().hand_out(reused, fresh)
         self._row_index.add(keys, rows)
-
-    def _refuse(self, entries: int) -> None:
-        self.num_refused += entries
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"a HashEmbeddingBag is full at max_rows={self.max_rows}, so new keys read as "
-                "zeros and do not train; call evict, or raise max_rows or min_count",
-                stacklevel=2,
-            )
 
     def _reservation(self) -> Reservation:
         """A weight that was put in from outside has none yet."""
@@ -302,7 +354,7 @@ def serving_copy(
     if compact:
         kept = non_zero_rows(rows)
         keys, rows = keys[kept.to(keys.device)], rows[kept]
-    names = ("init_std", "mode", "padding_key", "seed", "include_last_offset", "fused")
+    names = ("init_std", "mode", "padding_key", "seed", "include_last_offset", "fused", "when_full")
     options = {name: getattr(like, name) for name in names}
     max_rows = None if compact else max(like.max_rows, len(keys))
     table = HashEmbeddingBag.from_items(keys, rows, max_rows=max_rows, **options)

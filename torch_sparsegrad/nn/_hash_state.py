@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.commit import commit
 from .._base.reserved import Reservation, zeros_on_demand
 from .._table import rows_are_saved_apart
-from ._key_index import Entries
+from ._key_index import Entries, KeyIndex
 
 Table = Any  # a HashEmbeddingBag, whose methods these are
 NAMES = ("weight", *Entries._fields, "counters", "facts")
@@ -35,13 +36,24 @@ def checked(table: Table, entries: Entries) -> Entries:
     return entries
 
 
-def put(table: Table, entries: Entries, weights: Tensor | None = None) -> None:
+def index_of(table: Table, entries: Entries) -> KeyIndex:
+    index = KeyIndex(table.padding_key, table.weight.device)
+    index.replace(entries)
+    return index
+
+
+def take_index(table: Table, index: KeyIndex) -> None:
+    """It allocates nothing."""
     reservation = table._reservation()
-    table._row_index.replace(entries)
+    table._row_index.take_over(index)
     reservation.renumberings += 1
-    reservation.extend(table._row_index.end)
-    if weights is not None:
-        table.weight.detach()[entries.rows] = weights.detach().to(table.weight)
+    reservation.extend(index.end)
+
+
+def put(table: Table, entries: Entries, weights: Tensor) -> None:
+    weights = weights.detach().to(table.weight)
+    take_index(table, index_of(table, entries))
+    table.weight.detach()[entries.rows] = weights
 
 
 def save(table: Table, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -86,7 +98,7 @@ def load(table: Table, state: dict[str, Any], prefix: str, options: Any, *rest: 
     missing += [prefix + name for name in NAMES if name not in saved]
     if len(saved) == len(NAMES):
         try:
-            _take(table, saved, options.get("assign_to_params_buffers", False))
+            commit(_take, table, saved, options.get("assign_to_params_buffers", False))
         except ValueError as error:
             errors.append(f"the hash table {prefix[:-1] or 'itself'} does not fit: {error}")
     elif saved:

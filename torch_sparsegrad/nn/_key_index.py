@@ -89,15 +89,29 @@ class KeyIndex(torch.nn.Module):
         unused = torch.ones(end, dtype=torch.bool, device=rows.device).index_fill_(0, rows, False)
         self.free, self.end, self.slots.data = unused.nonzero()[:, 0], end, slots
 
-    def see(self, keys: Tensor, training: bool) -> tuple[Tensor, int]:
-        """The rows, and how many entries have none."""
+    def see(
+        self, keys: Tensor, training: bool, seen_before: Tensor | None = None
+    ) -> tuple[Tensor, int]:
+        """The rows, and how many entries have none. It fills `seen_before`, for `unsee`."""
         if training and self.now == _LAST_TIME:  # ages past half of that become one
             entries, half = self.entries(), _LAST_TIME // 2
             self.replace(entries._replace(last_seen=(entries.last_seen - half).clamp(min=0)))
             self.now -= half
-        rows, absent = ops._see_keys_(self.slots, keys, self.padding_key, training * (self.now + 1))
+        time = training * (self.now + 1)
+        rows, absent = ops._see_keys_(self.slots, keys, self.padding_key, time, seen_before)
         self.now += training
         return rows, int(absent)
+
+    def unsee(self, rows: Tensor, seen_before: Tensor) -> None:
+        """Takes back a training lookup's `see`. Probing twice would slow every lookup instead."""
+        found, (keys, last_seen) = rows >= 0, self.by_row().unbind(1)
+        last_seen.scatter_reduce_(0, rows[found].long(), seen_before[found].long(), "amin")
+        self.replace(
+            Entries(keys, torch.arange(self.end, device=keys.device), last_seen).select(
+                last_seen >= 0
+            )
+        )
+        self.now -= 1
 
     def next_rows(self, count: int) -> tuple[Tensor, range]:
         """The lowest free ones, which `add` hands out: those in use before, and the rest."""

@@ -11,7 +11,7 @@ from .._base.bags import require_mode
 from .._base.library import services
 from .._base.memory import empty_table
 from .._base.torch_internals import has_call_hooks
-from .._table import Table
+from .._table import Table, mark_stacked_away
 from ._collection import check_features, check_tables
 from ._embedding_bag import EmbeddingBag
 from ._rewriting import carry_over, require_replaceable
@@ -131,6 +131,7 @@ class EmbeddingStack(Stack):
             if not table.weight.is_meta:
                 self.tables[name].weight.copy_(table.weight)
                 freed += table.weight.nbytes
+                mark_stacked_away(table.weight)
                 table.weight = Parameter(table.weight.to("meta"), table.weight.requires_grad)
             if freed >= _RELEASED_AT_ONCE:
                 services.release_freed_pages()

@@ -62,7 +62,7 @@ class FixedTables(NamedTables):
     __setitem__ = __delitem__ = clear = _refuse
 
 
-class _Rows(Tensor):
+class Rows(Tensor):
     """A view that refuses the two changes that would not reach the matrix."""
 
     __torch_function__ = no_torch_function
@@ -75,7 +75,7 @@ class _Rows(Tensor):
     def data(self, other: Tensor) -> NoReturn:
         raise AttributeError("a stacked table's weight is a view; use weight.data.copy_(rows)")
 
-    def requires_grad_(self, mode: bool = True) -> "_Rows":
+    def requires_grad_(self, mode: bool = True) -> "Rows":
         _require_same_freezing(self, mode)
         return self
 
@@ -134,7 +134,7 @@ class StackedTable(EmbeddingBag):
     def weight(self) -> Tensor:  # type: ignore[override]
         rows = self._rows_in(self._parameter())
         is_plain = not torch.compiler.is_compiling() and type(rows) is Tensor
-        return rows.as_subclass(_Rows) if is_plain and not is_transformed() else rows
+        return rows.as_subclass(Rows) if is_plain and not is_transformed() else rows
 
     def _parameter(self) -> Parameter:
         return vars(self)["_matrices"][self._slice.matrix]

@@ -13,7 +13,7 @@ from ._compact import CompactEmbeddingBag, CompactStack
 from ._hash_embedding_bag import HashEmbeddingBag, serving_copy
 from ._stack import EmbeddingStack
 
-Commit = Callable[[], None]  # it allocates nothing, and cannot fail
+Write = Callable[[], object]  # it allocates nothing, and cannot fail
 _BLOCK = 256
 
 
@@ -60,11 +60,11 @@ class Rows:
         ids = own.start + own.step * changed if ids is None else ids[changed]
         return Difference(ids, self.weight[changed], changed[:0])
 
-    def prepare(self, change: Difference) -> Commit:
-        def commit() -> None:
+    def prepare(self, change: Difference) -> Write:
+        def write() -> None:
             self.weight.index_copy_(0, change.ids, change.rows)
 
-        return commit
+        return write
 
 
 def _merged(ids: Tensor, rows: Tensor, change: Difference) -> tuple[Tensor, Tensor]:
@@ -78,16 +78,16 @@ class CompactRows(Rows):
     def snapshot(self) -> Snapshot:
         return Snapshot(ops._row_checksums(self.weight[1:], self.table._stored_ids(), 0, 0))
 
-    def prepare(self, change: Difference) -> Commit:
+    def prepare(self, change: Difference) -> Write:
         buffers = self.table._buffers_for(
             *_merged(self.table._stored_ids(), self.weight[1:], change)
         )
 
-        def commit() -> None:
+        def write() -> None:
             for name, buffer in buffers.items():
                 setattr(self.table, name, buffer)
 
-        return commit
+        return write
 
 
 class KeyedRows(Rows):
@@ -113,18 +113,18 @@ class KeyedRows(Rows):
         changed = (used & ~(stays & (old_sums == sums))).nonzero()[:, 0]
         return Difference(keys[changed], self.weight[changed], old_keys[was_used & ~stays])
 
-    def prepare(self, change: Difference) -> Commit:
+    def prepare(self, change: Difference) -> Write:
         table = self.table
         new = serving_copy(table, *_merged(*table.items(), change), table._drops_zero_rows)
 
-        def commit() -> None:
+        def write() -> None:
             table.weight.data, table.num_embeddings = new.weight.data, new.num_embeddings
             table._row_index.take_over(new._row_index)
             table._reservation().rows = new._row_index.end
             table._reservation().renumberings += 1
             increment_versions([table.weight])
 
-        return commit
+        return write
 
 
 def _rows_of(path: str, table: Table) -> Rows:

@@ -1,6 +1,6 @@
 """Optimizers that take dense, sparse and deferred gradients together."""
 
-from . import _stock  # noqa: F401  (it registers a hook)
+from . import _foreign  # noqa: F401  (it registers a hook)
 from ._adagrad import Adagrad
 from ._clip import clip_grad_norm_, clip_grad_value_
 from ._ftrl import FTRL

@@ -11,7 +11,8 @@ class Adagrad(RowOptimizer):
 
     ``weight_decay`` also works with sparse gradients, on the rows that they name. A 16-bit
     parameter has float32 state and is rounded stochastically, or small updates would be lost. The
-    rounding follows from ``seed``, by default ``torch.initial_seed()``, and is saved in the state.
+    rounding follows from ``seed``, which is saved in the state. Its default is the same in every
+    process, so that replicas keep equal bits.
     """
 
     _rule = Rule("adagrad")

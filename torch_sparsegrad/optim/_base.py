@@ -1,16 +1,22 @@
 """What the optimizers share: their state, and a step that changes everything or nothing."""
 
-from collections.abc import Callable, Sequence
+import operator
+import weakref
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .._base import deferral
-from .._base.bags import Bags, is_stacked, listed
+from .._base.bags import STACKED, Bags, listed
+from .._base.commit import commit
 from .._base.library import ops
-from .._base.memory import raise_in_torchs_kind
+from .._base.memory import raise_in_torchs_kind, sum_dtype
 from .._base.reserved import copy_rows, reservation_of
+from .._base.shards import require_local_state
 from .._base.torch_internals import (
     add_param_group,
     direct_call,
@@ -19,8 +25,8 @@ from .._base.torch_internals import (
     lean_step,
 )
 from .._gradient.deferred import UNCHECKED, DeferredGradient
-from .._gradient.terms import Term, term_of
-from .._table import require_float
+from .._gradient.terms import term_of
+from .._table import require_float, require_in_use, stacked_away, tables_by_weight
 from ._rule import Rule
 
 Group = dict[str, Any]
@@ -29,9 +35,26 @@ State = dict[str, Any]
 _update = direct_call(ops._update_.default)
 _SEEDS = 1 << 48
 _COUNTERS = ("step", "seed")
+_DEFAULT_SEED = 0  # not torch's, which differs between processes that must round replicas alike
+_UNCHANGING = (float, int, bool, type(None), tuple, dict)  # a scheduler writes into a tensor
+_guarded: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
-class _Batch(NamedTuple):
+def _refuse_state_of_shards(optimizer: Optimizer) -> None:
+    known = tables_by_weight(sharded_only=True)
+    for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+        if parameter in known and known[parameter]._own_rows().step > 1:
+            require_local_state(f"the state dict of {type(optimizer).__name__}")
+
+
+def guard_state_dict(optimizer: Optimizer) -> None:
+    """Makes another library's optimizer refuse a state dict that would lack other ranks' rows."""
+    if optimizer not in _guarded:
+        _guarded.add(optimizer)
+        optimizer.register_state_dict_pre_hook(_refuse_state_of_shards)
+
+
+class Batch(NamedTuple):
     """The op's arguments for the parameters of one device. csrc/ops/update.cpp describes them."""
 
     params: list[Tensor]
@@ -40,13 +63,16 @@ class _Batch(NamedTuple):
     counters: list[int]
     grads: list[Tensor]
     bags: list[tuple[int, Bags | None]]
+    stacks: list[str]
+    trained_rows: list[Tensor | None]
+    counted: list[State]  # not for the op: the states that count steps
 
     def run(self, rule: str, check_only: bool) -> None:
-        stacks = [bags.mode for _, bags in self.bags if bags and is_stacked(bags.mode)]
-        _update(rule, *self[:-1], *listed(self.bags), stacks, check_only)
+        arrays, layouts = listed(self.bags)
+        _update(rule, *self[:5], arrays, layouts, self.stacks, self.trained_rows, check_only)
 
 
-class RowOptimizer(torch.optim.Optimizer):
+class RowOptimizer(Optimizer):
     """A subclass names its rule, and its constructor's arguments are `params` and the settings.
 
     With a ``seed`` among them, each parameter's state also has a ``step`` and a ``seed``.
@@ -55,20 +81,32 @@ class RowOptimizer(torch.optim.Optimizer):
     _rule: ClassVar[Rule]
     # Options of torch's class that this one lacks. A group or a state dict may not turn them on.
     _lacks: ClassVar[tuple[str, ...]] = ()
+    _records: ClassVar[tuple[str, ...]] = ()  # what each group keeps beside its settings
+    _needs_preparing = False  # even on a single device
+    _alive: ClassVar["weakref.WeakSet[RowOptimizer]"] = weakref.WeakSet()
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         """Takes the `locals()` of a subclass's constructor."""
         settings = {k: v for k, v in arguments.items() if k not in ("self", "params", "__class__")}
         if settings.get("seed", 0) is None:
-            settings["seed"] = torch.initial_seed()
+            settings["seed"] = _DEFAULT_SEED
         super().__init__(arguments["params"], settings)
+        self._start()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._start()
         for group in self.param_groups:
             for parameter in group["params"]:
                 if reservation_of(parameter) and parameter in self.state:
                     self._rule.follow(parameter, self.state[parameter], self._settings(group))
+
+    def _start(self) -> None:
+        """Makes what a pickle lacks, and forgets what a load outdates."""
+        self._alive.add(self)
+        names = [name for name in self.defaults if name != "differentiable"]  # torch's load adds it
+        self._settings_in = operator.itemgetter(*names, *self._records)
+        self._known_settings: dict[int, tuple[object, list[float]]] = {}  # by id(group)
 
     def _settings(self, group: Group) -> list[float]:
         """The group's values for the rule's settings, in the rule's order."""
@@ -78,11 +116,41 @@ class RowOptimizer(torch.optim.Optimizer):
             for name, unset in self._rule.settings.items()
         ]
 
-    def _before_update(self, group: Group, parameter: Tensor, terms: Sequence[Term]) -> None:
-        """May warn or raise. Nothing has changed yet."""
+    def _step_settings(self, group: Group) -> list[float]:
+        """`_settings`, for a group that this step updates. It may refuse the step."""
+        return self._settings(group)
 
-    def _before_step(self) -> None:
-        """The same, once `_before_update` has seen every parameter."""
+    def _remembered_settings(self, group: Group) -> list[float]:
+        """`_step_settings`, worked out again only after the group has changed."""
+        values, known = self._settings_in(group), self._known_settings.get(id(group))
+        if known is not None and known[0] == values:
+            return known[1]
+        settings = self._step_settings(group)
+        if all(type(value) in _UNCHANGING for value in values):
+            self._known_settings[id(group)] = values, settings
+        return settings
+
+    def _merged_group(self, own: Group, saved: Group) -> Group:
+        """The settings after a load."""
+        return own | saved
+
+    def _follow_parameters(self) -> bool:
+        """Moves state to its parameter's device and precision. Returns whether any had to move."""
+        has_moved = False
+        for group in self.param_groups if self._rule.slots else ():
+            for parameter in group["params"]:
+                state, slot = self.state[parameter], self._rule.slots[0]
+                old, place = state[slot.name], (parameter.device, sum_dtype(parameter.dtype))
+                if (old.device, old.dtype) == place:
+                    continue
+                if old.is_meta or old.shape == slot.shape_for(parameter):  # the op refuses others
+                    with torch.no_grad(), torch.inference_mode(parameter.is_inference()):
+                        new = self._rule.new_state(parameter, self._settings(group))
+                        for name, values in () if old.is_meta else new.items():
+                            copy_rows(values, state[name])
+                    state.update(new)
+                    has_moved = True
+        return has_moved
 
     def _depends_on_count(self, group: Group, parameter: Tensor) -> str | None:
         """What, if anything, makes this parameter's next step differ from the one after it."""
@@ -100,11 +168,6 @@ class RowOptimizer(torch.optim.Optimizer):
                         f"{type(self).__name__}.step cannot be captured in a CUDA graph, which "
                         f"would replay one step's count: {why}. Call it outside the graph"
                     )
-
-    def _after_update(self, parameters: list[Tensor]) -> None:
-        """The step has succeeded for these."""
-        for parameter in parameters:
-            self.state[parameter]["step"] += 1
 
     def _unsaved_state(self, parameter: Tensor) -> State:
         """What it means if a state dict has nothing for this parameter."""
@@ -144,43 +207,79 @@ class RowOptimizer(torch.optim.Optimizer):
                 loss = closure()
         if deferral.is_capturing():
             self._require_replayable()
-        rule = self._rule
-        batches: dict[torch.device, _Batch] = {}
+        if stacked_away:
+            require_in_use(self.param_groups)
+        try:
+            self._update()
+        except RuntimeError as error:
+            raise_in_torchs_kind(error)
+        return loss
+
+    def _update(self) -> None:
+        batches = self._gather()
+        if len(batches) > 1 or self._needs_preparing:
+            return commit(self._prepare(self._gather() if self._follow_parameters() else batches))
+        try:
+            # The op checks before it writes, and nothing interrupts it. Only the count of steps,
+            # where there is one, could part from it.
+            return commit(self._apply, batches) if "seed" in self.defaults else self._apply(batches)
+        except (RuntimeError, TypeError, ValueError):
+            if not self._follow_parameters():  # asking that before each step would slow it
+                raise
+        return self._update()
+
+    def _prepare(self, batches: Collection[Batch]) -> Callable[[], None]:
+        """Returns what writes a step that is more than one call of the op, once it is checked."""
+        self._check(batches)
+        return partial(self._apply, batches)
+
+    def _gather(self) -> Collection[Batch]:
+        """The op's arguments for each device."""
+        batches: dict[torch.device, Batch] = {}
         for group in self.param_groups:
-            group_settings = self._settings(group)
+            group_settings = None
             for parameter in group["params"]:
                 gradient = parameter.grad
                 if gradient is None:
                     continue
+                group_settings = group_settings or self._remembered_settings(group)
                 is_deferred = type(gradient) is DeferredGradient
                 terms = gradient.terms_to_apply() if is_deferred else [term_of(gradient)]
-                self._before_update(group, parameter, terms)
                 if (batch := batches.get(device := parameter.device)) is None:
-                    batch = batches[device] = _Batch([], [], [], [], [], [])
-                params, slots, settings, counters, grads, all_bags = batch
+                    batch = batches[device] = Batch([], [], [], [], [], [], [], [], [])
+                params, slots, settings, counters, grads, all_bags, stacks, _, counted = batch
                 for grad, bags in terms:
                     grads.append(grad)
                     all_bags.append((len(params), bags))
+                    if bags is not None and bags.mode.startswith(STACKED):
+                        stacks.append(bags.mode)
                 state = self.state[parameter]
                 params.append(parameter)
-                for slot in rule.slots:
+                for slot in self._rule.slots:
                     slots.append(state[slot.name])
                 settings += group_settings
-                counters += (int(state["step"]) + 1, state["seed"]) if "step" in state else (0, 0)
-                counters.append(gradient.ledger.checked_rows if is_deferred else UNCHECKED)
-        self._before_step()
-        try:
-            if len(batches) > 1:  # check them all before any changes
-                for batch in batches.values():
-                    batch.run(rule.name, check_only=True)
-            is_halted = deferral.depth > 0 and any(map(deferral.has_fault_beside, batches))
-            for batch in batches.values():
-                batch.run(rule.name, check_only=is_halted)
-                increment_versions(batch.params)
-                self._after_update(batch.params)
-        except RuntimeError as error:
-            raise_in_torchs_kind(error)
-        return loss
+                checked_rows = gradient.ledger.checked_rows if is_deferred else UNCHECKED
+                if "step" in state:
+                    counters += int(state["step"]) + 1, state["seed"], checked_rows
+                    counted.append(state)
+                else:
+                    counters += 0, 0, checked_rows
+        return batches.values()
+
+    def _check(self, batches: Collection[Batch]) -> None:
+        """Raises whatever `_apply` would."""
+        for batch in batches:
+            batch.run(self._rule.name, check_only=True)
+
+    def _apply(self, batches: Collection[Batch]) -> None:
+        is_halted = deferral.depth > 0 and any(
+            deferral.has_fault_beside(batch.params[0].device) for batch in batches
+        )
+        for batch in batches:
+            batch.run(self._rule.name, is_halted)
+            increment_versions(batch.params)
+            for state in batch.counted:
+                state["step"] += 1
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As torch's. Zeroed sparse and deferred gradients have no rows, and update none."""
@@ -196,12 +295,23 @@ class RowOptimizer(torch.optim.Optimizer):
 
         Each process counts its own steps.
         """
+        self._follow_parameters()
         for state in self.state.values():
             for slot in self._rule.slots:
                 state[slot.name].share_memory_()
 
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's. For a sharded table it is refused: see `distributed.local_shards`."""
+        _refuse_state_of_shards(self)
+        self._follow_parameters()
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies into the existing state, which stays float32 under 16-bit parameters."""
+        self._follow_parameters()
+        commit(self._load, state_dict)
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
         # torch would cast the state to each parameter's type, so it is given none. Ours is the last
         # hook before that and the first after it, so the user's hooks still see the whole state.
         own_state, saved = self.state, {}
@@ -239,7 +349,7 @@ class RowOptimizer(torch.optim.Optimizer):
             )
         groups, states = [], {}
         for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            groups.append(group | saved_group)
+            groups.append(self._merged_group(group, saved_group))
             self._check_group(groups[-1] | {"params": group["params"]})
             for parameter, key in zip(group["params"], saved_group["params"], strict=True):
                 saved = state_dict["state"].get(key, {})

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base.memory import sum_dtype
+from .._base.shards import local_shards
 from .._gradient.deferred import DeferredGradient
 from .._gradient.terms import sum_to_coo, term_of
 from .._table import Table, tables_by_weight
@@ -49,6 +50,7 @@ def _of_each_rank(tables: list[Table], norm_of: Callable[[list[Tensor]], Tensor]
 
 
 @torch.no_grad()
+@local_shards()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,

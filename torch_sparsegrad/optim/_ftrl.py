@@ -1,42 +1,44 @@
-"""FTRL-proximal, and warnings for its three traps."""
+"""FTRL-proximal. csrc/rules/ftrl_weights.h keeps it from losing weights that it did not write."""
 
-import functools
-import math
-import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._base import deferral
-from .._base.reserved import in_use
-from .._gradient.terms import Term
-from .._table import tables_by_weight
-from ._base import Group, RowOptimizer
+from .._base.reserved import in_use, reservation_of, zeros_on_demand
+from .._base.shards import ShardParameter
+from .._base.torch_internals import version_of
+from ._base import Batch, Group, RowOptimizer
+from ._ftrl_history import EXTREMES, History, conversion_factor, history_after_step, upgraded
 from ._rule import Rule
 
-_TRAPS = {
-    "wipe": (
-        "FTRL rebuilds each weight from its 'linear' state, which is all zero, so this step wipes "
-        "the non-zero weights that it updates. Pass warm_start=True to keep them, or "
-        "warm_start=False for TensorFlow's behaviour without this warning."
-    ),
-    "lr": (
-        "FTRL's lr changed between steps, which rescales every weight that is updated next. Pass "
-        "multiply_linear_by_lr=True to use a schedule."
-    ),
-    "dense": (
-        "FTRL got a dense gradient for an embedding table, so it updates every row, and wipes the "
-        "unused ones. Keep sparse=True, and use FTRL's l2 in place of a term in the loss."
-    ),
-}
+_UNDECIDED = ("warm_start", "multiply_linear_by_lr")  # None leaves these to a guard
+_FEWEST_ROWS_TO_MARK = 1 << 18  # the state of fewer is mostly in the cache
 
 
-def _has_non_zero(tensor: Tensor) -> Tensor:
-    """This reduction, unlike `any` and `count_nonzero`, makes no copy on either device."""
-    return torch.linalg.vector_norm(in_use(tensor).detach(), math.inf) != 0
+def _is_worth_marking(rows: Tensor) -> bool:
+    """A hash table's are not: most of its lookups reset some state, and so all marks."""
+    return rows.shape[:1] >= (_FEWEST_ROWS_TO_MARK,) and rows.is_cpu and not reservation_of(rows)
+
+
+class _TrainedRows(NamedTuple):
+    """Marks the rows that are known to have state, which the step then need not read twice.
+
+    A stale mark loses nothing: that row's weights are kept, where they would have been refused.
+    """
+
+    linear: Tensor
+    version: int  # of `linear`, which the kernel's own writes leave as it is
+    marks: Tensor | None
+
+    @classmethod
+    def none_yet(cls, linear: Tensor) -> "_TrainedRows":
+        words = [-(-len(linear) // 64)] if _is_worth_marking(linear) else None
+        marks = zeros_on_demand(words, torch.int64, "cpu") if words else None
+        return cls(linear, version_of(linear), marks)
 
 
 class FTRL(RowOptimizer):
@@ -54,16 +56,20 @@ class FTRL(RowOptimizer):
         l2: The L2 strength. As in TensorFlow, ``2 * l2`` enters the denominator.
         l2_shrinkage: An L2 penalty on the rows that a step updates.
         beta: Added to the accumulator's power in the denominator.
-        multiply_linear_by_lr: Keeps ``lr * linear`` as the state, which makes schedules safe.
+        multiply_linear_by_lr: ``True`` keeps ``lr * linear`` as the state, which makes schedules
+            safe. With ``False`` a new ``lr`` rescales the weights, as in TensorFlow. ``None`` has
+            the numbers of ``False``, but refuses a new ``lr``.
         clip_weight_min: The lowest value of an updated weight.
         clip_weight_max: The highest.
-        warm_start: ``True`` first sets ``linear``, wherever it is 0, to the value that reproduces
-            the weight. ``False`` is TensorFlow's behaviour: the first update wipes the weight.
-            ``None`` is too, with a warning if there is something to wipe.
+        warm_start: ``True`` starts each update from the weight that it finds, by setting ``linear``
+            wherever the state gives another. ``False`` rebuilds the weight from the state, as
+            TensorFlow does, and so wipes any that FTRL did not write. ``None`` is ``True``, but
+            refuses a step on a row that has weights and no state yet.
         l21: The strength of a penalty on each row's norm, which leaves whole rows at exactly zero.
     """
 
     _rule = Rule("ftrl")
+    _records = ("history",)
 
     def __init__(
         self,
@@ -76,76 +82,93 @@ class FTRL(RowOptimizer):
         l2: float = 0.0,
         l2_shrinkage: float = 0.0,
         beta: float = 0.0,
-        multiply_linear_by_lr: bool = False,
+        multiply_linear_by_lr: bool | None = None,
         clip_weight_min: float | None = None,
         clip_weight_max: float | None = None,
         warm_start: bool | None = None,
         l21: float = 0.0,
     ) -> None:
-        self._forget_steps()
         super().__init__(locals())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if any("history" not in group for group in state.get("param_groups", ())):  # of format 1
+            for group in state["param_groups"]:
+                group.update(upgraded(group, None))
+            defaults = state["defaults"]
+            defaults.setdefault("l21", 0.0)
+            defaults["multiply_linear_by_lr"] = defaults["multiply_linear_by_lr"] or None
         super().__setstate__(state)
-        for settings in (self.defaults, *self.param_groups):
-            settings.setdefault("l21", 0.0)  # which a pickle of format 1 lacks
-        self._forget_steps()
 
-    def _forget_steps(self) -> None:
-        self._warned: set[str] = getattr(self, "_warned", set())
-        # Both are by id(parameter).
-        self._last_lr: dict[int, float] = {}
-        self._is_table: dict[int, bool] = {}
-        self._has_new_lr = False
-        self._may_be_wiped: list[Tensor] = []
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):  # torch refuses anything else
+            param_group["history"] = None
+        super().add_param_group(param_group)
 
-    def _before_update(self, group: Group, parameter: Tensor, terms: Sequence[Term]) -> None:
-        key, is_dense = id(parameter), terms[0].bags is None
-        last_lr = self._last_lr.get(key)
-        if last_lr is None:
-            self._has_new_lr = True
-            if key not in self._is_table:  # all at once, as each search covers every table
-                known = tables_by_weight()
-                self._is_table = {id(p): p in known for p in self.state} | self._is_table
-            self._is_table[key] |= not is_dense
-            unsure = group["warm_start"] is None and "wipe" not in self._warned
-            if unsure and not parameter.is_meta and in_use(parameter).numel():
-                self._may_be_wiped.append(parameter)
-        elif last_lr != group["lr"]:
-            self._has_new_lr = True
-            if group["lr"] > 0 and not group["multiply_linear_by_lr"]:
-                self._warn("lr")
-        if is_dense and self._is_table[key]:
-            self._warn("dense")
+    def _merged_group(self, own: Group, saved: Group) -> Group:
+        """A choice that the saved run left open does not undo one that was made for this run."""
+        if saved and "history" not in saved:
+            saved = upgraded(own | saved, own["multiply_linear_by_lr"])
+        merged = own | saved
+        return merged | {name: own[name] for name in _UNDECIDED if merged[name] is None}
 
-    def _before_step(self) -> None:
-        if not self._may_be_wiped:
-            return
-        parameters, self._may_be_wiped = self._may_be_wiped, []
-        if deferral.is_capturing():  # each replay would scan the tables
-            return
-        wiped: dict[torch.device, Tensor] = {}
-        for parameter in parameters:
-            found = _has_non_zero(parameter) & ~_has_non_zero(self.state[parameter]["linear"])
-            wiped[parameter.device] = found | wiped.get(parameter.device, False)
-        for device, found in wiped.items():
-            if deferral.is_deferring(device):
-                deferral.postponed.append(functools.partial(self._warn_if_wiped, found))
-            elif found:
-                self._warn("wipe")
+    def _start(self) -> None:
+        super()._start()
+        self._trained_rows: dict[int, _TrainedRows] = {}  # by id(parameter)
 
-    def _warn_if_wiped(self, found: Tensor) -> None:
-        if found:
-            self._warn("wipe")
+    def _settings(self, group: Group) -> list[float]:
+        start = group["warm_start"]
+        return super()._settings(group | {"warm_start": start is None or start})
 
-    def _after_update(self, parameters: list[Tensor]) -> None:
-        if self._has_new_lr:
-            for group in self.param_groups:
-                updated = [id(p) for p in group["params"] if p.grad is not None]
-                self._last_lr.update(dict.fromkeys(updated, float(group["lr"])))
-            self._has_new_lr = False
+    def _step_settings(self, group: Group) -> list[float]:
+        history = history_after_step(group)
+        own = dict(zip(EXTREMES, history["extremes"], strict=False))
+        own["refuse_wiping"] = group["warm_start"] is None
+        guarded = group["params"] if own["refuse_wiping"] else ()
+        self._needs_preparing |= history is not group["history"] or any(
+            type(each) is ShardParameter or _is_worth_marking(each) for each in guarded
+        )
+        named = zip(self._rule.settings, self._settings(group), strict=True)
+        return [own.get(name, value) for name, value in named]
 
-    def _warn(self, trap: str) -> None:
-        if trap not in self._warned:
-            self._warned.add(trap)
-            warnings.warn(_TRAPS[trap], stacklevel=5)
+    def _prepare(self, batches: Collection[Batch]) -> Callable[[], None]:
+        stepping = [g for g in self.param_groups if any(p.grad is not None for p in g["params"])]
+        changed = [(g, new) for g in stepping if (new := history_after_step(g)) is not g["history"]]
+        converts = any(conversion_factor(g["history"], new) is not None for g, new in changed)
+        self._add_marks(batches)
+        for peers in (sharing := self._ranks_that_may_refuse()):
+            peers.together("a step of FTRL", partial(self._check, batches))
+        if not sharing and (converts or len(batches) > 1):
+            self._check(batches)
+        return partial(self._apply_and_record, batches, changed)
+
+    def _add_marks(self, batches: Collection[Batch]) -> None:
+        for batch in batches:
+            for parameter, linear in zip(batch.params, batch.slots[1::2], strict=True):
+                known = self._trained_rows.get(id(parameter))
+                if not known or known.linear is not linear or known.version != version_of(linear):
+                    known = self._trained_rows[id(parameter)] = _TrainedRows.none_yet(linear)
+                batch.trained_rows.append(known.marks)
+
+    def _ranks_that_may_refuse(self) -> list[Any]:
+        """Only a row's owner sees that it has no state, but then no rank may step."""
+        found = {}
+        for group in self.param_groups:
+            for parameter in group["params"] if group["warm_start"] is None else ():
+                if type(parameter) is ShardParameter and parameter.grad is not None:
+                    found[parameter._peers.name] = parameter._peers
+        return [found[name] for name in sorted(found)]
+
+    def _apply_and_record(
+        self, batches: Collection[Batch], changed: list[tuple[Group, History]]
+    ) -> None:
+        for group, history in changed:
+            if (factor := conversion_factor(group["history"], history)) is not None:
+                for parameter in group["params"]:
+                    in_use(self.state[parameter]["linear"]).mul_(factor)
+                group["history"] = history
+        self._apply(batches)
+        for group, history in changed:
+            group["history"] = history
+        if changed:  # the next step finds out again whether it needs all this
+            self._needs_preparing = False
+            self._known_settings.clear()

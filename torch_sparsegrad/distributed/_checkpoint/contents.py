@@ -10,16 +10,16 @@ from torch.optim import Optimizer
 from .inventory import Inventory
 from .keyed import StoredKeys
 from .row_blocks import Stored
-from .storage import Reader
+from .storage import Reader, load_archive
 
 REST = "rest"  # the archive of all that is no table's rows
 
 
-def unpack(archive: Tensor, **options: Any) -> Any:
-    """`torch.load`, from a tensor of bytes."""
+def as_file(archive: Tensor) -> io.BytesIO:
+    """From a tensor of bytes."""
     data = bytearray(len(archive))
     torch.frombuffer(data, dtype=torch.uint8).copy_(archive)
-    return torch.load(io.BytesIO(data), map_location="cpu", **options)
+    return io.BytesIO(data)
 
 
 def _keyed_in(contents: dict[str, Any]) -> dict[str, StoredKeys]:
@@ -52,7 +52,7 @@ class Checkpoint:
         self.path, self.reader = reader.path, reader
         self.tables = {name: Stored(*each) for name, each in reader.contents["tables"].items()}
         self.keyed = _keyed_in(reader.contents)
-        self.rest = unpack(reader.read(REST), weights_only=True)
+        self.rest = load_archive(as_file(reader.read(REST)), reader.path)
 
     def _require_same(self, what: str, saved: object, own: object) -> None:
         if saved != own:

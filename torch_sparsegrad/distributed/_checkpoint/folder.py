@@ -5,8 +5,10 @@ manifest. It holds `lock` throughout, so whatever else it finds is no running sa
 """
 
 import contextlib
+import errno
 import fcntl
 import json
+import math
 import os
 import re
 import shutil
@@ -20,7 +22,8 @@ from typing import IO, Any, NamedTuple
 FORMAT_VERSION = 1
 _MANIFEST, _LOCK = "manifest.json", "lock"
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
-_LONGEST_WAIT_SECONDS = 1800  # as for torch's collectives
+_LONGEST_WAIT_SECONDS = 1800
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class Manifest(NamedTuple):
@@ -56,20 +59,38 @@ def read_manifest(path: Path) -> Manifest:
         raise damaged(path, f"{file} cannot be parsed ({error!r})") from None
 
 
-@contextlib.contextmanager
-def _locked(file: IO[bytes], kind: int) -> Iterator[None]:
-    """The system lets go of it if this process dies."""
-    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+def _take_lock(file: IO[bytes], kind: int, group_timeout: float | None) -> None:
+    """It gives up while the other ranks still wait for this one, so that they hear why."""
+    seconds = min(_LONGEST_WAIT_SECONDS, (group_timeout or math.inf) / 2)
+    deadline = time.monotonic() + seconds
     while True:
         try:
-            fcntl.flock(file, kind | fcntl.LOCK_NB)
-            break
+            return fcntl.flock(file, kind | fcntl.LOCK_NB)
         except BlockingIOError:
             if time.monotonic() > deadline:
                 raise TimeoutError(
-                    f"another save or load has held {file.name} for {_LONGEST_WAIT_SECONDS} seconds"
+                    f"another save or load has held {file.name} for {seconds:g} seconds; let it "
+                    "finish, or use another folder"
                 ) from None
             time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def _locked(file: IO[bytes], kind: int, group_timeout: float | None) -> Iterator[None]:
+    """The system lets go of it if this process dies. Where there are no locks, nobody can save, so
+    a load needs none."""
+    try:
+        _take_lock(file, kind, group_timeout)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        if kind == fcntl.LOCK_EX:
+            raise OSError(
+                error.errno,
+                f"the file system of {file.name} has no flock, without which two saves could "
+                "delete each other's files. Mount it with locks (-o flock on Lustre), or save "
+                "elsewhere and copy the folder",
+            ) from None
     try:
         yield
     finally:
@@ -78,13 +99,17 @@ def _locked(file: IO[bytes], kind: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, group_timeout: float | None = None) -> Iterator[None]:
     """Keeps saves waiting. It writes nothing, as the folder may be read-only."""
     if not (path / _LOCK).is_file():
         yield
         return
-    with (path / _LOCK).open("rb") as file, _locked(file, fcntl.LOCK_SH):
+    with (path / _LOCK).open("rb") as file, _locked(file, fcntl.LOCK_SH, group_timeout):
         yield
+
+
+def holds_checkpoint(path: Path) -> bool:
+    return (path / _MANIFEST).is_file()
 
 
 def _sync_folder(path: Path) -> None:
@@ -146,11 +171,11 @@ class Draft:
 
 
 @contextlib.contextmanager
-def drafting(path: Path) -> Iterator[Draft]:
+def drafting(path: Path, group_timeout: float | None = None) -> Iterator[Draft]:
     """Waits for other saves and loads. A draft that is not committed is deleted."""
     path.mkdir(parents=True, exist_ok=True)
     _require_ours(path / _MANIFEST)
-    with (path / _LOCK).open("ab") as file, _locked(file, fcntl.LOCK_EX):
+    with (path / _LOCK).open("ab") as file, _locked(file, fcntl.LOCK_EX, group_timeout):
         if in_use := _data_in_use(path):  # killed saves may have filled the disk
             _sync_folder(path)
             _delete_all_but(path, in_use)

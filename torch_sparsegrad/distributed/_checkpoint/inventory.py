@@ -1,12 +1,20 @@
 """Which parts of a model's state are tables."""
 
+import contextvars
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._base.shards import local_shards
 from ..._table import Table, rows_are_saved_apart, tables
 from .._data_parallel import unwrapped
+
+
+def _state_without_rows(model: torch.nn.Module) -> dict[str, Any]:
+    rows_are_saved_apart.set(True)
+    with local_shards():
+        return model.state_dict(keep_vars=True)
 
 
 class Inventory:
@@ -32,11 +40,8 @@ class Inventory:
                 )
             if table._peers is not None:
                 apart.add(f"{path}._extra_state".removeprefix("."))
-        before = rows_are_saved_apart.set(True)
-        try:
-            state = model.state_dict(keep_vars=True)
-        finally:
-            rows_are_saved_apart.reset(before)
+        # In a context of its own, or Ctrl-C could leave every later state dict without its rows.
+        state = contextvars.copy_context().run(_state_without_rows, model)
         self.rest = {
             name: value.detach() if isinstance(value, Tensor) else value
             for name, value in state.items()

@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from ..._base.reserved import reservation_of
 from ...nn._eviction import reset_state
-from ...nn._key_index import Entries, KeyIndex
+from ...nn._hash_state import index_of, take_index
+from ...nn._key_index import Entries
 from .row_blocks import ById, Fill, Stored, as_matrix
 from .storage import Reader
 
@@ -115,8 +116,8 @@ class KeyedLoad:
                 f"{count} of the keys of the hash table {name} belong to rank {own.start}, which "
                 f"has room for {len(own)}; raise max_rows"
             )
-        self._index = KeyIndex(table.padding_key, device := table.weight.device)
-        self._index.replace(Entries(*(each.to(device) for each in self.placement.entries)))
+        device = table.weight.device
+        self._index = index_of(table, Entries(*(e.to(device) for e in self.placement.entries)))
         del self.placement.entries
         # Counts that were kept for another setting mean nothing here.
         self._keeps_counts = has_same_lines and stored.min_count == table.min_count
@@ -125,10 +126,7 @@ class KeyedLoad:
 
     def begin(self) -> None:
         table, stored, rank = self._table, self._stored, self._table._own_rows().start
-        reservation = table._reservation()
-        table._row_index.take_over(self._index)
-        reservation.renumberings += 1
-        reservation.extend(self._index.end)
+        take_index(table, self._index)
         refused = [each.refused for each in stored.census]
         table.num_refused = refused[rank] if self._is_same else sum(refused) * (rank == 0)
         table.seed, table._row_index.now = stored.seed, stored.now

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ..._base.commit import commit
 from ...nn._eviction import Optimizers, as_list
 from .._peers import Group, Peers
 from . import storage
@@ -62,7 +63,7 @@ class _Load:
                 raise ValueError(f"{stored.key} cannot be loaded into an expanded tensor; clone it")
         self._old_rest = copy.deepcopy(inventory.rest)
 
-    def load_rest(self, undo: bool = False) -> None:
+    def _load_rest(self, undo: bool = False) -> None:
         """It runs the user's hooks, which may raise, but is small enough to undo."""
         rest = self._old_rest if undo else self.checkpoint.rest["model"]
         shared = {name: value for name, value in rest.items() if name in self._old_rest}
@@ -82,8 +83,8 @@ class _Load:
         for table in self._tables.values():
             table._trust_weight()
 
-    def finish(self) -> None:
-        """There is no room for the old rows, so after an interrupt or a read error it goes on."""
+    def _finish(self) -> None:
+        """There is no room for the old rows, so after a read error it tries to go on."""
         try:
             self._fill()
         except BaseException as first:
@@ -97,6 +98,14 @@ class _Load:
             if not isinstance(first, Exception):
                 raise
 
+    def apply(self, peers: Peers) -> None:
+        try:
+            peers.together("loading the dense layers", self._load_rest)
+        except BaseException:
+            self._load_rest(undo=True)
+            raise
+        peers.together("loading the tables", self._finish)
+
 
 @contextlib.contextmanager
 def _opened(path: Path, peers: Peers) -> Iterator[storage.Reader]:
@@ -104,7 +113,7 @@ def _opened(path: Path, peers: Peers) -> Iterator[storage.Reader]:
     with contextlib.ExitStack() as stack:
 
         def check_files() -> storage.Reader:
-            stack.enter_context(reading(path))
+            stack.enter_context(reading(path, peers.timeout()))
             return storage.Reader(path, peers.rank, peers.size)
 
         yield peers.together("load", check_files)
@@ -137,12 +146,7 @@ def load(
             f"loading {reader.folder.name}",
             lambda: _Load(Checkpoint(reader), model, optimizer, strict),
         )
-        try:
-            peers.together("loading the dense layers", planned.load_rest)
-        except BaseException:
-            planned.load_rest(undo=True)
-            raise
-        peers.together("loading the tables", planned.finish)
+        commit(planned.apply, peers)
     if planned.differences:
         listed = "; ".join(planned.differences)
         warnings.warn(f"the checkpoint {path} was loaded in part: {listed}", stacklevel=3)

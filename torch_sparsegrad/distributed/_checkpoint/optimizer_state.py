@@ -1,5 +1,6 @@
 """An optimizer's state in a checkpoint: what moves with a table's rows, and the small rest."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._base.shards import local_shards
 from ..._base.torch_internals import pytree
 from ..._table import Table
-from ...optim._base import Group, RowOptimizer, State
+from ...optim._base import Group, RowOptimizer, State, guard_state_dict
 from .inventory import Inventory
 from .row_blocks import Fill, Placement, Stored
 
@@ -48,6 +50,7 @@ def _require_shardable(inventory: Inventory, optimizer: Optimizer, small: Slots)
                 )
 
 
+@local_shards()
 def _require_plain_state(optimizer: Optimizer) -> None:
     """Some wrappers, such as ZeroRedundancyOptimizer, keep their state where we do not look."""
     if type(optimizer).__module__.startswith("torch_sparsegrad."):
@@ -73,6 +76,8 @@ def describe(
     """The small rest, and what `store` returned for each piece that has a table's rows."""
     groups = [group | {"params": inventory.names_in(group)} for group in optimizer.param_groups]
     _require_plain_state(optimizer)
+    if isinstance(optimizer, RowOptimizer):
+        optimizer._follow_parameters()
     slots: Slots = {}
     small: Slots = {}
     for parameter, state in optimizer.state.items():
@@ -111,6 +116,10 @@ class Restoration:
     ) -> None:
         """`places` has the tables that both sides have. What the saved one did not train stays."""
         _require_shardable(inventory, optimizer, saved["state"])
+        if isinstance(optimizer, RowOptimizer):
+            optimizer._follow_parameters()
+        else:
+            guard_state_dict(optimizer)
         self.optimizer, self._places = optimizer, places
         self._groups: list[Group] = []
         self._states: dict[Tensor, State] = {}
@@ -121,7 +130,8 @@ class Restoration:
             names = inventory.names_in(own_group)
             in_its_place = saved["groups"][i : i + 1] if not names else []
             found = [group_of[name] for name in names if name in group_of] + in_its_place
-            group = own_group | (found[0] if found else {}) | {"params": own_group["params"]}
+            merge = optimizer._merged_group if isinstance(optimizer, RowOptimizer) else operator.or_
+            group = merge(own_group, found[0] if found else {}) | {"params": own_group["params"]}
             self._groups.append(group)
             for parameter, name in zip(group["params"], names, strict=True):
                 parts = inventory.parts.get(parameter, {})

@@ -1,9 +1,10 @@
 """Named tensors in a checkpoint's data folder, as torch.distributed.checkpoint stores them."""
 
 import contextlib
-import dataclasses
 import functools
+import io
 import os
+import pickle
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from .._peers import Peers
 from .folder import damaged, drafting, read_manifest
+from .index import Entry, read_index
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -66,18 +68,12 @@ def _file_checksum(path: Path) -> int:
     return checksum
 
 
-def _first_lack(folder: Path, index: Any, needed: Shapes) -> str | None:
+def _first_lack(folder: Path, index: dict[str, Entry], needed: Shapes) -> str | None:
     """What is missing, of the tensors that are needed and of their files."""
     for key, shape in needed.items():
-        if list(getattr(index.state_dict_metadata.get(key), "size", [])) != list(shape):
+        if key not in index or list(index[key].shape) != list(shape):
             return f"{key}, of shape {list(shape)}"
-    files = {entry.relative_path for entry in index.storage_data.values()}
-    return min(files - set(os.listdir(folder)), default=None)
-
-
-def _read_index(folder: Path) -> Any:
-    with _dcp() as dcp:
-        return dcp.FileSystemReader(folder).read_metadata()
+    return min({entry.file for entry in index.values()} - set(os.listdir(folder)), default=None)
 
 
 def write(
@@ -87,13 +83,15 @@ def write(
     with contextlib.ExitStack() as stack:
         draft = peers.together(
             "creating a checkpoint",
-            lambda: stack.enter_context(drafting(path)) if peers.rank == 0 else None,
+            lambda: (
+                stack.enter_context(drafting(path, peers.timeout())) if peers.rank == 0 else None
+            ),
         )
         folder = path / peers.gather(draft.folder.name if draft else "")[0]
         _write_tensors(folder, tensors, peers)
 
         def list_files() -> list[str]:
-            if draft and (lack := _first_lack(folder, _read_index(folder), needed)):
+            if draft and (lack := _first_lack(folder, read_index(folder), needed)):
                 raise RuntimeError(
                     f"the new checkpoint lacks {lack}, so {path} stays as it was. Every rank that "
                     "holds a shard must save, to one folder on a file system that they share"
@@ -111,6 +109,17 @@ def write(
         )
 
 
+def load_archive(archive: io.BytesIO, path: Path) -> Any:
+    """`torch.load`, of tensors and plain values alone, so that no file can run code."""
+    try:
+        return torch.load(archive, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise RuntimeError(
+            f"the checkpoint {path} holds more than tensors and plain values, and loading it could "
+            "run code. If you trust it, allow those classes by torch.serialization.add_safe_globals"
+        ) from error
+
+
 class Reader:
     """The ranks share out the checking of the files: use it only after all have built theirs."""
 
@@ -125,20 +134,19 @@ class Reader:
                 raise damaged(path, f"{file} fails its checksum")
 
     @functools.cached_property
-    def _index(self) -> Any:
-        return _read_index(self.folder)
+    def _index(self) -> dict[str, Entry]:
+        return read_index(self.folder)
 
     def require(self, needed: Shapes) -> None:
         if lack := _first_lack(self.folder, self._index, needed):
             raise damaged(self.path, f"it lacks {lack}")
 
     def read(self, key: str) -> Tensor:
-        entry = self._index.state_dict_metadata[key]
-        tensors = {key: torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")}
-        # torch would parse the whole index again for each block, and then go through all its keys.
-        own = dataclasses.replace(self._index, state_dict_metadata={key: entry}, planner_data=None)
-        with _dcp() as dcp:
-            reader = dcp.FileSystemReader(self.folder)
-            reader.read_metadata = lambda *args, **kwargs: own
-            dcp.load(tensors, storage_reader=reader, no_dist=True)
-        return tensors[key]
+        entry = self._index[key]
+        with (self.folder / entry.file).open("rb") as file:
+            file.seek(entry.offset)
+            archive = io.BytesIO(file.read(entry.length))
+        tensor = load_archive(archive, self.path)
+        if not isinstance(tensor, Tensor) or tensor.shape != entry.shape:
+            raise damaged(self.path, f"{key} is no tensor of shape {list(entry.shape)}")
+        return tensor

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._base.memory import sum_dtype
+from ..._base.shards import ShardGradient
 from ..._base.torch_internals import after_backward, current_backward, gradient_hooks
 from ..._gradient.deferred import DeferredGradient, Ledger, terms_of
 from ..._gradient.forms import Form, table_gradient
@@ -142,6 +143,7 @@ def _accumulate(arrived: dict[Tensor, tuple[Table, list[Term]]], overflowed: boo
             _flag_overflow(weight)
         if table._peers.size > 1:
             table._witness.saw_gradient(weight.grad)
+            _flag_shard(weight.grad)
 
 
 def gradient_of(form: Form, terms: list[Term]) -> Tensor:
@@ -149,6 +151,14 @@ def gradient_of(form: Form, terms: list[Term]) -> Tensor:
     if form.sparse and form.fused:
         return DeferredGradient.of(Ledger(terms), form.shape, form.dtype, terms[0].grad.device)
     return table_gradient(form, terms).to(form.dtype)
+
+
+def _flag_shard(gradient: Tensor | None) -> None:
+    """Makes it refuse to give its norm, which torch's clipping would take for the table's."""
+    if isinstance(gradient, DeferredGradient):
+        gradient.ledger.is_shard = True
+    elif gradient is not None:
+        gradient.__class__ = ShardGradient
 
 
 def _flag_overflow(weight: Tensor) -> None:

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from ..._base.bags import HAS_HOLES, Feature, listed
+from ..._base.commit import commit
 from ..._base.library import ops
 from .._parcels import Bytes, Parcel
+from .._post import reaches_all
 from .lanes import FACTS, KEYS, Lane, Queries, Route, key_type
 
 _LOW_HALF = 2**32 - 1
@@ -31,8 +33,8 @@ class KeyedRequest:
         self, lane: Lane, features: Sequence[Feature], slots: Sequence[tuple[int, bool]]
     ) -> None:
         self._lane, self._slots = lane, slots
+        self.error: Exception | None = None  # to be raised once the exchange has ended
         self._trains = [table._changes_on_lookup() for table in lane.tables]
-        self._refused = [0] * len(lane.tables)
         given = [slot for slot, (_, is_given) in enumerate(slots) if is_given]
         none = lane.like.new_empty(0, dtype=torch.int64)
         keys, counts, numbered = [none], [none], []
@@ -49,7 +51,8 @@ class KeyedRequest:
         self._words = torch.stack([torch.cat(each)[self.route.keys] for each in (keys, counts)], 1)
 
     def describe(self) -> str:
-        return f", which admit keys: {self._trains}"
+        when_full = [table.when_full for table in self._lane.tables]
+        return f", which admit keys: {self._trains}, and when full {when_full}"
 
     def parcels(self) -> list[Parcel]:
         lane = self._lane
@@ -80,6 +83,7 @@ class KeyedRequest:
                 rounds += [[] for _ in range(seen[t] + 1 - len(rounds))]
                 rounds[seen[t]].append(slot)
                 seen[t], slack[t] = seen[t] + 1, slack[t] - distinct[slot]
+        self._require_room(parts, room, slack)
         rows = [words.new_empty(0)] * len(parts)
         for some in rounds:
             for slot, own in self._resolve_round({s: parts[s] for s in some}, room, slack).items():
@@ -87,6 +91,21 @@ class KeyedRequest:
                 rows[slot] = own.long().add(first).masked_fill_(own < 0, -1)
         keys = torch.empty_like(order).index_copy_(0, order, torch.cat([order[:0], *rows]))
         return Queries(keys.to(key_type(lane.num_keys)), None, received.counts(16))
+
+    def _require_room(self, parts: Sequence[Tensor], room: list[int], slack: list[int]) -> None:
+        """It changes nothing, and is a collective only while a table is filling up."""
+        tables, needed = self._lane.tables, {}
+        for t, table in enumerate(tables):
+            if self._trains[t] and table.when_full == "raise" and slack[t] < 0:
+                own = zip(parts, self._slots, strict=True)
+                words = torch.cat([part for part, (reads, _) in own if reads == t])
+                rows, _ = table._row_index.see(words[:, 0], False)
+                needed[t] = len(self._newcomers(t, words[rows < 0], dry_run=True).keys)
+        assert self._lane.peers is not None
+        everyones = self._lane.peers.gather(needed) if needed else []
+        for t in needed:
+            if (total := sum(each[t] for each in everyones)) > room[t]:
+                raise reaches_all(tables[t]._full_error(total, room[t]))
 
     def _resolve_round(
         self, words: dict[int, Tensor], room: list[int], slack: list[int]
@@ -101,16 +120,20 @@ class KeyedRequest:
         for slot, (keys, counts) in waiting.items():
             t = self._slots[slot][0]
             count = min(admitted[slot], len(tables[t].weight) - tables[t].num_keys)
-            self._refused[t] += int(counts[count:].sum())
+            if (
+                count < len(keys) and tables[t].when_full == "raise"
+            ):  # this rank's shard alone is full
+                self.error = tables[t]._full_error(len(keys), count)
+            tables[t].num_refused += int(counts[count:].sum())
             if count:
-                tables[t]._give_rows(keys[:count])
+                commit(tables[t]._give_rows, keys[:count])
                 rows[slot], _ = tables[t]._row_index.see(words[slot][:, 0], False)
         return rows
 
-    def _newcomers(self, t: int, words: Tensor) -> _Newcomers:
+    def _newcomers(self, t: int, words: Tensor, dry_run: bool = False) -> _Newcomers:
         keys, places = words[:, 0].unique(return_inverse=True)
         counts = torch.zeros_like(keys).index_add_(0, places, words[:, 1] & _LOW_HALF)
-        return _Newcomers(*self._lane.tables[t]._frequent(keys, counts))
+        return _Newcomers(*self._lane.tables[t]._frequent(keys, counts, dry_run))
 
     def _share_out_room(
         self, waiting: dict[int, _Newcomers], room: list[int], slack: list[int]
@@ -131,9 +154,3 @@ class KeyedRequest:
             admitted[slot] = int((own <= chosen[-1]).sum()) if len(chosen) else 0
             room[t] -= len(chosen)
         return admitted
-
-    def report_refusals(self) -> None:
-        """After the exchange, as a warning may be made an error."""
-        for table, entries in zip(self._lane.tables, self._refused, strict=True):
-            if entries:
-                table._refuse(entries)

@@ -53,7 +53,8 @@ def _fetch(peers: Peers, requests: Sequence[Request]) -> list[Answered]:
         answers = next(received) if lane.peers else lane.answer(route.keys, route.lengths)
         if keyed:  # the gradients go to the rows that the keys have now
             route = route._replace(keys=next(received))
-            keyed.report_refusals()
+            if keyed.error:
+                raise keyed.error
         answered.append(Answered(lane, route, answers))
     return answered
 

@@ -11,19 +11,37 @@ import torch
 from torch import Tensor
 
 from ..._base.bags import Bags
+from ..._base.shards import ShardRows, as_shard
 from ..._table import Table
 from ...nn._stack import EmbeddingStack
 from ...nn._stack_input import join, layout_of
-from ...nn._stacked_table import StackedTable
+from ...nn._stacked_table import Rows, StackedTable
 from .._exchange.lookup import look_up_stack
 from .._peers import Peers
 from .forms import Collective
 from .table import ShardedTable
 
 
+class _RowsOfShard(Rows, ShardRows):
+    @property
+    def data(self) -> Tensor:
+        return as_shard(self.detach(), ShardRows, self._peers, self._whole_rows)
+
+    @data.setter
+    def data(self, rows: Tensor) -> None:
+        Rows.data.fset(self, rows)  # type: ignore[attr-defined]
+
+
 class ShardedStackedTable(ShardedTable, StackedTable):  # type: ignore[misc]
     if TYPE_CHECKING:
         _first_key: int  # where its part starts in each rank's matrix
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        rows = super().weight
+        if type(rows) is Rows and self._peers.size > 1:
+            return as_shard(rows, _RowsOfShard, self._peers, self.num_embeddings)
+        return rows
 
     def _whole_rows(self) -> int:
         return len(self._parameter()) * self._peers.size

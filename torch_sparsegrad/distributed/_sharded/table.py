@@ -1,16 +1,18 @@
 """Any table, with the rows `rank, rank + world, ...` in each rank's weight."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from ..._base.bags import Bags, Feature
 from ..._base.library import ops
+from ..._base.shards import ShardParameter, as_shard, require_local_state
 from ..._table import Table
 from .._exchange.lanes import number_table
 from .._exchange.lookup import look_up_features
-from .._foreign import check_shard_leaving
 from .._peers import Peers
 from .._tampering import Witness
 from .forms import Collective
@@ -29,6 +31,7 @@ class ShardedTable(Collective, Table):
         super().__setstate__(state)
         self._enlist(self._peers, self.average_gradients)  # a copy is another table
         self._witness = Witness(self)
+        self._mark_weight()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_witness"}
@@ -57,6 +60,22 @@ class ShardedTable(Collective, Table):
 
     def _trust_weight(self) -> None:
         self._witness = Witness(self)
+        self._mark_weight()
+
+    def _mark_weight(self) -> None:
+        """Again whenever torch or the user may have put another Parameter in its place."""
+        if self._peers.size > 1 and type(self._parameter()) is torch.nn.Parameter:
+            as_shard(self._parameter(), ShardParameter, self._peers, self._whole_rows())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._mark_weight()
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "weight" and "_witness" in vars(self):
+            self._mark_weight()
 
     @torch.no_grad()
     def full_weight(self) -> Tensor:
@@ -74,7 +93,7 @@ class ShardedTable(Collective, Table):
     def get_extra_state(self) -> Tensor:
         """Which shard this is: the rank, the world size and the table's rows."""
         if self._peers.size > 1:
-            check_shard_leaving()
+            require_local_state("a state dict")
         return self._label()
 
     def _label(self) -> Tensor:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..._base.shards import local_shards
 from ...optim import clip_grad_norm_, clip_grad_value_
 from .._checkpoint import load, save
 from .._data_parallel import data_parallel, is_wrapper, unwrapped
@@ -48,7 +49,8 @@ class _WithShards(_Base):
         return super().unwrap_model(model.module if is_wrapper(model) else model, *args, **kwargs)
 
     def prepare_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        prepared = super().prepare_optimizer(*args, **kwargs)
+        with local_shards():  # Accelerate moves the state through a state dict
+            prepared = super().prepare_optimizer(*args, **kwargs)
         self._prepared += [] if prepared in self._prepared else [prepared]
         return prepared
 

@@ -1,27 +1,30 @@
 """Lightning's DDPStrategy, with the public methods replaced that take a table for a dense layer."""
 
+import importlib
 import inspect
 import io
 import os
+import pickle
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
+from ..._base.shards import local_shards
 from ..._base.torch_internals import hide_from_ddp
 from ..._table import tables
 from ...optim import clip_grad_norm_, clip_grad_value_
 from .._checkpoint import load, save
-from .._checkpoint.contents import unpack
+from .._checkpoint.contents import as_file
 from .._checkpoint.loading import load_extra
 from .._data_parallel import data_parallel
 from .._peers import Peers
 from .._sharded.shard import shard
 
+_Base: Any = Any if TYPE_CHECKING else object
 _KEY = "lightning"  # in `extra`, for Lightning's own state, which may hold any object
 _LACKING = ("ddp_comm_state", "ddp_comm_hook", "ddp_comm_wrapper", "checkpoint_io")
 
@@ -30,7 +33,27 @@ def _clip(clip: Callable[..., object], precision: Any, optimizer: Any, clip_val:
     clip(precision.main_params(optimizer), clip_val)
 
 
-class ShardedStrategy(DDPStrategy):
+def _require_untouched(checkpoint: Mapping[str, Any], before: Mapping[str, Any]) -> None:
+    if added := sorted(checkpoint["state_dict"].keys() - before.keys()):
+        raise RuntimeError(
+            f"a hook has put {added} into the checkpoint's state_dict, but this strategy saves and "
+            "loads the module's own weights, and would ignore them. Keep them under another key "
+            "of the checkpoint, or write them into the module"
+        )
+
+
+@cache
+def strategy_class(package: str) -> type:
+    """Lightning comes as two packages, and neither takes the other's classes."""
+    base = importlib.import_module(f"{package}.strategies").DDPStrategy
+    return type("ShardedStrategy", (_WithShards, base), {"_package": package})
+
+
+class _WithShards(_Base):
+    """It goes before DDPStrategy among the bases."""
+
+    _package: str
+
     def __init__(self, min_rows: int, average_gradients: bool, options: dict[str, Any]) -> None:
         for name in _LACKING:
             if options.get(name) is not None:
@@ -42,15 +65,21 @@ class ShardedStrategy(DDPStrategy):
             )
         super().__init__(**options)
         self._unread: Any = None  # a checkpoint of which only the Trainer has its part yet
+        self._stored_weights: dict[str, Any] = {}  # that checkpoint's state_dict, before any hook
         self._shard = partial(shard, min_rows=min_rows, average_gradients=average_gradients)
         for_ddp = inspect.signature(DistributedDataParallel).parameters
         self._for_ddp = {name: value for name, value in options.items() if name in for_ddp}
+
+    def __repr__(self) -> str:
+        """The other package's Trainer refuses a strategy with these words in its error."""
+        return f"<a strategy for {self._package}; lightning_strategy(package=...) chooses another>"
 
     @property
     def _module(self) -> Any:
         return self.lightning_module
 
     def setup(self, trainer: Any) -> None:
+        self._refuse_averaging(trainer)
         module = self._shard(self._module)
         precision: Any = self.precision_plugin
         precision.clip_grad_by_norm = partial(_clip, clip_grad_norm_, precision)
@@ -61,6 +90,18 @@ class ShardedStrategy(DDPStrategy):
         with hide_from_ddp(module, [name for name, each in named if each in shards]):
             super().setup(trainer)
         self._read_tensors()
+
+    def _refuse_averaging(self, trainer: Any) -> None:
+        """These copy the module before it is sharded, and save the copy as one rank has it."""
+        offered = importlib.import_module(f"{self._package}.callbacks")
+        names = ["WeightAveraging", *(["StochasticWeightAveraging"] if self.world_size > 1 else [])]
+        for name in names if trainer.state.fn == "fit" else ():
+            if any(isinstance(each, getattr(offered, name, ())) for each in trainer.callbacks):
+                raise ValueError(
+                    f"the Trainer has the callback {name}, whose average this strategy cannot "
+                    "checkpoint. Make a torch.optim.swa_utils.AveragedModel of the sharded layers "
+                    "in on_fit_start, and save it with tsg.distributed.save"
+                )
 
     def configure_ddp(self) -> None:
         devices = self.determine_ddp_device_ids()
@@ -82,23 +123,35 @@ class ShardedStrategy(DDPStrategy):
             raise ValueError(
                 f"the checkpoint {path} must be in a folder that all ranks have mounted"
             )
-        torch.save(checkpoint, archive := io.BytesIO())
+        peers = Peers.of_model(self._module, None)
+        peers.together("a Trainer's save", lambda: _require_untouched(checkpoint, {}))
+        with local_shards():  # the hyperparameters may name a module
+            torch.save(checkpoint, archive := io.BytesIO())
         extra = {_KEY: torch.frombuffer(archive.getbuffer(), dtype=torch.uint8)}
         optimizers = self.optimizers if "optimizer_states" in checkpoint else None
         save(path, self._module, optimizers, extra=extra)
 
-    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **options: Any) -> dict[str, Any]:
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         """A file is Lightning's own checkpoint, of whole tables, and is loaded before sharding."""
         if not os.path.isdir(checkpoint_path):
             self._unread = None
-            return super().load_checkpoint(checkpoint_path, *args, **options)
+            chosen = {} if weights_only is None else {"weights_only": weights_only}  # new in 2.6
+            return super().load_checkpoint(checkpoint_path, **chosen)
         extra = load_extra(Path(checkpoint_path), Peers.of_model(self._module, None))
         if not isinstance(extra, dict) or _KEY not in extra:
             raise ValueError(
                 f"{checkpoint_path} has no Trainer's state; call tsg.distributed.load before fit"
             )
-        self._unread = checkpoint_path
-        return unpack(extra[_KEY], weights_only=False) | {_KEY: True}  # its index is a pickle too
+        try:
+            state = torch.load(as_file(extra[_KEY]), "cpu", weights_only=weights_only is not False)
+        except pickle.UnpicklingError as error:
+            raise RuntimeError(
+                f"the Trainer's state in {checkpoint_path} holds objects whose loading could run "
+                "code. If you trust it, pass weights_only=False beside ckpt_path, or allow their "
+                "classes by torch.serialization.add_safe_globals"
+            ) from error
+        self._unread, self._stored_weights = checkpoint_path, dict(state["state_dict"])
+        return state | {_KEY: True}
 
     def _read_tensors(self) -> None:
         """This waits for the shards and the optimizers, so that all change or none does."""
@@ -108,8 +161,9 @@ class ShardedStrategy(DDPStrategy):
             load(path, module, optimizers, strict=module.strict_loading)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        if _KEY not in checkpoint:
-            super().load_model_state_dict(checkpoint, strict)
+        if _KEY in checkpoint:
+            return _require_untouched(checkpoint, self._stored_weights)
+        return super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if _KEY in checkpoint:

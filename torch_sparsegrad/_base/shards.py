@@ -1,0 +1,164 @@
+"""One rank's rows of a sharded table, for the tools that would take them for the whole table."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .torch_internals import (
+    foreach_norm,
+    is_truncating_normal,
+    no_torch_function,
+    without_subclass_functions,
+)
+
+_is_local = ContextVar("is_local", default=False)
+_NORMS = {torch.norm, Tensor.norm, torch.linalg.norm, torch.linalg.vector_norm, foreach_norm}
+_ALIASES = ("detach", "clone", "__get__")  # the last is how `.data` arrives
+
+
+@contextlib.contextmanager
+def local_shards() -> Iterator[None]:
+    """Inside, state dicts, pickles and gradient norms cover this rank's rows of a sharded table.
+
+    Outside they are refused, as they would pass for the whole table's. Such a state dict loads only
+    on the same rank of a world of the same size, where a checkpoint from `save` loads anywhere.
+    """
+    before = _is_local.set(True)
+    try:
+        yield
+    finally:
+        _is_local.reset(before)
+
+
+def require_local_state(what: str) -> None:
+    if not _is_local.get():
+        raise RuntimeError(
+            f"{what} would hold only this rank's rows of a sharded table. tsg.distributed.save "
+            "writes all of them, and so do Lightning with tsg.distributed.lightning_strategy and "
+            "Accelerate with shard_for_accelerate. For one rank's part, ask inside "
+            "`with tsg.distributed.local_shards()`"
+        )
+
+
+def require_local_norm() -> None:
+    if not _is_local.get():
+        raise RuntimeError(
+            "the norm of a sharded table's gradient would cover only this rank's rows, and "
+            "clipping by it would let the replicas drift apart. tsg.optim.clip_grad_norm_ clips by "
+            "the norm over all ranks, and returns it. For one rank's part, ask inside "
+            "`with tsg.distributed.local_shards()`"
+        )
+
+
+class ShardGradient(Tensor):
+    """A shard's dense or sparse gradient. A deferred one has `Ledger.is_shard` for this."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in _NORMS and kwargs.get("dim") is None:
+            require_local_norm()
+        with without_subclass_functions():
+            result = function(*args, **kwargs)
+        if type(result) is Tensor and getattr(function, "__name__", "") in _ALIASES:
+            result.__class__ = cls
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with without_subclass_functions():
+            return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.detach().clone()
+
+
+def _is_called_by_init() -> bool:
+    """Whether torch.nn.init has called the method that asks."""
+    return sys._getframe(2).f_globals.get("__name__") == torch.nn.init.__name__
+
+
+def _drawn_for_this_rank(fill: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Under one seed, every rank would draw the same rows."""
+
+    def method(self: "ShardRows", *args: Any, generator: Any = None, **kwargs: Any) -> Tensor:
+        if self.is_meta:
+            return self
+        on_gpu = torch.cuda.default_generators[self.device.index] if self.is_cuda else None
+        shared = generator or on_gpu or torch.default_generator
+        seed = int(torch.randint(1 << 62, (), generator=shared, device=shared.device))
+        # trunc_normal_ goes on to draw its rejected values again, from the shared generator.
+        own = shared if is_truncating_normal(sys._getframe(1)) else torch.Generator(shared.device)
+        return fill(self, *args, generator=own.manual_seed(seed + self._peers.rank), **kwargs)
+
+    return method
+
+
+class ShardRows(Tensor):
+    """A shard's weight, or its `.data`. torch.nn.init treats it as a part of the whole table."""
+
+    __torch_function__ = no_torch_function
+    _peers: Any
+    _whole_rows: int
+
+    normal_ = _drawn_for_this_rank(Tensor.normal_)
+    uniform_ = _drawn_for_this_rank(Tensor.uniform_)
+    bernoulli_ = _drawn_for_this_rank(Tensor.bernoulli_)
+    cauchy_ = _drawn_for_this_rank(Tensor.cauchy_)
+    exponential_ = _drawn_for_this_rank(Tensor.exponential_)
+    geometric_ = _drawn_for_this_rank(Tensor.geometric_)
+    log_normal_ = _drawn_for_this_rank(Tensor.log_normal_)
+    random_ = _drawn_for_this_rank(Tensor.random_)
+
+    def size(self, dim: int | None = None) -> Any:
+        """Xavier's and Kaiming's deviations depend on the number of rows, which they ask here."""
+        if dim is None:
+            return self.shape
+        return self._whole_rows if dim == 0 and _is_called_by_init() else super().size(dim)
+
+    def ndimension(self) -> int:
+        """Of torch.nn.init, only the functions that lay out a whole matrix ask this."""
+        if _is_called_by_init():
+            raise RuntimeError(
+                f"torch.nn.init.{sys._getframe(1).f_code.co_name} needs the whole table, but this "
+                "is one rank's shard; initialise the table before you shard it"
+            )
+        return self.dim()
+
+    @property
+    def data(self) -> Tensor:
+        return as_shard(super().data, ShardRows, self._peers, self._whole_rows)
+
+    @data.setter
+    def data(self, rows: Tensor) -> None:
+        super(ShardRows, type(self)).data.__set__(self, rows)  # type: ignore[attr-defined]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.detach().clone()
+
+
+class ShardParameter(ShardRows, torch.nn.Parameter):
+    """Its copies are plain Parameters, until the copy of their table marks them."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        require_local_state("a pickle")
+        return torch.nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return torch.nn.Parameter(self.detach().clone(), self.requires_grad)
+
+
+def as_shard(rows: Tensor, kind: type[ShardRows], peers: Any, whole_rows: int) -> Tensor:
+    """Changes the class of this very object, so that whoever holds it sees that."""
+    rows.__class__ = kind
+    vars(rows).update(_peers=peers, _whole_rows=whole_rows)
+    return rows

@@ -1,0 +1,55 @@
+"""The settings that an FTRL group has trained with, which decide the weight that a state gives.
+
+A group's "history" has their `last` values, whether `linear` is `multiplied` by lr, and, once any
+has changed, the lowest and the highest of each as `extremes`. It is replaced, and never written to.
+"""
+
+from typing import Any
+
+from ._base import Group
+
+History = dict[str, Any]
+
+_TRACKED = ("lr", "l1", "l2", "l21", "beta")
+EXTREMES = [f"{end}_{name}" for name in _TRACKED for end in ("lowest", "highest")]
+
+
+def history_after_step(group: Group) -> History:
+    """The group's own, if a step would add nothing to it."""
+    history, now = group["history"], tuple(float(group[name]) for name in _TRACKED)
+    multiplied = bool(group["multiply_linear_by_lr"])
+    if history is None:
+        return {"last": now, "multiplied": multiplied, "extremes": ()}
+    last = tuple(history["last"])
+    if now == last and multiplied == history["multiplied"]:
+        return history
+    if now[0] != last[0] and group["multiply_linear_by_lr"] is None:
+        raise ValueError(
+            f"lr is {now[0]}, but FTRL's last step had {last[0]}, and the change would rescale the "
+            "weights. Pass multiply_linear_by_lr=True for a schedule, also to go on from a "
+            "checkpoint, or multiply_linear_by_lr=False for TensorFlow's rescaling"
+        )
+    before = history["extremes"] or [each for value in last for each in (value, value)]
+    extremes = [
+        each
+        for value, low, high in zip(now, before[::2], before[1::2], strict=True)
+        for each in (min(low, value), max(high, value))
+    ]
+    if history["multiplied"] and not multiplied:  # an earlier lr may have been 0, and now divides
+        extremes[:2] = now[0], now[0]
+    return {"last": now, "multiplied": multiplied, "extremes": tuple(extremes)}
+
+
+def conversion_factor(old: History | None, new: History) -> float | None:
+    """What `linear` must be multiplied by, if multiply_linear_by_lr has changed."""
+    if old is None or old["multiplied"] == new["multiplied"]:
+        return None
+    return old["last"][0] if new["multiplied"] else 1 / (old["last"][0] or new["last"][0] or 1)
+
+
+def upgraded(saved: Group, own_choice: bool | None) -> Group:
+    """For a group that was stored without a history, when multiply_linear_by_lr=False was the
+    default, and so no choice."""
+    group = {"l21": 0.0} | saved | {"history": None}
+    group["history"] = history_after_step(group)
+    return group | {"multiply_linear_by_lr": group["multiply_linear_by_lr"] or own_choice}
