@@ -21,6 +21,14 @@ import torch_sparsegrad as tsg
 
 _HASHED_AT_ONCE = 1 << 15
 _SAMPLE = 10_000  # the first rows, which give the medians
+_OPTION_OF = {
+    "rows": "--rows",
+    "columns": "the columns, less --ignore",
+    "medians": "--numeric",
+    "lists": "--list",
+    "crosses": "--cross",
+    "token_parts": "the format",
+}
 
 
 class Examples(NamedTuple):
@@ -104,6 +112,19 @@ class Stream:
             numbers = tsg.features.to_number(sample[name], decimal=self.recipe["decimal"])
             self.recipe["medians"][name] = float(numbers.nanmedian().nan_to_num(0, 0, 0))
         self.hasher = Hasher(self.recipe)
+
+    def follow(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Makes ids as a checkpoint's were made, if the options agree. Returns their recipe."""
+        for key, option in _OPTION_OF.items():
+            was, now = (
+                sorted(r[key]) if key in ("columns", "medians") else r[key]
+                for r in (saved, self.recipe)
+            )
+            if was != now:
+                raise DataError(f"{option}: the checkpoint has {was}, but this run has {now}")
+        saved = saved | {"decimal": self.recipe["decimal"]}
+        self.hasher = Hasher(saved)
+        return saved
 
     def _rewind(self) -> None:
         self._blocks, self._position = _read_ahead(self._checked_blocks(), 4), 0

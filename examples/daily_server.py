@@ -19,7 +19,7 @@ def main() -> None:
     for line in sys.stdin:
         day, scores = Path(line.rstrip("\n")), Scores()
         tsg.nn.apply_changes(served, load_file(day / "changes.safetensors"))
-        for keys, labels, bags in torch.load(day / "test.pt"):
+        for keys, labels, bags in torch.load(day / "test.pt", weights_only=True):
             scores.add(served(keys, [Bags(*each) for each in bags]), labels)
         print(scores.log_loss, flush=True)
 

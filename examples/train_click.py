@@ -16,13 +16,14 @@ from typing import Any
 import click_log
 import torch
 import torch.distributed as dist
-from click_features import Hasher, Served
+from click_features import Served
 from click_files import Generated, open_log
 from click_model import Wide, WideAndDeep, make_optimizers, train_step
 from click_options import parse_arguments
 from click_report import Scores, draw, sweep_l1
 from click_stream import Examples, Stream
 from delimited import DataError
+from earlier_runs import move_aside
 from tqdm import tqdm
 
 import torch_sparsegrad as tsg
@@ -31,14 +32,6 @@ RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1
 CURVE_POINTS = 40
 TESTED_AT_ONCE = 4096
 CRC_IDS = {"hash": "crc32"}  # the recipe of click_log.py
-OPTION_OF = {
-    "rows": "--rows",
-    "columns": "the columns, less --ignore",
-    "medians": "--numeric",
-    "lists": "--list",
-    "crosses": "--cross",
-    "token_parts": "the format",
-}
 
 
 class Log:
@@ -61,15 +54,7 @@ class Log:
                     "--list, --cross or --decimal"
                 )
         else:
-            for key, option in OPTION_OF.items():
-                was, now = (
-                    sorted(r[key]) if key in ("columns", "medians") else r[key]
-                    for r in (saved, own)
-                )
-                if was != now:
-                    raise DataError(f"{option}: the checkpoint has {was}, but this run has {now}")
-            saved = saved | {"decimal": own["decimal"]}
-            self.stream.hasher = Hasher(saved)
+            saved = self.stream.follow(saved)
         self.recipe = saved
 
     def _batches(self, size: int, begin: int, end: int) -> Iterator[Examples]:
@@ -115,6 +100,15 @@ def train(args: argparse.Namespace, log: Log, model: Wide) -> tuple[list[Any], f
     if args.resume:
         state = resume(args, log, model, optimizers)
     state |= {"ids": log.recipe, "log": log.source.identity()}
+    is_own_folder = args.resume
+
+    def save() -> None:
+        nonlocal is_own_folder
+        if not is_own_folder and RANK == 0:
+            move_aside(args.out)
+        is_own_folder = True
+        tsg.distributed.save(args.out / "checkpoint", model, optimizers, extra=state)
+
     parallel = tsg.distributed.data_parallel(model) if RANKS > 1 else model
     begin = plotted = state["seen"]
     end = max(begin, min(log.train_size, args.stop_after or log.size))
@@ -129,9 +123,9 @@ def train(args: argparse.Namespace, log: Log, model: Wide) -> tuple[list[Any], f
             state["curve"].append((state["seen"], float(loss) / (state["seen"] - plotted)))
             loss, plotted = loss.zero_(), state["seen"]
         if step % args.checkpoint_every == 0:
-            tsg.distributed.save(args.out / "checkpoint", model, optimizers, extra=state)
+            save()
     speed = (end - begin) / (time.perf_counter() - start)
-    tsg.distributed.save(args.out / "checkpoint", model, optimizers, extra=state)
+    save()
     return state["curve"], speed
 
 

@@ -183,3 +183,14 @@ def test_the_saved_model_scores_raw_strings(train, tmp_path, monkeypatch, export
         (RuntimeError, torch.jit.Error), match="assertion" if exports else "a plain number"
     ):
         score([[*rows[0][:-1], "many"]] * 2)
+
+
+def test_a_new_run_moves_a_trained_one_aside_only_when_it_has_something_to_save(train, tmp_path):
+    train(city_log(), "--model", "wide")
+    manifest = (tmp_path / "checkpoint" / "manifest.json").read_bytes()
+    with pytest.raises(SystemExit, match="CLICKED"):
+        train(city_log(), "--label", "clicked")
+    assert (tmp_path / "checkpoint" / "manifest.json").read_bytes() == manifest
+    train(city_log(1), "--model", "wide", "--checkpoint-every", 5)
+    assert (tmp_path / "earlier-1" / "checkpoint" / "manifest.json").read_bytes() == manifest
+    assert [each.name for each in tmp_path.glob("earlier-*")] == ["earlier-1"]
