@@ -6,6 +6,7 @@ import pickle
 import pytest
 import reference
 import torch
+import torch.distributed.checkpoint as dcp
 from helpers import flat, same_bits, snapshot
 from ranks import on_ranks, processes
 from torch.testing import assert_close
@@ -166,6 +167,9 @@ def resumed(run, how, folder, **settings):
     if how == "checkpoint":
         tsg.distributed.save(folder, run.table, run.optimizer)
         tsg.distributed.load(folder, new.table, new.optimizer)
+    elif how == "torch's checkpoint":
+        dcp.save({"run": run.table, "optimizer": run.optimizer}, checkpoint_id=folder, no_dist=True)
+        dcp.load({"run": new.table, "optimizer": new.optimizer}, checkpoint_id=folder, no_dist=True)
     elif how == "pickle":
         new.table, new.optimizer = pickle.loads(pickle.dumps((run.table, run.optimizer)))
         new.optimizer.param_groups[0].update(settings)
@@ -180,7 +184,10 @@ def resumed(run, how, folder, **settings):
     return new
 
 
-@pytest.mark.parametrize("how", ["state dict", "format 1", "checkpoint", "pickle"])
+@pytest.mark.filterwarnings("ignore::UserWarning:torch.distributed")
+@pytest.mark.parametrize(
+    "how", ["state dict", "format 1", "checkpoint", "torch's checkpoint", "pickle"]
+)
 @pytest.mark.parametrize("warm_start", [None, False])
 def test_a_new_lr_is_refused_also_after_a_resume_and_each_cure_works(how, warm_start, tmp_path):
     run = Run(warm_start=warm_start)
@@ -192,6 +199,13 @@ def test_a_new_lr_is_refused_also_after_a_resume_and_each_cure_works(how, warm_s
             new.refuses(r"lr is 0.01.* had 0.1.*multiply_linear_by_lr=True", 0.0)
         else:
             assert new.step(0.0) == pytest.approx(want, rel=1e-3)
+
+
+def test_lr_is_free_until_the_first_step_also_after_a_load():
+    (run := Run()).optimizer.load_state_dict(Run(lr=5).optimizer.state_dict())
+    run.group = run.optimizer.param_groups[0]
+    run.group["lr"] = 0.1
+    assert run.step(1.0) == Run().step(1.0)
 
 
 @pytest.mark.parametrize("lr", [0.1, torch.tensor(0.1, device="cpu")], ids=["float", "tensor"])

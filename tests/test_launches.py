@@ -108,7 +108,7 @@ def test_a_compacted_lookup():
     assert counted(lambda: model(IDS[:, :1].repeat(1, 26))) == (7, 2, 0)
 
 
-def test_ftrls_default_adds_a_launch_and_a_wait():
+def test_ftrls_default_adds_three_launches_and_a_wait_for_26_tables():
     model, look_up = collection(26)
     for weight in model.parameters():
         torch.nn.init.zeros_(weight)
@@ -121,4 +121,4 @@ def test_ftrls_default_adds_a_launch_and_a_wait():
 
     found = counted(step)
     with tsg.deferred_errors():
-        assert (found, counted(step)) == ((19 + 1, 1 + 1, 0), (24 + 1, 0, 0))
+        assert (found, counted(step)) == ((19 + 3, 1 + 1, 0), (24 + 3, 0, 0))

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from torch_sparsegrad import RaggedTensor
+from torch_sparsegrad import IndexedSlices, RaggedTensor
 from torch_sparsegrad._ragged.torch_functions import _ELEMENTWISE, _ELEMENTWISE_FUNCTIONS
 
 ragged, tensor = RaggedTensor.from_list, torch.tensor
@@ -195,6 +195,8 @@ def test_an_empty_row_does_not_round_large_ids(dtype):
 def test_tensors_go_straight_to_the_type_that_is_asked_for():
     for rows in ([tensor([2**53 + 1]), tensor([2.0])], [[tensor(2**53 + 1)], [tensor(2.0)]]):
         assert ragged(rows, torch.int64).to_list() == [[2**53 + 1], [2]]
+    slices = [IndexedSlices(tensor([0] * len(v)).long(), tensor(v)) for v in ([16777217], [])]
+    assert (slices[0] + slices[1]).values.tolist() == [16777217]
     padded = tensor([[16777217, 16777216]])
     assert RaggedTensor.from_padded(padded, padding_value=16777216.0).to_list() == [[16777217]]
 
@@ -222,6 +224,8 @@ def test_a_table_is_indexed_by_ragged_ids(rows):
         return [listed(each, columns) for each in rows]
 
     assert table[ids].to_list() == listed(rows, slice(None))
+    with torch.device(table.device):  # which passes every call through a Python function
+        assert table[ids].to_list() == operator.getitem(table, ids).to_list()
     assert table[ids, 1:].to_list() == listed(rows, slice(1, None))
     table[ids].flat_values.sum().backward()
     assert table.grad.sum() == 2 * ids.flat_values.numel()

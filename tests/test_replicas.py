@@ -103,6 +103,9 @@ def test_a_shard_notices_a_broadcast_or_an_average(tmp_path):
 
 def initialise(rank, world):
     table = ShardedEmbeddingBag(6, 2)
+    torch.nn.init.normal_((partly := ShardedEmbeddingBag(20, 2)).weight[1:].data)
+    with pytest.raises(RuntimeError, match="runs of 2 have equal rows"):
+        partly(every_id())
     table.weight.data.copy_(torch.randn(3, 2))
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"runs of 2 have equal rows.* reset_parameters"):
@@ -290,7 +293,7 @@ def take_a_norm(rank, world):
         for passes in (1, 2):
             table(every_id()).sum().backward()
             gradient = table.weight.grad
-            for each in (gradient, gradient.detach(), gradient.data, gradient.clone()):
+            for each in (gradient, gradient.detach(), gradient.data):
                 with pytest.raises(RuntimeError, match=r"tsg.optim.clip_grad_norm_"):
                     each.norm()
             with pytest.raises(RuntimeError, match=r"tsg.optim.clip_grad_norm_"):
@@ -302,6 +305,23 @@ def take_a_norm(rank, world):
 
 def test_the_norm_of_a_shards_gradient_is_refused():
     on_ranks(2, take_a_norm)
+
+
+def rewrap_and_use_momentum(rank, world, folder):
+    table = six_rows(sparse=False)
+    for alias in (lambda w: w, lambda w: w.data, torch.Tensor.detach, lambda w: w.detach()):
+        table.weight = torch.nn.Parameter(alias(table.weight))
+        torch.nn.init.normal_(table.weight.detach())
+        assert len(table(every_id()).unique()) == 6
+    optimizer = torch.optim.SGD(table.parameters(), momentum=0.9)
+    table(every_id()).sum().backward()
+    optimizer.step()
+    save(folder, table, optimizer)
+    assert type(optimizer.state[table.weight]["momentum_buffer"]) is torch.Tensor
+
+
+def test_a_shards_weight_and_gradient_serve_where_plain_tensors_do(tmp_path):
+    on_ranks(2, rewrap_and_use_momentum, tmp_path)
 
 
 def train_in_16_bits(rank, world, name, wrap, seed):

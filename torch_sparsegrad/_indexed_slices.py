@@ -13,6 +13,7 @@ from ._base.torch_internals import make_coo, register_container
 from ._gradient.deferred import DeferredGradient
 from ._gradient.forms import announce_lookup
 from ._gradient.terms import term_of
+from ._ragged.layout import common_type
 from ._ragged.levels import typed_if_empty
 from ._ragged.tensor import MaybeRagged, RaggedTensor
 
@@ -108,7 +109,11 @@ class _PythonOnly:
                 f"{list(values.shape[1:])} to slices of dense_shape {other.dense_shape} with rows "
                 f"of {list(other_values.shape[1:])}"
             )
-        ids, values = torch.cat([ids, other_ids]), torch.cat([values, other_values])
+        dtype = common_type([values, other_values])
+        ids, values = (
+            torch.cat([ids, other_ids]),
+            torch.cat([values.to(dtype), other_values.to(dtype)]),
+        )
         return type(self)(ids, values, shapes[0] if shapes else None, len(shapes) == 1)
 
     def __neg__(self) -> Self:

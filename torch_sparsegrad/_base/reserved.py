@@ -15,6 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .library import services
 from .memory import Device
+from .shards import ShardParameter, require_local_state
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value, which Python 3.13 names
 
@@ -53,14 +54,20 @@ class Reservation:
         self._tensor = weakref.ref(tensor)
         vars(tensor).update(_reservation=self, __reduce_ex__=self._reduce, __deepcopy__=self._copy)
 
-    def _reduce(self, protocol: object = None) -> tuple[Any, ...]:
+    def _parts(self) -> tuple[Tensor, int, bool | None]:
+        """The arguments of `rebuild`."""
         tensor = self._tensor()
         assert tensor is not None
         trains = tensor.requires_grad if isinstance(tensor, torch.nn.Parameter) else None
-        return rebuild, (tensor.detach()[: self.rows].clone(), len(tensor), trains)
+        return tensor.detach()[: self.rows].clone(), len(tensor), trains
+
+    def _reduce(self, protocol: object = None) -> tuple[Any, ...]:
+        if type(self._tensor()) is ShardParameter:
+            require_local_state("a pickle")
+        return rebuild, self._parts()
 
     def _copy(self, memo: object) -> Tensor:
-        return rebuild(*self._reduce()[1])
+        return rebuild(*self._parts())
 
     def add_follower(self, state: Tensor, initial: float) -> None:
         if reservation_of(state) is None:

@@ -18,7 +18,7 @@ from .torch_internals import (
 
 _is_local = ContextVar("is_local", default=False)
 _NORMS = {torch.norm, Tensor.norm, torch.linalg.norm, torch.linalg.vector_norm, foreach_norm}
-_ALIASES = ("detach", "clone", "__get__")  # the last is how `.data` arrives
+_ALIASES = ("detach", "__get__")  # the last is how `.data` arrives
 
 
 @contextlib.contextmanager
@@ -101,7 +101,7 @@ def _drawn_for_this_rank(fill: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 class ShardRows(Tensor):
-    """A shard's weight, or its `.data`. torch.nn.init treats it as a part of the whole table."""
+    """A shard's weight, or an alias of it. torch.nn.init treats it as a part of the whole table."""
 
     __torch_function__ = no_torch_function
     _peers: Any
@@ -131,6 +131,9 @@ class ShardRows(Tensor):
             )
         return self.dim()
 
+    def detach(self) -> Tensor:
+        return as_shard(super().detach(), ShardRows, self._peers, self._whole_rows)
+
     @property
     def data(self) -> Tensor:
         return as_shard(super().data, ShardRows, self._peers, self._whole_rows)
@@ -140,7 +143,7 @@ class ShardRows(Tensor):
         super(ShardRows, type(self)).data.__set__(self, rows)  # type: ignore[attr-defined]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
+        return Tensor.detach(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.detach().clone()
@@ -149,9 +152,15 @@ class ShardRows(Tensor):
 class ShardParameter(ShardRows, torch.nn.Parameter):
     """Its copies are plain Parameters, until the copy of their table marks them."""
 
+    def detach(self) -> Tensor:
+        """Parameter's constructor insists on its argument's own class."""
+        is_rewrapped = sys._getframe(1).f_code is torch.nn.Parameter.__new__.__code__
+        kind = ShardParameter if is_rewrapped else ShardRows
+        return as_shard(Tensor.detach(self), kind, self._peers, self._whole_rows)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         require_local_state("a pickle")
-        return torch.nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+        return torch.nn.Parameter(Tensor.detach(self), self.requires_grad).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return torch.nn.Parameter(self.detach().clone(), self.requires_grad)

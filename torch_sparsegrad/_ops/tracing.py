@@ -10,6 +10,7 @@ import hashlib
 import math
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 

@@ -1,8 +1,8 @@
 """Indexing and iterating over a RaggedTensor."""
 
-import dis
 import operator
 import sys
+import threading
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -13,18 +13,31 @@ from torch import Tensor
 from . import layout
 from .levels import Levels, as_index, parts_of, typed_if_empty
 
-_SUBSCRIPTS = {dis.opmap.get(name) for name in ("BINARY_SUBSCR", "BINARY_OP", "STORE_SUBSCR")}
+_last = threading.local()  # `length_query` is the `_call_site` of this thread's last len(rt)
 
 
-def refuse_length_of_index() -> None:
-    """Raises if `__len__`, which calls this, was itself called from within `table[rt]`.
+def _call_site(rt: object) -> tuple[int, int, int] | None:
+    """The Python instruction that has called the method of `rt` which calls our caller."""
+    frame = sys._getframe(2).f_back
+    return None if frame is None else (id(rt), id(frame), frame.f_lasti)
 
-    torch takes a short sequence for a tuple of indices, one for each dimension. If it gets no
-    length, it drops the error and hands the indexing to `__torch_function__`.
+
+def note_length_query(rt: object) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        _last.length_query = _call_site(rt)
+
+
+def _refuse_probe(rt: object) -> None:
+    """Raises if the instruction that asks for the first row has just asked for the length.
+
+    That is how `table[rt]` finds out whether `rt` is a tuple of indices, one for each dimension. On
+    an error torch decides that it is not, and hands the indexing to `__torch_function__`.
     """
-    caller = None if torch.compiler.is_dynamo_compiling() else sys._getframe(1).f_back
-    if caller is not None and caller.f_code.co_code[caller.f_lasti] in _SUBSCRIPTS:
-        raise TypeError("a RaggedTensor that is used as an index is no sequence")
+    if torch.compiler.is_dynamo_compiling():
+        return
+    query, _last.length_query = getattr(_last, "length_query", None), None
+    if query is not None and query == _call_site(rt):
+        raise TypeError("a RaggedTensor is no plain sequence; call to_list() or to_padded()")
 
 
 def _is_everything(key: Any) -> bool:
@@ -93,7 +106,8 @@ class Indexing(Levels):
         if isinstance(key, (list, range)) or getattr(key, "ndim", 0) > 0:
             index = self._row_index(as_index(key, values))
             return self._wrap(*layout.take_rows(values, splits, index))
-        row = _as_position(key)
+        if (row := _as_position(key)) == 0:
+            _refuse_probe(self)
         if not -len(self) <= row < len(self):
             raise IndexError(f"row {row} is outside a ragged tensor of {len(self)} rows")
         values, splits = layout.narrow_rows(values, splits, row % len(self), row % len(self) + 1)

@@ -11,7 +11,7 @@ from .. import _ops  # noqa: F401  (registers the gradients)
 from .._base.library import ops
 from .._base.torch_internals import register_collation, register_container
 from .across import map_across, reduce_across
-from .indexing import refuse_length_of_index
+from .indexing import note_length_query
 from .layout import check_levels, pad, require_counts, splits_from_lengths
 from .levels import as_index, parts_of
 from .python_only import PythonOnly
@@ -117,7 +117,7 @@ class RaggedTensor(PythonOnly):
 
     def __len__(self) -> int:
         if not torch.jit.is_scripting():
-            refuse_length_of_index()
+            note_length_query(self)
         return self.nested_row_splits[0].shape[0] - 1
 
     def row_lengths(self) -> Tensor:

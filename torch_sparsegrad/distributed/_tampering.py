@@ -103,6 +103,15 @@ def _was_overwritten(reports: Sequence[Report]) -> bool:
     return bool(merged) and (common in olds or all(_is_reduction(*row) for row in rows))
 
 
+def _was_filled_alike(reports: Sequence[Report], are_equal: bool) -> bool:
+    """In whole, or in part, as `weight[1:].normal_()` does under one seed."""
+    if any(report.trained or report.old == report.new for report in reports):
+        return False
+    rows = zip(reports[0].old, zip(*(report.new for report in reports), strict=False), strict=False)
+    written = {new[0] for old, new in rows if len(set(new)) == 1 and new[0] != old}
+    return are_equal or len(written) >= _FEWEST_VALUES
+
+
 def audit(tables: Sequence["Sharded"], peers: Peers) -> None:
     """A collective, whose verdict is the same on every rank."""
     own = [table._witness.report(table) for table in tables]
@@ -115,7 +124,7 @@ def audit(tables: Sequence["Sharded"], peers: Peers) -> None:
                 "holds other rows. Leave it out of that, as tsg.distributed.data_parallel does, "
                 "and then load or initialise it again"
             )
-        if are_equal and not any(report.trained or report.old == common for report in reports):
+        if _was_filled_alike(reports, are_equal):
             raise RuntimeError(
                 f"every rank has written the same values into its rows of {name}, so ids in runs "
                 f"of {peers.size} have equal rows. Use torch.nn.init on the weight itself, or "

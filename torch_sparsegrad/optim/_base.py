@@ -36,7 +36,7 @@ _update = direct_call(ops._update_.default)
 _SEEDS = 1 << 48
 _COUNTERS = ("step", "seed")
 _DEFAULT_SEED = 0  # not torch's, which differs between processes that must round replicas alike
-_UNCHANGING = (float, int, bool, type(None), tuple, dict)  # a scheduler writes into a tensor
+_UNCHANGING = (float, int, bool, type(None), tuple)  # a scheduler writes into a tensor
 _guarded: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
@@ -81,7 +81,6 @@ class RowOptimizer(Optimizer):
     _rule: ClassVar[Rule]
     # Options of torch's class that this one lacks. A group or a state dict may not turn them on.
     _lacks: ClassVar[tuple[str, ...]] = ()
-    _records: ClassVar[tuple[str, ...]] = ()  # what each group keeps beside its settings
     _needs_preparing = False  # even on a single device
     _alive: ClassVar["weakref.WeakSet[RowOptimizer]"] = weakref.WeakSet()
 
@@ -104,8 +103,8 @@ class RowOptimizer(Optimizer):
     def _start(self) -> None:
         """Makes what a pickle lacks, and forgets what a load outdates."""
         self._alive.add(self)
-        names = [name for name in self.defaults if name != "differentiable"]  # torch's load adds it
-        self._settings_in = operator.itemgetter(*names, *self._records)
+        in_all_groups = [n for n in self.defaults if all(n in g for g in self.param_groups)]
+        self._settings_in = operator.itemgetter(*in_all_groups)
         self._known_settings: dict[int, tuple[object, list[float]]] = {}  # by id(group)
 
     def _settings(self, group: Group) -> list[float]:
@@ -325,7 +324,7 @@ class RowOptimizer(Optimizer):
             self.state = own_state
             for parameter, values in saved.items():
                 self._put_state(parameter, values)
-            RowOptimizer.__setstate__(self, {})
+            self.__setstate__({})
 
         with (
             self.register_load_state_dict_pre_hook(take_state),

@@ -1,5 +1,6 @@
 """FTRL-proximal. csrc/rules/ftrl_weights.h keeps it from losing weights that it did not write."""
 
+import math
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,11 +13,17 @@ from .._base.reserved import in_use, reservation_of, zeros_on_demand
 from .._base.shards import ShardParameter
 from .._base.torch_internals import version_of
 from ._base import Batch, Group, RowOptimizer
-from ._ftrl_history import EXTREMES, History, conversion_factor, history_after_step, upgraded
+from ._ftrl_history import EXTREMES, History, conversion_factor, history_after_step
 from ._rule import Rule
 
 _UNDECIDED = ("warm_start", "multiply_linear_by_lr")  # None leaves these to a guard
 _FEWEST_ROWS_TO_MARK = 1 << 18  # the state of fewer is mostly in the cache
+
+
+def _has_non_zero(state: Tensor) -> bool:
+    """This reduction, unlike `any` and `count_nonzero`, makes no copy on either device."""
+    rows = in_use(state)
+    return rows.numel() > 0 and not rows.is_meta and bool(torch.linalg.vector_norm(rows, math.inf))
 
 
 def _is_worth_marking(rows: Tensor) -> bool:
@@ -69,7 +76,6 @@ class FTRL(RowOptimizer):
     """
 
     _rule = Rule("ftrl")
-    _records = ("history",)
 
     def __init__(
         self,
@@ -90,25 +96,40 @@ class FTRL(RowOptimizer):
     ) -> None:
         super().__init__(locals())
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_tells_none_from_false": True}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if any("history" not in group for group in state.get("param_groups", ())):  # of format 1
-            for group in state["param_groups"]:
-                group.update(upgraded(group, None))
-            defaults = state["defaults"]
-            defaults.setdefault("l21", 0.0)
-            defaults["multiply_linear_by_lr"] = defaults["multiply_linear_by_lr"] or None
+        """Loads end here too. They may have brought trained state without a history."""
+        if "defaults" in state and not state.pop("_tells_none_from_false", False):  # format 1
+            for settings in (state["defaults"], *state["param_groups"]):
+                settings.setdefault("l21", 0.0)
+                settings["multiply_linear_by_lr"] = settings["multiply_linear_by_lr"] or None
         super().__setstate__(state)
+        for group in self.param_groups:
+            if not group.get("history"):
+                group.pop("history", None)
+                linears = (self.state[p]["linear"] for p in group["params"] if p in self.state)
+                if any(map(_has_non_zero, linears)):
+                    group["history"] = history_after_step(group)
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):  # torch refuses anything else
-            param_group["history"] = None
+            param_group.pop("history", None)
         super().add_param_group(param_group)
+
+    def _check_group(self, group: Group) -> None:
+        for name in _UNDECIDED:
+            if group[name] not in (None, True, False):
+                raise TypeError(f"{name} is {group[name]!r}, but must be True, False or None")
+        super()._check_group(group)
 
     def _merged_group(self, own: Group, saved: Group) -> Group:
         """A choice that the saved run left open does not undo one that was made for this run."""
-        if saved and "history" not in saved:
-            saved = upgraded(own | saved, own["multiply_linear_by_lr"])
         merged = own | saved
+        if saved and "history" not in saved:  # False was the default then, and so no choice
+            merged["multiply_linear_by_lr"] = merged["multiply_linear_by_lr"] or None
+            merged["history"] = None
         return merged | {name: own[name] for name in _UNDECIDED if merged[name] is None}
 
     def _start(self) -> None:
@@ -120,11 +141,15 @@ class FTRL(RowOptimizer):
         return super()._settings(group | {"warm_start": start is None or start})
 
     def _step_settings(self, group: Group) -> list[float]:
-        history = history_after_step(group)
+        try:
+            history = history_after_step(group)
+        except TypeError:
+            self._check_group(group)  # which names the setting that is no number
+            raise
         own = dict(zip(EXTREMES, history["extremes"], strict=False))
         own["refuse_wiping"] = group["warm_start"] is None
         guarded = group["params"] if own["refuse_wiping"] else ()
-        self._needs_preparing |= history is not group["history"] or any(
+        self._needs_preparing |= history is not group.get("history") or any(
             type(each) is ShardParameter or _is_worth_marking(each) for each in guarded
         )
         named = zip(self._rule.settings, self._settings(group), strict=True)
@@ -132,8 +157,10 @@ class FTRL(RowOptimizer):
 
     def _prepare(self, batches: Collection[Batch]) -> Callable[[], None]:
         stepping = [g for g in self.param_groups if any(p.grad is not None for p in g["params"])]
-        changed = [(g, new) for g in stepping if (new := history_after_step(g)) is not g["history"]]
-        converts = any(conversion_factor(g["history"], new) is not None for g, new in changed)
+        changed = [
+            (g, new) for g in stepping if (new := history_after_step(g)) is not g.get("history")
+        ]
+        converts = any(conversion_factor(g.get("history"), new) is not None for g, new in changed)
         self._add_marks(batches)
         for peers in (sharing := self._ranks_that_may_refuse()):
             peers.together("a step of FTRL", partial(self._check, batches))
@@ -162,7 +189,7 @@ class FTRL(RowOptimizer):
         self, batches: Collection[Batch], changed: list[tuple[Group, History]]
     ) -> None:
         for group, history in changed:
-            if (factor := conversion_factor(group["history"], history)) is not None:
+            if (factor := conversion_factor(group.get("history"), history)) is not None:
                 for parameter in group["params"]:
                     in_use(self.state[parameter]["linear"]).mul_(factor)
                 group["history"] = history

@@ -2,6 +2,9 @@
 
 A group's "history" has their `last` values, whether `linear` is `multiplied` by lr, and, once any
 has changed, the lowest and the highest of each as `extremes`. It is replaced, and never written to.
+
+A group has none before its first step. torch.distributed.checkpoint asks a file for each key of a
+new optimizer's state dict, and older files lack this one.
 """
 
 from typing import Any
@@ -16,7 +19,7 @@ EXTREMES = [f"{end}_{name}" for name in _TRACKED for end in ("lowest", "highest"
 
 def history_after_step(group: Group) -> History:
     """The group's own, if a step would add nothing to it."""
-    history, now = group["history"], tuple(float(group[name]) for name in _TRACKED)
+    history, now = group.get("history"), tuple(float(group[name]) for name in _TRACKED)
     multiplied = bool(group["multiply_linear_by_lr"])
     if history is None:
         return {"last": now, "multiplied": multiplied, "extremes": ()}
@@ -45,11 +48,3 @@ def conversion_factor(old: History | None, new: History) -> float | None:
     if old is None or old["multiplied"] == new["multiplied"]:
         return None
     return old["last"][0] if new["multiplied"] else 1 / (old["last"][0] or new["last"][0] or 1)
-
-
-def upgraded(saved: Group, own_choice: bool | None) -> Group:
-    """For a group that was stored without a history, when multiply_linear_by_lr=False was the
-    default, and so no choice."""
-    group = {"l21": 0.0} | saved | {"history": None}
-    group["history"] = history_after_step(group)
-    return group | {"multiply_linear_by_lr": group["multiply_linear_by_lr"] or own_choice}

@@ -9,7 +9,7 @@ from typing_extensions import Self
 
 from ..._base.bags import Bags, Feature
 from ..._base.library import ops
-from ..._base.shards import ShardParameter, as_shard, require_local_state
+from ..._base.shards import ShardParameter, ShardRows, as_shard, require_local_state
 from ..._table import Table
 from .._exchange.lanes import number_table
 from .._exchange.lookup import look_up_features
@@ -64,7 +64,7 @@ class ShardedTable(Collective, Table):
 
     def _mark_weight(self) -> None:
         """Again whenever torch or the user may have put another Parameter in its place."""
-        if self._peers.size > 1 and type(self._parameter()) is torch.nn.Parameter:
+        if self._peers.size > 1 and type(self._parameter()) in (torch.nn.Parameter, ShardRows):
             as_shard(self._parameter(), ShardParameter, self._peers, self._whole_rows())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
