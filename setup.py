@@ -23,7 +23,10 @@ if "CUDA_HOME" not in os.environ and shutil.which("nvcc"):
 from torch.utils import cpp_extension
 
 SOURCE = Path("csrc")
-FOR_BOTH_DEVICES = ("kernels/*.cpp", "rules/*.cpp")
+# The folders whose kernels are written once for both devices. tests/native/build.mk has them too.
+SUBJECTS = ("device", "lookup", "index", "exchange", "ragged", "features", "csr")
+KERNELS = tuple(f"{subject}/*.cpp" for subject in SUBJECTS)
+FOR_BOTH_DEVICES = (*KERNELS, "rules/*.cpp")
 LOADED_ONCE = ("schemas.cpp", "services.cpp")  # so only the CPU's library has them
 COMMON_FLAGS = ["-std=c++20", "-O3", "-DTORCH_TARGET_VERSION=0x020b000000000000"]
 HOST_FLAGS = [
@@ -81,7 +84,7 @@ def why_no_cuda() -> str | None:
 
 def shared_cuda_sources() -> list[str]:
     """The kernels that both devices share end in .cpp, which torch would not give to nvcc."""
-    kernels, parts = sources("kernels/*.cpp"), 3  # so that none takes longer than FTRL's rule
+    kernels, parts = sources(*KERNELS), 3  # so that none takes longer than FTRL's rule
     groups = [kernels[i::parts] for i in range(parts)] + [[rule] for rule in sources("rules/*.cpp")]
     return [source_including(group, f"shared_{i}.cu") for i, group in enumerate(groups)]
 

@@ -46,7 +46,7 @@ beside() {
 pytest=("$PYTHON" -m pytest -q -rfEs -p no:cacheprovider --device "$DEVICE"
   -m "not slow and not toolchain and not cpu_only")
 calls=("$PYTHON" tests/generated_calls.py --device "$DEVICE")
-mapfile -t rank_files < <(grep -l 'on_ranks' tests/test_*.py)
+mapfile -t rank_files < <(grep -l 'on_ranks' tests/test_*.py tests/*/test_*.py)
 
 stage_build() {
   local cuda=0
@@ -56,7 +56,7 @@ stage_build() {
 
 stage_smoke() {
   part machine "$PYTHON" -m torch.utils.collect_env
-  beside "$JOBS" deferred-errors "${pytest[@]}" tests/test_deferred_errors.py
+  beside "$JOBS" deferred-errors "${pytest[@]}" tests/cuda/test_deferred_errors.py
   for share in 0 1 2 3; do
     beside "$JOBS" "ops-$share" "${calls[@]}" --suite cuda --share "$share" 4
   done
@@ -73,7 +73,7 @@ stage_benchmark() {
 
 # A bad address ends its process's use of the card, so each file has a process.
 stage_tests() {
-  for file in $(ls -S tests/test_*.py); do
+  for file in $(ls -S tests/test_*.py tests/*/test_*.py); do
     if [[ " ${rank_files[*]} " != *" $file "* ]]; then
       beside "$JOBS" "$(basename "$file" .py)" "${pytest[@]}" "$file"
     fi
@@ -108,7 +108,7 @@ stage_sanitizer() {
     for share in 0 1 2; do
       beside "$JOBS" "$tool-$share" "${sanitize[@]}" "${calls[@]}" --suite sanitizer --share $share 3
     done
-    beside "$JOBS" "$tool-deferred" "${sanitize[@]}" "${pytest[@]}" tests/test_deferred_errors.py \
+    beside "$JOBS" "$tool-deferred" "${sanitize[@]}" "${pytest[@]}" tests/cuda/test_deferred_errors.py \
       -k "bad_id or bad_offsets"
   done
 }

@@ -13,7 +13,7 @@ from ._base.library import device_services
 from ._table import Table, tables_by_weight
 
 _lock = threading.Lock()
-_CLAIMS, _TABLE = 0, 1  # words of a status: see csrc/kernels/faults.h
+_CLAIMS, _TABLE = 0, 1  # words of a status: see csrc/device/faults.h
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-#include "kernels/device.h"
+#include "device/device.h"
 
 #include <numeric>
 #include <vector>

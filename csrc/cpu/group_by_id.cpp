@@ -1,11 +1,11 @@
 // Each entry becomes one word: the low bits of its id above a payload. The id's high bits choose
 // a bucket, and each bucket is then sorted within the cache. The payload is the entry's bag, or
 // its position if it has a weight to find again. Sections are buckets already, and need no split.
-#include "kernels/group_by_id.h"
+#include "lookup/group_by_id.h"
 
 #include "cpu/isa.h"
 #include "cpu/radix.h"
-#include "kernels/indexing.h"
+#include "lookup/indexing.h"
 
 namespace tsg {
 namespace {

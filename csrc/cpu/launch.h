@@ -1,4 +1,4 @@
-// How the kernels in kernels/*.cpp run on a CPU. cuda/launch.h has the same names for a GPU.
+// How the kernels that both devices share run on a CPU. cuda/launch.h has the same for a GPU.
 #pragma once
 
 #include <atomic>

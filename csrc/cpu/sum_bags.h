@@ -1,7 +1,7 @@
 // The inner loop of pooling: the sums of some bags, over some columns.
 #pragma once
 
-#include "kernels/pool.h"
+#include "lookup/pool.h"
 
 namespace tsg {
 

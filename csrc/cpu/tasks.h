@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/numbers.h"
-#include "kernels/context.h"
+#include "device/context.h"
 
 namespace tsg {
 

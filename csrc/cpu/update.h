@@ -5,7 +5,7 @@
 #include "cpu/prefetch.h"
 #include "cpu/registers.h"
 #include "cpu/tiles.h"
-#include "kernels/rules.h"
+#include "lookup/rules.h"
 
 namespace tsg {
 

@@ -2,7 +2,7 @@
 #include <map>
 
 #include "cuda/runtime.h"
-#include "kernels/device.h"
+#include "device/device.h"
 
 namespace tsg {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "core/limits.h"
 #include "cuda/launch.h"
-#include "kernels/group_by_id.h"
+#include "lookup/group_by_id.h"
 
 namespace tsg {
 namespace {

@@ -1,4 +1,4 @@
-// How the kernels in kernels/*.cpp run on a GPU. cpu/launch.h has the contracts.
+// How the kernels that both devices share run on a GPU. cpu/launch.h has the contracts.
 #pragma once
 
 #include "core/stride.h"

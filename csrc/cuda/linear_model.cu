@@ -1,4 +1,4 @@
-#include "kernels/linear_model.h"
+#include "index/linear_model.h"
 #include "launch.h"
 
 namespace tsg {

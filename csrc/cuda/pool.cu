@@ -1,6 +1,6 @@
+#include "csr/csr_decode.h"
 #include "cuda/sum_bags.h"
-#include "kernels/csr_decode.h"
-#include "kernels/products.h"
+#include "lookup/products.h"
 
 namespace tsg {
 namespace {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "cuda/queue.h"
-#include "kernels/device.h"
+#include "device/device.h"
 
 namespace tsg {
 namespace {

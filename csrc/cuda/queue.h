@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/context.h"
+#include "device/context.h"
 
 namespace tsg {
 

@@ -5,7 +5,7 @@
 #include <initializer_list>
 
 #include "cuda/launch.h"
-#include "kernels/pool.h"
+#include "lookup/pool.h"
 
 namespace tsg {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/sum_bags.h"
-#include "kernels/rules.h"
+#include "lookup/rules.h"
 
 namespace tsg {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/bags.h"
-#include "kernels/checks.h"
+#include "device/checks.h"
 #include "ops/call.h"
 
 namespace tsg {

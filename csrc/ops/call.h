@@ -2,7 +2,7 @@
 // and stream. The ops/ folder is compiled once for each device, and is the only user of torch.
 #pragma once
 
-#include "kernels/context.h"
+#include "device/context.h"
 #include "ops/tensors.h"
 
 namespace tsg {

@@ -1,5 +1,5 @@
 // What a tracker of changes remembers of a table.
-#include "kernels/checksums.h"
+#include "index/checksums.h"
 
 #include "ops/register.h"
 

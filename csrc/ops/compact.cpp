@@ -1,7 +1,7 @@
 // The pooled lookup in a table that keeps only its non-zero rows.
-#include "kernels/compact.h"
+#include "index/compact.h"
 
-#include "kernels/pool.h"
+#include "lookup/pool.h"
 #include "ops/bag_arguments.h"
 #include "ops/compact_arguments.h"
 #include "ops/register.h"

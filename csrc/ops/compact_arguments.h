@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "core/limits.h"
-#include "kernels/compact_index.h"
-#include "kernels/device.h"
+#include "device/device.h"
+#include "index/compact_index.h"
 #include "ops/call.h"
 
 namespace tsg {

@@ -1,5 +1,5 @@
 // Packs the features of stacked tables into TensorFlow's SparseCore layout.
-#include "kernels/csr_encode.h"
+#include "csr/csr_encode.h"
 #include "ops/bag_arguments.h"
 #include "ops/register.h"
 

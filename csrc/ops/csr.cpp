@@ -1,5 +1,5 @@
 // TensorFlow's SparseCore lookup, for one replica, as a front end to pooling.
-#include "kernels/products.h"
+#include "lookup/products.h"
 #include "ops/csr_arguments.h"
 #include "ops/register.h"
 

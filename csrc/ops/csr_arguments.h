@@ -1,7 +1,7 @@
 // The four arrays that hold one replica's input to the SparseCore ops.
 #pragma once
 
-#include "kernels/csr_decode.h"
+#include "csr/csr_decode.h"
 #include "ops/call.h"
 
 namespace tsg {

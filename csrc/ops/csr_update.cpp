@@ -1,6 +1,6 @@
 // The kernels of the SparseCore updates that ops/csr_update_ops.h lists.
-#include "kernels/checks.h"
-#include "kernels/products.h"
+#include "device/checks.h"
+#include "lookup/products.h"
 #include "ops/csr_arguments.h"
 #include "ops/csr_update_ops.h"
 #include "ops/register.h"

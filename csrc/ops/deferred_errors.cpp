@@ -5,8 +5,8 @@
 #include <map>
 #include <mutex>
 
-#include "kernels/device.h"
-#include "kernels/faults.h"
+#include "device/device.h"
+#include "device/faults.h"
 #include "ops/register.h"
 
 namespace tsg {

@@ -2,9 +2,9 @@
 #include <utility>
 
 #include "core/limits.h"
-#include "kernels/bag_gains.h"
-#include "kernels/device.h"
-#include "kernels/indexing.h"
+#include "device/device.h"
+#include "lookup/bag_gains.h"
+#include "lookup/indexing.h"
 #include "ops/bag_arguments.h"
 #include "ops/register.h"
 #include "ops/row_gradient.h"

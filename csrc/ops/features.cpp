@@ -1,8 +1,8 @@
 // Hashes and crosses of raw values. Strings are bytes with their row splits.
-#include "kernels/features.h"
+#include "features/features.h"
 
 #include "core/limits.h"
-#include "kernels/checks.h"
+#include "device/checks.h"
 #include "ops/register.h"
 
 namespace tsg {

@@ -1,10 +1,10 @@
 // The index of a hash table. torch_sparsegrad/nn/_key_index.py decides which key gets which row.
-#include "kernels/key_index.h"
+#include "index/key_index.h"
 
 #include <bit>
 
 #include "core/limits.h"
-#include "kernels/device.h"
+#include "device/device.h"
 #include "ops/bag_arguments.h"
 #include "ops/register.h"
 #include "ops/writes.h"

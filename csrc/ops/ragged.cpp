@@ -1,11 +1,11 @@
 // Arithmetic along one ragged dimension, given as values and row splits.
-#include "kernels/ragged.h"
+#include "ragged/ragged.h"
 
-#include "kernels/indexing.h"
-#include "kernels/products.h"
-#include "kernels/ragged_layout.h"
+#include "lookup/indexing.h"
+#include "lookup/products.h"
 #include "ops/ragged_arguments.h"
 #include "ops/register.h"
+#include "ragged/ragged_layout.h"
 
 namespace tsg {
 namespace {

@@ -1,11 +1,11 @@
 // Checking, padding and selecting along one ragged dimension, given as values and row splits.
-#include "kernels/ragged_layout.h"
+#include "ragged/ragged_layout.h"
 
-#include "kernels/device.h"
-#include "kernels/indexing.h"
-#include "kernels/mask.h"
+#include "device/device.h"
+#include "lookup/indexing.h"
 #include "ops/ragged_arguments.h"
 #include "ops/register.h"
+#include "ragged/mask.h"
 
 namespace tsg {
 namespace {

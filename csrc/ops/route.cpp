@@ -11,8 +11,8 @@
 #include <unordered_map>
 
 #include "core/limits.h"
-#include "kernels/indexing.h"
-#include "kernels/sharding.h"
+#include "exchange/sharding.h"
+#include "lookup/indexing.h"
 #include "ops/bag_arguments.h"
 #include "ops/csr_arguments.h"
 #include "ops/register.h"

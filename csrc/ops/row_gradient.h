@@ -1,7 +1,7 @@
 // The two tensors that a row gradient can become.
 #pragma once
 
-#include "kernels/products.h"
+#include "lookup/products.h"
 #include "ops/call.h"
 
 namespace tsg {

@@ -1,7 +1,7 @@
 // TensorFlow's sparse segment reductions and their gradients.
 #include "core/limits.h"
-#include "kernels/checks.h"
-#include "kernels/indexing.h"
+#include "device/checks.h"
+#include "lookup/indexing.h"
 #include "ops/register.h"
 #include "ops/row_gradient.h"
 

@@ -1,5 +1,5 @@
 // What a rank does with its own rows of a sharded table.
-#include "kernels/sharding.h"
+#include "exchange/sharding.h"
 
 #include "core/limits.h"
 #include "ops/register.h"

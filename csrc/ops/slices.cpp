@@ -1,7 +1,7 @@
 // Row-sparse tensors: gather makes their gradients, and densify and coalesce add their rows up.
 #include "core/limits.h"
-#include "kernels/checks.h"
-#include "kernels/indexing.h"
+#include "device/checks.h"
+#include "lookup/indexing.h"
 #include "ops/register.h"
 #include "ops/row_gradient.h"
 

@@ -1,9 +1,9 @@
 // The lookup of many features into one matrix, and its gradients.
 #include "core/limits.h"
-#include "kernels/bag_gains.h"
-#include "kernels/compact.h"
-#include "kernels/device.h"
-#include "kernels/indexing.h"
+#include "device/device.h"
+#include "index/compact.h"
+#include "lookup/bag_gains.h"
+#include "lookup/indexing.h"
 #include "ops/bag_arguments.h"
 #include "ops/compact_arguments.h"
 #include "ops/register.h"

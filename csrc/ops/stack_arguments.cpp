@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "core/limits.h"
-#include "kernels/device.h"
+#include "device/device.h"
 #include "ops/bag_arguments.h"
 
 namespace tsg {

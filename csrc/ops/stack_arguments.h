@@ -4,8 +4,8 @@
 // each feature to pass. Exported models hold it, so it is frozen. docs/ops.md has its form.
 #pragma once
 
-#include "kernels/checks.h"
-#include "kernels/stack.h"
+#include "device/checks.h"
+#include "lookup/stack.h"
 #include "ops/call.h"
 
 namespace tsg {

@@ -8,7 +8,7 @@
 // of each term that came through a stack. `trained_rows` is empty, or may have for each parameter
 // the int64 words of Update's field of that name.
 #include "core/limits.h"
-#include "kernels/products.h"
+#include "lookup/products.h"
 #include "ops/bag_arguments.h"
 #include "ops/register.h"
 #include "ops/stack_arguments.h"

@@ -1,7 +1,7 @@
 // Checks on the arguments that every kind of update has.
 #pragma once
 
-#include "kernels/rules.h"
+#include "lookup/rules.h"
 #include "ops/writes.h"
 
 namespace tsg {

@@ -1,9 +1,9 @@
 // A ragged tensor as one part for each row. The parts' splits are listed part by part, outermost
 // first. Shapes depend on the splits, so those are read on the host; values stay on the device.
 #include "core/limits.h"
-#include "kernels/block_copy.h"
-#include "kernels/checks.h"
-#include "kernels/device.h"
+#include "device/block_copy.h"
+#include "device/checks.h"
+#include "device/device.h"
 #include "ops/register.h"
 
 namespace tsg {

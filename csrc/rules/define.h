@@ -1,7 +1,7 @@
 // Makes a struct that follows core/rule.h into a Rule, for the device that is being built for.
 #pragma once
 
-#include "kernels/rules.h"
+#include "lookup/rules.h"
 #include "update.h"
 
 #ifdef __CUDACC__

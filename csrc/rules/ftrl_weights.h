@@ -2,8 +2,8 @@
 // These passes over a step's rows find such weights, and refuse the step or adopt them.
 #pragma once
 
-#include "kernels/rules.h"
-#include "kernels/runs.h"
+#include "device/runs.h"
+#include "lookup/rules.h"
 #include "rules/ftrl.h"
 
 namespace tsg::ftrl {

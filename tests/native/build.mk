@@ -21,15 +21,18 @@ FLAGS := -std=c++20 $(OPTIMISE_$(BACKEND)) -g1 -fPIC -fvisibility=hidden -fopenm
 	-DTORCH_TARGET_VERSION=0x020b000000000000 -isystem $(TORCH_FOLDER)/include \
 	-I$(SOURCE) -I$(SOURCE)/$(BACKEND) -Itests/native/cuda_on_host
 
-FILES := $(wildcard $(SOURCE)/ops/*.cpp $(SOURCE)/kernels/*.cpp $(SOURCE)/rules/*.cpp \
-	$(SOURCE)/$(BACKEND)/*.c[pu]*)
-# These folders are each compiled as one source, as their files share most of their inline code.
+FOLDERS_ops := $(SOURCE)/ops
+FOLDERS_kernels := $(addprefix $(SOURCE)/,device lookup index exchange ragged features csr)
+files_of = $(wildcard $(FOLDERS_$(1):%=%/*.cpp))
+FILES := $(call files_of,ops) $(call files_of,kernels) \
+	$(wildcard $(SOURCE)/rules/*.cpp $(SOURCE)/$(BACKEND)/*.c[pu]*)
+# These groups are each compiled as one source, as their files share most of their inline code.
 JOINED_cpu := ops
 JOINED_cuda := ops kernels
 JOINED := $(JOINED_$(BACKEND))
-APART := $(filter-out $(foreach each,$(JOINED),$(SOURCE)/$(each)/%),$(FILES))
+APART := $(filter-out $(foreach each,$(JOINED),$(call files_of,$(each))),$(FILES))
 OBJECTS := $(JOINED:%=$(OUT)/%.o) $(APART:$(SOURCE)/%=$(OUT)/%.o)
-whole_folder = $(addprefix -include ,$(wildcard $(SOURCE)/$(1)/*.cpp)) -x c++ /dev/null
+as_one_source = $(addprefix -include ,$(call files_of,$(1))) -x c++ /dev/null
 ifeq ($(BACKEND),cuda)
 OBJECTS += $(OUT)/threads.o
 endif
@@ -37,9 +40,11 @@ endif
 $(OUT)/library.so: $(OBJECTS)
 	$(CXX) $(FLAGS) -shared $^ -L$(TORCH_FOLDER)/lib -ltorch_cpu -pthread -o $@
 
-$(JOINED:%=$(OUT)/%.o): $(OUT)/%.o: $(SOURCE)/%
+$(OUT)/ops.o: $(FOLDERS_ops)
+$(OUT)/kernels.o: $(FOLDERS_kernels)
+$(JOINED:%=$(OUT)/%.o): $(OUT)/%.o:
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) -MMD -MP -c $(call whole_folder,$*) -o $@
+	$(CXX) $(FLAGS) -MMD -MP -c $(call as_one_source,$*) -o $@
 
 $(OUT)/%.o: $(SOURCE)/%
 	@mkdir -p $(@D)
@@ -52,7 +57,8 @@ $(OUT)/threads.o: tests/native/cuda_on_host/threads.cpp
 -include $(OBJECTS:.o=.d)
 
 # The decoders' fuzz target. Without libFuzzer it is a program that replays the files it is given.
-DECODERS := $(patsubst %,$(OUT)/kernels/%.cpp.o,bag_gains checks csr_decode faults indexing products ragged_layout terms)
+DECODERS := $(patsubst %,$(OUT)/%.cpp.o,device/checks device/faults lookup/bag_gains lookup/indexing \
+	lookup/products lookup/terms csr/csr_decode ragged/ragged_layout)
 DRIVER_fuzzer := -fsanitize=fuzzer
 DRIVER_address := -DREPLAY
 $(OUT)/decoders: tests/native/fuzz_decoders.cpp $(DECODERS) $(filter $(OUT)/cpu/%,$(OBJECTS))
@@ -60,8 +66,8 @@ $(OUT)/decoders: tests/native/fuzz_decoders.cpp $(DECODERS) $(filter $(OUT)/cpu/
 
 .PHONY: ops-syntax
 ops-syntax:
-	$(CXX) $(FLAGS) -fsyntax-only $(call whole_folder,ops)
-	$(CXX) $(FLAGS) -fsyntax-only -DUSE_CUDA $(call whole_folder,ops)
+	$(CXX) $(FLAGS) -fsyntax-only $(call as_one_source,ops)
+	$(CXX) $(FLAGS) -fsyntax-only -DUSE_CUDA $(call as_one_source,ops)
 
 # The sources that both backends share are checked once, with the CPU's. One rule brings in
 # cuda/update.h.

@@ -8,10 +8,10 @@
 #include <numeric>
 #include <vector>
 
-#include "kernels/checks.h"
-#include "kernels/csr_decode.h"
-#include "kernels/products.h"
-#include "kernels/ragged_layout.h"
+#include "csr/csr_decode.h"
+#include "device/checks.h"
+#include "lookup/products.h"
+#include "ragged/ragged_layout.h"
 
 namespace {
 

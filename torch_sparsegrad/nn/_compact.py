@@ -19,7 +19,7 @@ from ._stack import EmbeddingStack
 from ._stack_input import Stack
 from ._stacked_table import StackedTable
 
-_MARKS_A_WORD = 32  # csrc/kernels/compact_index.h describes the index
+_MARKS_A_WORD = 32  # csrc/index/compact_index.h describes the index
 
 
 def _index_level(present: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from .._base.library import ops
 from .._base.memory import Device, empty_table
 
 MAX_KEYS = 2**31 - 1
-_LAST_TIME = 2**31 - 1  # a slot has 31 bits for it; csrc/kernels/key_index.h describes one
+_LAST_TIME = 2**31 - 1  # a slot has 31 bits for it; csrc/index/key_index.h describes one
 _LOW_HALF = 2**32 - 1
 _FEWEST_SLOTS = 16
 _SLOTS_AT_ONCE = 1 << 17

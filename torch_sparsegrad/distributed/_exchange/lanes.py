@@ -35,7 +35,7 @@ def number_table(table: Table, peers: Peers) -> int:
 
 
 class Route(NamedTuple):
-    """What a _route op returns. csrc/kernels/route.h explains queries."""
+    """What a _route op returns. csrc/exchange/route.h explains queries."""
 
     handle: Tensor
     keys: Tensor

@@ -1,0 +1,36 @@
+// Reads one replica's SparseCore partitions as a list of entries, checking all that it reads.
+#pragma once
+
+#include "core/bags.h"
+#include "csr/csr_layout.h"
+#include "device/context.h"
+
+namespace tsg {
+
+struct CsrInput {
+  Indices row_pointers;
+  Indices sample_ids;
+  Indices token_ids;
+  const void* gains;  // of the sum type of `dtype`
+  int64_t num_gains;
+  DType dtype;
+};
+
+// `bags` has one bag for each sample, given by bag_of_entry. An id is a row of all the replicas'
+// tables, end to end.
+struct CsrEntries {
+  Bags bags;
+  Scratch<int64_t> ids;
+  Scratch<int32_t> samples;
+  std::shared_ptr<void> gains;
+};
+
+// `samples` and `table_rows` are those of one replica.
+CsrEntries decode_csr(const Context& context, const CsrInput& input, const Topology& topology,
+                      int64_t samples, int64_t table_rows);
+
+// Writes the entries sample by sample, with offsets that include the last.
+void order_by_sample(const Context& context, const Bags& entries, DType dtype, Indices ids,
+                     Indices offsets, void* gains);
+
+}  // namespace tsg

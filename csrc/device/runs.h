@@ -1,0 +1,19 @@
+// Shares out entries that are too small for a team to take one at a time.
+#pragma once
+
+#include "device/context.h"
+#include "launch.h"
+
+namespace tsg {
+
+// Calls `body(begin, end, team)` on runs of `kLength` entries, of which the last may be shorter.
+// `work` estimates the elements that all of them touch.
+template <int64_t kLength, class Body>
+void for_each_run(const Context& context, int64_t count, int64_t work, const Body& body) {
+  for_each_row(context, divide_up(count, kLength), work,
+               [=] TSG_HOST_DEVICE(int64_t run, Team team) {
+                 body(run * kLength, smaller(count, (run + 1) * kLength), team);
+               });
+}
+
+}  // namespace tsg

@@ -1,0 +1,89 @@
+// A lookup in rows that other ranks own, as the product of two smaller ones.
+//
+// Row i lives on shard i % shards, as its row i / shards. This rank sends each owner *queries*,
+// which are bags of that owner's rows, and pools the answers. A query is one distinct row, or, for
+// long bags, all that the owner has of one bag. Backward sends a gradient for each query.
+#pragma once
+
+#include "lookup/group_by_id.h"
+#include "lookup/terms.h"
+
+namespace tsg {
+
+// Some features' bags, in memory of their own. `term.grad` gives only a width and a stride.
+struct RoutedBags {
+  Term term;
+  Indices input_positions;  // of the entries; present if they have weights
+  std::vector<std::shared_ptr<void>> memory;
+};
+
+// Whether to ask for a feature's bags in place of its rows. That takes a row for each bag and
+// shard, so it pays only if the distinct ids are likely to be more. docs/sharding.md has figures.
+inline bool pools_at_owners(int64_t ids, int64_t bags, int64_t table_rows, int64_t shards) {
+  return shards > 1 && ids > 3 * shards * bags && table_rows >= 4 * shards * bags;
+}
+
+class Route {
+ public:
+  // Where an owner's share starts. Its queries for rows come before those for bags.
+  struct Firsts {
+    int64_t key;
+    int64_t query;
+    int64_t bag_query;
+  };
+
+  // `by_bag` has no weights. Ids are below `num_rows`. On CUDA this waits for the stream.
+  Route(const Context& context, RoutedBags by_row, RoutedBags by_bag, int64_t num_rows,
+        int64_t shards, DType dtype);
+
+  // For each owner: how many queries it gets, and how many keys those hold.
+  const std::vector<int64_t>& queries() const { return queries_; }
+  const std::vector<int64_t>& keys() const { return keys_; }
+  int64_t num_queries() const { return num_queries_; }
+  int64_t num_keys() const { return num_keys_; }
+
+  // Call this once, before the rest. Keys are rows of their shards. `lengths` may be absent.
+  void write_queries(const Context& context, Indices keys, Indices lengths);
+
+  // In all that follows, `out` and `grad` are contiguous, and stand for the joined output.
+  void pool(const Context& context, const Matrix& answers, const Matrix& out) const;
+
+  // `scale` times the gradient of each query, in the sum type.
+  void sum(const Context& context, const Matrix& grad, double scale, const Matrix& sums) const;
+
+  // Whether those sums are not finite, or may cease to be at their owners. CUDA waits here.
+  bool may_overflow(const Context& context, const Matrix& sums) const;
+
+  // Makes absent the keys that no used bag has. `used` has a flag for each row of the output.
+  void drop_unused(const Context& context, const bool* used, Indices keys) const;
+
+  // Writes the gradient of each weight of `by_row` to that weight's place in the input.
+  void weight_gradient(const Context& context, const Matrix& grad, const Matrix& answers,
+                       void* out) const;
+
+ private:
+  int64_t units() const { return chunks_.num_bags + by_bag_.term.bags.num_bags; }
+  void count_keys(const Context& context);
+  void place_rows(const Context& context, Indices keys);
+  void sum_rows(const Context& context, const Matrix& grad, double scale, const Matrix& sums) const;
+  void sum_bags(const Context& context, const Matrix& grad, double scale, const Matrix& sums) const;
+
+  RoutedBags by_row_;
+  RoutedBags by_bag_;
+  int64_t shards_;
+  DType dtype_;
+  Groups groups_;  // of by_row_'s entries, by their positions
+  Bags chunks_;    // runs of its distinct ids
+  // For each owner and each unit, a chunk and then a bag: where its keys start, or later end.
+  Scratch<int64_t> cursors_;
+  Scratch<Firsts> firsts_;  // for each owner
+  Scratch<int32_t> query_of_group_;
+  Bags row_answers_;  // by_row_, with queries for ids
+  Bags bag_answers_;  // the same for by_bag_, with one query for each owner
+  std::vector<int64_t> queries_;
+  std::vector<int64_t> keys_;
+  int64_t num_queries_ = 0;
+  int64_t num_keys_ = 0;
+};
+
+}  // namespace tsg

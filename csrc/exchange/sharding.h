@@ -1,0 +1,40 @@
+// Tables whose row i lives on shard i % shards: what goes into a Route, and the owner's side of it.
+#pragma once
+
+#include "exchange/route.h"
+#include "lookup/stack.h"
+
+namespace tsg {
+
+// One table's checked bags, among those of several tables that are numbered end to end.
+struct PlacedBags {
+  Bags bags;
+  int64_t first_id;  // of its table
+  int64_t end_id;
+  int64_t first_bag;    // in the output, which has every feature's bags end to end
+  int64_t first_entry;  // likewise in the input
+};
+
+// The features ascend by their tables. `out` gives the output's width and type.
+RoutedBags join_features(const Context& context, std::span<const PlacedBags> features,
+                         const Matrix& out);
+
+// Throws for an id that is outside its own table.
+RoutedBags stack_features(const Context& context, const StackLayout& layout,
+                          const StackInput& input, const Matrix& out);
+
+// Renumbers ids that count the rows of equal shards end to end.
+void interleave_shards(const Context& context, Indices ids, int64_t shard_rows, int64_t shards);
+
+// The sum of each query's rows. Table t has the keys from `first_keys[t]`. A key that names no row
+// counts for nothing. Without `lengths`, each key is a query.
+void answer_queries(const Context& context, std::span<const Matrix> tables,
+                    std::span<const int64_t> first_keys, Indices keys, Indices lengths,
+                    const Matrix& out);
+
+// Standard normal values that depend on the seed, the row's id and the column alone. Row r of the
+// shard has the id first_row + r * row_step.
+void fill_normal_rows(const Context& context, const Matrix& shard, uint64_t seed,
+                      uint64_t first_row, uint64_t row_step);
+
+}  // namespace tsg

@@ -1,0 +1,88 @@
+// The ids of many features, as bags over the one matrix that holds all their tables.
+#pragma once
+
+#include <vector>
+
+#include "device/faults.h"
+#include "lookup/terms.h"
+
+namespace tsg {
+
+// Small, as a GPU gets them among a kernel's arguments.
+struct StackFeature {
+  const char* name;   // see `lasting`
+  int32_t position;   // among the features of the input
+  int32_t column;     // its first in the output
+  int64_t first_row;  // of its table in the matrix
+  int64_t rows;
+  int64_t padding_id;
+  Mode mode;
+};
+
+// The features that read one matrix. Other matrices may serve the rest of the input.
+struct StackLayout {
+  int64_t num_inputs = 0;
+  int64_t num_columns = 0;
+  int64_t width = 0;
+  std::vector<StackFeature> features;  // by their tables' first rows
+};
+
+// The bags of the first feature, then those of the second. Their offsets are safe to use.
+struct StackInput {
+  Bags bags;
+  int64_t batch = 0;
+  bool by_sample = false;  // the ids are instead a matrix, with a column for each feature
+  bool may_wait = true;    // to learn how many of the ids a matrix reads
+};
+
+// Where the entries of each of the input's features begin, and where the last one's end.
+std::vector<int64_t> feature_starts(const Context& context, const StackInput& input,
+                                    int64_t features);
+
+class StackedBags {
+ public:
+  // An id that is outside its own table reads no row, and goes into `fault`, if any, as one of
+  // `table`. `joined` is the output or its gradient, of which only the strides are used.
+  StackedBags(const Context& context, const StackLayout& layout, const StackInput& input,
+              const Matrix& joined, Fault* fault, const void* table = nullptr);
+
+  // The ids are rows of the matrix. `grad` and `grad_rows` give each bag's place in `joined`.
+  // Unless the input `may_wait`, skipped ids may follow the last bag.
+  const Term& term() const { return term_; }
+
+  // The way back: each entry's place in the input.
+  void write_input_positions(int32_t* out) const;
+
+  // Where a feature's entries are, in the input and among the bags.
+  struct Span {
+    StackFeature feature;
+    int64_t source;
+    int64_t target;
+    int64_t count;
+  };
+
+ private:
+  template <class T>
+  T* array(int64_t count);
+  Indices indices(int64_t count, int64_t limit);
+  void place_features(const StackLayout& layout);
+  void mark_sections();
+  void describe_bags(const StackLayout& layout, const Matrix& joined);
+  void resolve(int64_t row_step, Fault* fault, const void* table);
+
+  const Context* context_;
+  StackInput input_;
+  int64_t num_inputs_;
+  int64_t num_features_;
+  bool has_tail_ = false;
+  Scratch<Span> spans_;
+  std::shared_ptr<std::vector<Section>> sections_;
+  Term term_;
+  std::vector<std::shared_ptr<void>> memory_;
+};
+
+// Lays the bags of several features end to end. They have been checked.
+void join_bags(const Context& context, std::span<const Bags> features, Indices ids,
+               Indices offsets);
+
+}  // namespace tsg
