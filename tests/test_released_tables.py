@@ -114,7 +114,8 @@ def test_pickles(folder):
 
 def resume_checkpoint(rank, world, folder):
     model = shard(Tables()) if world > 1 else Tables()
-    assert load(folder / "checkpoint", model, optimizers := optimizers_of(model)) == {"day": 1}
+    optimizers = optimizers_of(model)
+    assert load(folder / "checkpoint", model, optimizers) == {"day": 1}
     require_resuming(model, optimizers, folder, rank, world)
 
 

@@ -138,7 +138,9 @@ class Table(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _LACKING and value != _LACKING[name]:
             raise ValueError(f"{name} is {value!r}, but {type(self).__name__} has no such option")
-        if name == "mode" and value != UNPOOLED:
+        if name == "mode" and getattr(self, name, None) == UNPOOLED != value:
+            raise ValueError(f"mode is {value!r}, but {type(self).__name__} does not pool")
+        if name == "mode" and not (value == UNPOOLED and isinstance(self, UnpooledTable)):
             require_mode(value)
         super().__setattr__(name, value)
 

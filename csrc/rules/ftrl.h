@@ -18,7 +18,7 @@ struct Tolerance {
     with_float_type(dtype, [&]<class T>() {
       if constexpr (std::is_same_v<T, Sum<T>>) {
         relative = 2 * S(std::numeric_limits<T>::epsilon());
-        absolute = S(std::numeric_limits<T>::min());
+        absolute = std::numeric_limits<S>::min();
       } else {
         relative = S(std::ldexp(1.0, -T::kFractionBits));
         absolute = S(std::ldexp(1.0, T::kMinExponent - T::kFractionBits));

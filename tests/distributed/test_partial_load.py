@@ -118,3 +118,24 @@ def test_a_full_hash_table_loads_at_any_world_size_and_into_a_larger_one(tmp_pat
     save(tmp_path, table)
     for world in (2, 3):
         on_ranks(world, load_keys, tmp_path, table.items())
+
+
+@pytest.mark.parametrize("make", [tsg.optim.Adagrad, torch.optim.Adagrad])
+def test_the_head_over_a_stack_with_one_more_feature_is_skipped(make, tmp_path):
+    def built(names, value):
+        stack = tsg.nn.EmbeddingStack({name: bag(3) for name in names})
+        model = torch.nn.Sequential(
+            stack, torch.nn.Linear(2 * len(names), 2), torch.nn.Linear(2, 1)
+        )
+        for parameter in model.parameters():
+            parameter.data.fill_(value)
+        return model, make(model.parameters(), initial_accumulator_value=value)
+
+    save(tmp_path, *built("a", 1))
+    model, optimizer = built("ab", 2)
+    with pytest.warns(UserWarning, match=r"1.bias is skipped.* 1.weight is skipped"):
+        load(tmp_path, model, optimizer, strict=False)
+    assert model[0].weights[0][:, 0].tolist() == [1, 1, 1, 2, 2, 2]
+    for layer, value in ((model[1], 2), (model[2], 1)):
+        for parameter in layer.parameters():
+            assert parameter.eq(value).all() and optimizer.state[parameter]["sum"].eq(value).all()

@@ -362,3 +362,13 @@ def defer_a_received_gradient(rank, world):
 
 def test_no_lazy_copy_is_left_for_gloos_threads_to_free():
     on_ranks(2, defer_a_received_gradient)
+
+
+def collect_bags_from_shard(rank, world):
+    tables = {"a": tsg.distributed.shard(six_rows(tsg.nn.EmbeddingBag)), "b": six_rows()}
+    pooled = tsg.distributed.ShardedEmbeddingBagCollection(tables)(dict.fromkeys("ab", every_id()))
+    assert flat(pooled["a"]) == flat(pooled["b"]) == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_sharded_collection_takes_bags_from_shard():
+    on_ranks(2, collect_bags_from_shard)

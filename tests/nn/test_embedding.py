@@ -111,3 +111,10 @@ def train_replicated(rank, world, fused):
 @both_modes
 def test_replicas_average_their_gradients(fused):
     assert on_ranks(2, train_replicated, fused) == [[-0.5, -0.5, -1]] * 2
+
+
+def test_a_table_cannot_change_between_pooling_and_not():
+    with pytest.raises(ValueError, match="mode is 'unpooled'"):
+        tsg.nn.EmbeddingBag(2, 1).mode = "unpooled"
+    with pytest.raises(ValueError, match="Embedding does not pool"):
+        tsg.nn.Embedding(2, 1).mode = "sum"

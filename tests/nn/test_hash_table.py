@@ -3,9 +3,11 @@
 import collections
 import copy
 import io
+import mmap
 import pickle
 import random
 from functools import partial
+from pathlib import Path
 
 import pytest
 import reference
@@ -510,3 +512,17 @@ def test_rounds_of_filling_and_evicting_leave_nothing_behind():
             index = table._row_index
             sizes.add((calls, len(index.slots), int(index.slots[:, 1].count_nonzero())))
     assert len(sizes) == 1 and table.num_refused == 0
+
+
+@pytest.mark.cpu_only
+@pytest.mark.toolchain
+def test_evicting_takes_no_memory_for_counters_that_no_key_has_reached():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    (table := table_of(2**26, 1, min_count=2))(T([[7, 7, 8]]))
+    before = resident_bytes()
+    table.evict(None, zero=True)
+    assert resident_bytes() - before < 50e6  # of 537 MB
+    table(T([[8]]))
+    assert keys_of(table) == [7]

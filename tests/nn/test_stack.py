@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 from helpers import both_modes, count_calls, flat, needs_torchscript, same_bits, snapshot, threads
-from processes import lacking
+from processes import lacking, python
 from ranks import on_ranks
 from torch.testing import assert_close
 
@@ -508,3 +508,12 @@ def train_replicas(rank, world):
 
 def test_data_parallel():
     on_ranks(2, train_replicas)
+
+
+@needs_torchscript
+@pytest.mark.toolchain
+def test_scripting_a_stack_prints_nothing():
+    """In a new process, as TorchScript compiles a function once."""
+    stack = "tsg.nn.EmbeddingStack({'a': tsg.nn.EmbeddingBag(2, 1)})"
+    program = f"import torch, torch_sparsegrad as tsg; torch.jit.script({stack})"
+    assert python("-W", "ignore", "-c", program).stderr == ""

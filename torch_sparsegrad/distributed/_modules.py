@@ -9,7 +9,7 @@ from typing_extensions import Self
 
 from .._base.memory import Device, empty_table
 from .._ragged.tensor import MaybeRagged
-from .._table import Table, require_matrix
+from .._table import Table, UnpooledTable, require_matrix
 from ..nn import EmbeddingBag, EmbeddingBagCollection
 from ..nn._collection import Collection, check_tables
 from ._peers import Group, Peers
@@ -87,13 +87,17 @@ class ShardedEmbeddingBag(ShardedTable):
         return super()._plain_state() | torchs | {"_load_state_dict_pre_hooks": {}}
 
 
+def _is_sharded_and_pools(table: object) -> bool:
+    return isinstance(table, ShardedTable) and not isinstance(table, UnpooledTable)
+
+
 class ShardedEmbeddingBagCollection(ShardedCollection):
     """`nn.EmbeddingBagCollection` for sharded tables, which all share one exchange."""
 
     def __init__(
         self, tables: Mapping[str, ShardedEmbeddingBag], features: Mapping[str, str] | None = None
     ) -> None:
-        check_tables(tables, lambda t: isinstance(t, ShardedEmbeddingBag), "ShardedEmbeddingBag")
+        check_tables(tables, _is_sharded_and_pools, "ShardedEmbeddingBag, or a bag from shard")
         Collection.__init__(self, tables, features)
         groups = {name: table._peers.name for name, table in tables.items()}
         if len(set(groups.values())) > 1:

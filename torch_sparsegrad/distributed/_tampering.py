@@ -107,9 +107,11 @@ def _was_filled_alike(reports: Sequence[Report], are_equal: bool) -> bool:
     """In whole, or in part, as `weight[1:].normal_()` does under one seed."""
     if any(report.trained or report.old == report.new for report in reports):
         return False
-    rows = zip(reports[0].old, zip(*(report.new for report in reports), strict=False), strict=False)
-    written = {new[0] for old, new in rows if len(set(new)) == 1 and new[0] != old}
-    return are_equal or len(written) >= _FEWEST_VALUES
+    olds = zip(*(report.old for report in reports), strict=False)
+    news = zip(*(report.new for report in reports), strict=False)
+    written = {new for old, new in zip(olds, news, strict=False) if new != old}
+    all_alike = all(len(set(new)) == 1 for new in written)
+    return are_equal or (all_alike and len(written) >= _FEWEST_VALUES)
 
 
 def audit(tables: Sequence["Sharded"], peers: Peers) -> None:

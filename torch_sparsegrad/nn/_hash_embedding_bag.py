@@ -180,9 +180,16 @@ class HashEmbeddingBag(Table):
     def _remove(self, rows: Tensor, remaining: KeyIndex, optimizers: list[Optimizer]) -> None:
         _hash_state.take_index(self, remaining)
         self.weight.data.index_fill_(0, rows, 0)
-        self._counters.zero_()
+        self._clear_counts()
         for optimizer in optimizers:
             reset_state(optimizer, self.weight, rows)
+
+    def _clear_counts(self) -> None:
+        """On a CPU, writing zeros would give memory to the counters that no key has reached."""
+        if self._counters.is_cpu:
+            self._counters = zeros_on_demand(self._counters.shape, torch.int64, "cpu")
+        else:
+            self._counters.zero_()
 
     def _check_eviction(
         self, optimizers: Optimizers, idle_lookups: int | None, keep: int | None

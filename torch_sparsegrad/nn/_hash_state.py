@@ -86,7 +86,7 @@ def _take(table: Table, saved: dict[str, Any], assign: bool) -> None:
     if counters.shape == table._counters.shape and min_count == table.min_count:
         table._counters.copy_(counters)
     else:  # counts that were kept for another setting mean nothing here
-        table._counters.zero_()
+        table._clear_counts()
 
 
 def load(table: Table, state: dict[str, Any], prefix: str, options: Any, *rest: Any) -> None:

@@ -49,9 +49,12 @@ def layout_of(
 
 def join(features: list[Bags], names: list[str]) -> tuple[Tensor, Tensor, Tensor | None]:
     """The ids, offsets and weights of all, in FBGEMM's order."""
+    own_offsets: list[Tensor | None] = []
+    for bags in features:  # TorchScript warns of optionals in a comprehension
+        own_offsets.append(bags.offsets)
     ids, offsets = ops.join_features(
         [bags.ids for bags in features],
-        [bags.offsets for bags in features],
+        own_offsets,
         [bags.include_last_offset for bags in features],
         names,
     )

@@ -17,6 +17,7 @@ from ._ftrl_history import EXTREMES, History, conversion_factor, history_after_s
 from ._rule import Rule
 
 _UNDECIDED = ("warm_start", "multiply_linear_by_lr")  # None leaves these to a guard
+_SAVED_MODE = "saved_multiply_linear_by_lr"  # a group's key during a load that has no history
 _FEWEST_ROWS_TO_MARK = 1 << 18  # the state of fewer is mostly in the cache
 
 
@@ -106,12 +107,16 @@ class FTRL(RowOptimizer):
                 settings.setdefault("l21", 0.0)
                 settings["multiply_linear_by_lr"] = settings["multiply_linear_by_lr"] or None
         super().__setstate__(state)
+        if "param_groups" in state and "defaults" not in state:
+            return  # torch's own call in load_state_dict, which comes before the state is back
         for group in self.param_groups:
+            multiplied = group.pop(_SAVED_MODE, group["multiply_linear_by_lr"])
             if not group.get("history"):
                 group.pop("history", None)
                 linears = (self.state[p]["linear"] for p in group["params"] if p in self.state)
                 if any(map(_has_non_zero, linears)):
-                    group["history"] = history_after_step(group)
+                    as_saved = group | {"multiply_linear_by_lr": multiplied}
+                    group["history"] = history_after_step(as_saved)
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):  # torch refuses anything else
@@ -129,7 +134,7 @@ class FTRL(RowOptimizer):
         merged = own | saved
         if saved and "history" not in saved:  # False was the default then, and so no choice
             merged["multiply_linear_by_lr"] = merged["multiply_linear_by_lr"] or None
-            merged["history"] = None
+            merged |= {"history": None, _SAVED_MODE: merged["multiply_linear_by_lr"]}
         return merged | {name: own[name] for name in _UNDECIDED if merged[name] is None}
 
     def _start(self) -> None:

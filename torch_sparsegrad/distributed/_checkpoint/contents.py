@@ -60,6 +60,19 @@ class Checkpoint:
                 f"the checkpoint {self.path} does not fit: {what} is {saved} there, but {own} here"
             )
 
+    def reshaped_layers(self, inventory: Inventory) -> set[str]:
+        """The dense tensors that both sides have, of a layer in which any has another shape.
+
+        A layer is skipped whole, as its old bias would not suit its new weight.
+        """
+        saved, own = self.rest["model"], inventory.rest
+        layers = {
+            name.rpartition(".")[0]
+            for name in saved.keys() & own.keys()
+            if getattr(saved[name], "shape", None) != getattr(own[name], "shape", None)
+        }
+        return {name for name in saved.keys() & own.keys() if name.rpartition(".")[0] in layers}
+
     def check_model(self, inventory: Inventory, strict: bool = True) -> list[str]:
         """Returns the differences that only a strict load refuses."""
         saved = {name: _outline(value) for name, value in self.rest["model"].items()}
@@ -73,8 +86,11 @@ class Checkpoint:
                 differences.append(f"{name} keeps its rows from {before} on")
                 rows = before
             own[name] = _table_outline(rows, table.embedding_dim, table._parameter().dtype)
+        skipped = set() if strict else self.reshaped_layers(inventory)
         for name in sorted(saved.keys() | own.keys()):
-            if strict or (name in saved and name in own):
+            if name in skipped:
+                differences.append(f"{name} is skipped, as its layer has another shape")
+            elif strict or (name in saved and name in own):
                 self._require_same(name, saved.get(name, "missing"), own.get(name, "missing"))
             else:
                 differences.append(

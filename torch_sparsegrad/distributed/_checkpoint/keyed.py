@@ -131,7 +131,7 @@ class KeyedLoad:
         table.num_refused = refused[rank] if self._is_same else sum(refused) * (rank == 0)
         table.seed, table._row_index.now = stored.seed, stored.now
         if not self._keeps_counts:
-            table._counters.zero_()
+            table._clear_counts()
 
     def end(self, optimizers: Sequence[Optimizer]) -> None:
         """torch's optimizers may hold state of the keys that were here before."""

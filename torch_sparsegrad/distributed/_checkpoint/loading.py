@@ -31,6 +31,7 @@ class _Load:
     ) -> None:
         self.checkpoint, self._inventory = checkpoint, (inventory := Inventory(model))
         self.differences = checkpoint.check_model(inventory, strict)
+        self._skipped = checkpoint.reshaped_layers(inventory)  # a strict load has refused them
         listed: list[Optimizer] = as_list(optimizers)
         if listed:
             checkpoint.check_optimizers(inventory, listed, strict)
@@ -47,7 +48,8 @@ class _Load:
         }
         saved = checkpoint.rest["optimizers"], checkpoint.reader.contents["slots"]
         self._optimizers = [
-            Restoration(inventory, places, *each) for each in zip(listed, *saved, strict=False)
+            Restoration(inventory, places, self._skipped, *each)
+            for each in zip(listed, *saved, strict=False)
         ]
         self.differences += [each for own in self._optimizers for each in own.differences]
         self._fills = [
@@ -66,7 +68,8 @@ class _Load:
     def _load_rest(self, undo: bool = False) -> None:
         """It runs the user's hooks, which may raise, but is small enough to undo."""
         rest = self._old_rest if undo else self.checkpoint.rest["model"]
-        shared = {name: value for name, value in rest.items() if name in self._old_rest}
+        wanted = self._old_rest.keys() - self._skipped
+        shared = {name: value for name, value in rest.items() if name in wanted}
         self._inventory.model.load_state_dict(shared, strict=False)
 
     def _fill(self) -> None:
@@ -138,7 +141,8 @@ def load(
 
     Every rank calls it. A checkpoint that is damaged or does not fit raises on all of them, with
     the model and the optimizers untouched. Without ``strict``, tables and layers that only one
-    side has are skipped, a larger table keeps its new rows, and one warning lists them.
+    side has are skipped, and so are dense layers of another shape. A larger table keeps its new
+    rows, and one warning lists them all.
     """
     peers = Peers.of_model(model, group)
     with _opened(Path(path), peers) as reader:

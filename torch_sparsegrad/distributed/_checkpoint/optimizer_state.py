@@ -110,6 +110,7 @@ class Restoration:
         self,
         inventory: Inventory,
         places: dict[str, Placement],
+        skipped: set[str],
         optimizer: Optimizer,
         saved: dict[str, Any],
         slots: Slots,
@@ -136,7 +137,7 @@ class Restoration:
             for parameter, name in zip(group["params"], names, strict=True):
                 parts = inventory.parts.get(parameter, {})
                 shared = {part: table for part, table in parts.items() if part in places}
-                if parts and not shared:
+                if name in skipped or (parts and not shared):
                     continue
                 if name not in group_of and not shared.keys() & slots.keys():
                     self.differences.append(f"{saved['type']} has no saved state for {name}")
