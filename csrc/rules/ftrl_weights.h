@@ -22,7 +22,7 @@ struct StepRows {
   }
   TSG_HOST_DEVICE int64_t operator[](int64_t i) const { return targets.or_position(i); }
   TSG_HOST_DEVICE int64_t ahead(int64_t i, int64_t distance) const {
-    return (*this)[smaller(i + distance, count - 1)];
+    return (*this)[smaller(i + distance, live_before(count) - 1)];
   }
 };
 

@@ -383,7 +383,7 @@ def resume_torchs_optimizers(rank, world, path):
 def test_each_of_torchs_optimizers_resumes_or_is_refused(tmp_path):
     assert resume_torchs_optimizers(0, 1, tmp_path) == []
     refused = on_ranks(2, resume_torchs_optimizers, tmp_path)
-    assert refused == [["Adafactor", "LBFGS", "sparse SGD"]] * 2
+    assert refused == [["Adafactor", "LBFGS", "Muon", "sparse SGD"]] * 2
 
 
 def test_state_that_is_kept_elsewhere_is_refused(tmp_path):
