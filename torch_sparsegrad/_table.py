@@ -161,7 +161,7 @@ class Table(torch.nn.Module):
         ``input`` is a vector of ids with ``offsets``, a matrix with one bag a row, or a one-level
         ragged or jagged tensor. ``per_sample_weights`` is shaped like it, and has a gradient.
         """
-        return self._pool(self._resolve(self._parse(input, offsets, per_sample_weights)))
+        return self._pool(self._bags(input, offsets, per_sample_weights))
 
     def _bags(
         self, input: MaybeRagged, offsets: Tensor | None, weights: MaybeRagged | None

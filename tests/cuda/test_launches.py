@@ -67,20 +67,25 @@ STEPS = {  # the model, then the launches and waits of a step, and its launches 
 }
 
 
-@pytest.mark.parametrize("name", STEPS)
-def test_a_fused_step(name):
-    make, launches, waits, deferred_launches = STEPS[name]
-    model, look_up = make()
-    optimizer = tsg.optim.FTRL(model.parameters(), warm_start=False)
+def counts_of_a_step(look_up, optimizer):
+    """Outside deferred_errors, and then inside."""
 
     def step():
         look_up().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    found = counted(step)
+    outside = counted(step)
     with tsg.deferred_errors():
-        assert (found, counted(step)) == ((launches, waits, 0), (deferred_launches, 0, 0))
+        return outside, counted(step)
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_fused_step(name):
+    make, launches, waits, deferred_launches = STEPS[name]
+    model, look_up = make()
+    optimizer = tsg.optim.FTRL(model.parameters(), warm_start=False)
+    assert counts_of_a_step(look_up, optimizer) == ((launches, waits, 0), (deferred_launches, 0, 0))
 
 
 @pytest.mark.parametrize("deferring", [False, True])
@@ -113,12 +118,4 @@ def test_ftrls_default_adds_three_launches_and_a_wait_for_26_tables():
     for weight in model.parameters():
         torch.nn.init.zeros_(weight)
     optimizer = tsg.optim.FTRL(model.parameters())
-
-    def step():
-        look_up().sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    found = counted(step)
-    with tsg.deferred_errors():
-        assert (found, counted(step)) == ((19 + 3, 1 + 1, 0), (24 + 3, 0, 0))
+    assert counts_of_a_step(look_up, optimizer) == ((19 + 3, 1 + 1, 0), (24 + 3, 0, 0))

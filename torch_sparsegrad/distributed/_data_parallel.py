@@ -150,11 +150,12 @@ class _Replicas:
     def _require_equal_rounding(self) -> None:
         """Our optimizers round 16-bit weights at random, so replicas stay equal under one seed."""
         narrow = [p for p in (*self.replicated, *self.dense) if p.dtype.itemsize == 2]
+        if not narrow:
+            return
         states = [optimizer.state for optimizer in list(RowOptimizer._alive)]
         own = [{state[p].get("seed") for state in states if p in state} for p in narrow]
-        if narrow:
-            self.peers.meet("comparing the optimizers' seeds")
-        for seeds in zip(*self.peers.gather(own), strict=True) if narrow else ():
+        self.peers.meet("comparing the optimizers' seeds")
+        for seeds in zip(*self.peers.gather(own), strict=True):
             if not set.intersection(*(held := [each for each in seeds if each] or [{None}])):
                 raise RuntimeError(
                     f"the ranks round a replicated 16-bit parameter with the seeds {held}, so its "

@@ -60,7 +60,7 @@ class Checkpoint:
                 f"the checkpoint {self.path} does not fit: {what} is {saved} there, but {own} here"
             )
 
-    def reshaped_layers(self, inventory: Inventory) -> set[str]:
+    def _reshaped_layers(self, inventory: Inventory) -> set[str]:
         """The dense tensors that both sides have, of a layer in which any has another shape.
 
         A layer is skipped whole, as its old bias would not suit its new weight.
@@ -73,8 +73,8 @@ class Checkpoint:
         }
         return {name for name in saved.keys() & own.keys() if name.rpartition(".")[0] in layers}
 
-    def check_model(self, inventory: Inventory, strict: bool = True) -> list[str]:
-        """Returns the differences that only a strict load refuses."""
+    def check_model(self, inventory: Inventory, strict: bool = True) -> tuple[list[str], set[str]]:
+        """Returns the differences that only a strict load refuses, and the tensors to skip."""
         saved = {name: _outline(value) for name, value in self.rest["model"].items()}
         saved |= {n: _table_outline(t.rows, t.width, t.dtype) for n, t in self.tables.items()}
         own = {name: _outline(value) for name, value in inventory.rest.items()}
@@ -86,7 +86,7 @@ class Checkpoint:
                 differences.append(f"{name} keeps its rows from {before} on")
                 rows = before
             own[name] = _table_outline(rows, table.embedding_dim, table._parameter().dtype)
-        skipped = set() if strict else self.reshaped_layers(inventory)
+        skipped = set() if strict else self._reshaped_layers(inventory)
         for name in sorted(saved.keys() | own.keys()):
             if name in skipped:
                 differences.append(f"{name} is skipped, as its layer has another shape")
@@ -96,7 +96,7 @@ class Checkpoint:
                 differences.append(
                     f"{name} is only in the {'model' if name in own else 'checkpoint'}"
                 )
-        return differences
+        return differences, skipped
 
     def check_optimizers(
         self, inventory: Inventory, optimizers: list[Optimizer], strict: bool

@@ -30,8 +30,7 @@ class _Load:
         self, checkpoint: Checkpoint, model: torch.nn.Module, optimizers: Optimizers, strict: bool
     ) -> None:
         self.checkpoint, self._inventory = checkpoint, (inventory := Inventory(model))
-        self.differences = checkpoint.check_model(inventory, strict)
-        self._skipped = checkpoint.reshaped_layers(inventory)  # a strict load has refused them
+        self.differences, self._skipped = checkpoint.check_model(inventory, strict)
         listed: list[Optimizer] = as_list(optimizers)
         if listed:
             checkpoint.check_optimizers(inventory, listed, strict)
