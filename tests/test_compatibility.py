@@ -20,10 +20,10 @@ from torch.testing import assert_close
 
 sys.path.append(str(ROOT / "tools"))
 from api_reference import members, public_objects, signature
-from samples.sharding import WITH_HANDLES
+from samples.sharding import NOT_TRACED
 
 import torch_sparsegrad as tsg
-from torch_sparsegrad.distributed._checkpoint.folder import FORMAT_VERSION
+from torch_sparsegrad._base.formats import FORMAT_VERSION
 
 RELEASED = ROOT / "tests" / "released"
 each_format = pytest.mark.parametrize(
@@ -36,7 +36,9 @@ pytestmark = pytest.mark.cpu_only
 NOT_FROZEN = {
     *("_ftrl_", "_adagrad_", "_embedding_bag_and_copies"),
     *("_update_", "_csr_update_rows_", "_look_up", "_look_up_many", "_route_ids"),
-    *("_count_keys_", "_number_keys", "_answer_queries", *WITH_HANDLES),
+    *("_see_keys_", "_new_keys", "_count_keys_", "_insert_keys_", "_draw_rows_", "_check_bags"),
+    *("_look_up_stack", "_embedding_stack_grad", "_embedding_stack_dense_grad", "_unstack"),
+    *("_key_owners", "_answer_queries", *NOT_TRACED),
 }
 
 
@@ -224,7 +226,8 @@ def save_shards(rank, world, folder):
     optimizers = model.optimizers()
     step(tsg.distributed.data_parallel(model), optimizers)
     tsg.distributed.save(folder / "checkpoint", model, optimizers, extra={"step": 1})
-    torch.save(model.state_dict(), folder / f"shard_{rank}.pt")
+    with tsg.distributed.local_shards():
+        torch.save(model.state_dict(), folder / f"shard_{rank}.pt")
 
 
 def store_format(folder):

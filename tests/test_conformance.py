@@ -10,6 +10,7 @@ import fnmatch
 import itertools
 import os
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -33,6 +34,11 @@ def hashed():
     return tsg.nn.HashEmbeddingBag(2 * ROWS, WIDTH, init_std=0, mode="sum", fused=True)
 
 
+def stack_of_two(make):
+    """The table that is read shares its Parameter."""
+    return tsg.nn.EmbeddingStack({"other": make(), "t": make()}, {"t": "t"})
+
+
 KINDS = {
     "dense": lambda: bag(sparse=False),
     "sparse": bag,
@@ -46,6 +52,9 @@ KINDS = {
     "collection": lambda: tsg.nn.EmbeddingBagCollection({"t": bag(fused=True)}),
     "hash in a collection": lambda: tsg.nn.EmbeddingBagCollection({"t": hashed()}),
     "stack": lambda: tsg.nn.EmbeddingStack({"t": bag(fused=True)}),
+    "stack of two": lambda: stack_of_two(partial(bag, fused=True)),
+    "hash in a stack": lambda: stack_of_two(hashed),
+    "hash, unpooled": lambda: tsg.nn.HashEmbedding(2 * ROWS, WIDTH, init_std=0, fused=True),
 }
 
 
@@ -114,10 +123,14 @@ def seen(model):
     return model.rows(torch.arange(ROWS)[:, None]), model.head.weight.clone()
 
 
-def averaged_model(kind):
-    average = torch.optim.swa_utils.AveragedModel(model := built(kind))
+def averaged_model(kind, use_buffers=False):
+    average = torch.optim.swa_utils.AveragedModel(model := built(kind), use_buffers=use_buffers)
     train(model, after_step=lambda: average.update_parameters(model))
     return seen(average.module)
+
+
+def averaged_buffers(kind):
+    return averaged_model(kind, use_buffers=True)
 
 
 def ema_through_state_dicts(kind):
@@ -245,7 +258,8 @@ def clip_value(kind):
 
 
 TOOLS = [
-    *(averaged_model, ema_through_state_dicts, reentrant_checkpoint, other_checkpoint),
+    *(averaged_model, averaged_buffers, ema_through_state_dicts),
+    *(reentrant_checkpoint, other_checkpoint),
     *(functional_call, functional_step, share_memory, freezing_the_module),
     *(freezing_its_parameters, tying, forward_hook, gradient_hook),
     *(init_constant, init_random, init_orthogonal, clip_norm, clip_value),
@@ -256,32 +270,27 @@ TOOLS = {tool.__name__: tool for tool in TOOLS}
 REFUSED = {
     "*/replicated/*": None,
     "reentrant_checkpoint/hash*": "pass use_reentrant=False",
-    "freezing_the_module/stack/*": "Freeze it before you stack it",
-    "tying/stack/*": "cannot be replaced; copy into it",
+    "averaged_buffers/hash*": "with use_buffers=False",
+    "ema_through_state_dicts/hash*/1": "use torch.optim.swa_utils.AveragedModel",
+    "share_memory/hash*": "Train it in one process, or use tsg.distributed.shard",
+    "init_orthogonal/*/2": "initialise the table before you shard it",
+    "init_*/hash*": "Pass init_std in place of torch.nn.init",
+    "freezing_*/stack of two/*": "Freeze it before you stack it",
+    "freezing_*/hash in a stack/*": "Freeze it before you stack it",
+    "forward_hook/*stack*": "put the hooks on the stack",
+    "gradient_hook/*stack*": r"put the hook on stack.parameter_of",
+    "tying/*stack*": "cannot be replaced; copy into it",
+    "tying/hash*": "use the one table in both places",
     "tying/built as shards/*": None,  # these are tied when they are shards already
     "tying/*/2": "are tied, but a sharded weight can have no other user",
     "ema_through_state_dicts/*/2": "tsg.distributed.save writes all",
     "functional_step/*/2": "a weight that was swapped for the call",
     "functional_step/built as shards/1": "a weight that was swapped for the call",
-    "init_orthogonal/*/2": "initialise the table before you shard it",
     "clip_norm/*/2": "tsg.optim.clip_grad_norm_ clips by the norm over all ranks",
     # torch says the same of its own tables with sparse=True.
     "clip_norm/sparse/1": "SparseCPU" if torch.__version__ < "2.14" else None,
     "clip_value/sparse/*": "SparseCPU",
 }
-
-# These give neither a stock table's result nor a refusal yet.
-KNOWN_FAULTS = [
-    "averaged_model/hash*",
-    "ema_through_state_dicts/hash*/1",  # torch's error, which names no cure
-    "share_memory/hash*/1",
-    "tying/hash*/1",
-    "init_constant/hash*",
-    "init_random/hash*",
-    "init_orthogonal/hash*/1",
-    "freezing_its_parameters/stack/*",
-    "*_hook/stack/*",
-]
 
 CELLS = [f"{t}/{k}/{world}" for world, t, k in itertools.product((1, 2), TOOLS, KINDS)]
 
@@ -308,15 +317,7 @@ def outcomes():
     return found
 
 
-def marked(cell):
-    is_faulty = any(fnmatch.fnmatch(cell, pattern) for pattern in KNOWN_FAULTS)
-    reason = "a hash table's index and a stack's tables are hidden from torch"
-    return pytest.param(
-        cell, marks=pytest.mark.xfail(is_faulty, reason=reason, strict=True), id=cell
-    )
-
-
-@pytest.mark.parametrize("cell", list(map(marked, CELLS)))
+@pytest.mark.parametrize("cell", CELLS)
 def test_the_stock_result_or_a_refusal(cell, outcomes):
     refusal = next((words for each, words in REFUSED.items() if fnmatch.fnmatch(cell, each)), None)
     for got, want in outcomes[cell]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._base import deferral
 from ._base.library import device_services
-from ._table import Table, tables_by_weight
+from ._tables.table import Table, tables_by_weight
 
 _lock = threading.Lock()
 _CLAIMS, _TABLE = 0, 1  # words of a status: see csrc/device/faults.h

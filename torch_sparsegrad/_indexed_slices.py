@@ -21,7 +21,8 @@ from ._ragged.tensor import MaybeRagged, RaggedTensor
 def gather(params: Tensor, indices: MaybeRagged) -> MaybeRagged:
     """``params[indices]``, for a tensor of ids or a RaggedTensor of them. None may be negative.
 
-    A leaf ``params`` gets a sparse COO gradient of distinct, ascending rows.
+    A leaf ``params`` gets a sparse COO gradient of distinct, ascending rows. The weight of a
+    stacked table gets a gradient of that table's kind.
 
     >>> ids = tsg.RaggedTensor.from_list([[1, 1], [], [2]])
     >>> tsg.gather(torch.tensor([10, 20, 30]), ids).to_list()
@@ -30,6 +31,10 @@ def gather(params: Tensor, indices: MaybeRagged) -> MaybeRagged:
     if not torch.jit.is_scripting():
         if isinstance(indices, RaggedTensor):
             return indices.with_flat_values(gather(params, typed_if_empty(indices.flat_values)))
+        if type(params) is not Tensor and hasattr(params, "_stacked_table"):
+            if params._stacked_table._shard is None:
+                return params._stacked_table._gather(indices)
+            raise TypeError("params is one rank's rows of a sharded table; call the table instead")
         announce_lookup(params, True)
     return ops.gather(params, indices, True)
 

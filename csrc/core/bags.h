@@ -16,6 +16,8 @@ inline constexpr int64_t kSkippedId = -2;
 
 // Beside that padding id: a key without a row. It counts in a divisor, and is otherwise skipped.
 inline constexpr int64_t kAbsentId = -1;
+// In place of a padding_idx: the ids are a hash table's rows, and may be kAbsentId or kSkippedId.
+inline constexpr int64_t kHasHoles = INT32_MIN;
 
 // What one weight adds to the total that its bag is divided by.
 template <class S>

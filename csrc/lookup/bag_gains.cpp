@@ -46,6 +46,19 @@ void scales_from_lengths(const Context& context, const Bags& bags, S* scales) {
            [=] TSG_HOST_DEVICE(int64_t bag) { scales[bag] = bags.scale<S>(bag); });
 }
 
+template <class S>
+void write_entries_as(const Context& context, const Bags& bags, Indices ids, S* gains) {
+  const int64_t num_bags = bags.num_bags;
+  for_each_row(context, num_bags + 1, ids.size, [=] TSG_HOST_DEVICE(int64_t bag, Team team) {
+    const bool is_tail = bag == num_bags;
+    const S scale = is_tail ? 0 : bags.scale<S>(bag);
+    for (const int64_t j : team.share(bags.begin(bag), is_tail ? ids.size : bags.end(bag))) {
+      ids.set(j, is_tail ? kSkippedId : bags.ids[j]);
+      gains[j] = is_tail ? 0 : bags.weight<S>(j) * scale;
+    }
+  });
+}
+
 // With out = scale * Σ u·row and dot = <grad, row>, the derivative in u is scale * dot, less the
 // part that comes through the scale: scale² * Σ u·dot for a mean, and scale³ * u * Σ u·dot for
 // sqrt_n.
@@ -107,6 +120,12 @@ std::shared_ptr<void> attach_scales(const Context& context, Bags& bags, DType dt
   });
   bags.scales = memory.get();
   return memory;
+}
+
+void write_entries(const Context& context, Bags bags, DType dtype, Indices ids, void* gains) {
+  const auto scales = attach_scales(context, bags, dtype);
+  with_sum_type(dtype,
+                [&]<class S>() { write_entries_as(context, bags, ids, static_cast<S*>(gains)); });
 }
 
 void weight_gradient(const Context& context, Term term, const Matrix& table, void* out,

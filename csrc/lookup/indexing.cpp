@@ -47,13 +47,6 @@ void copy_indices(const Context& context, Indices from, Indices to) {
   for_each(context, to.size, [=] TSG_HOST_DEVICE(int64_t i) { to.set(i, from[i]); });
 }
 
-void copy_ids(const Context& context, Indices from, Indices to) {
-  const uint64_t largest = to.is_int64 ? INT64_MAX : INT32_MAX;
-  for_each(context, to.size, [=] TSG_HOST_DEVICE(int64_t i) {
-    to.set(i, uint64_t(from[i]) <= largest ? from[i] : kAbsentId);
-  });
-}
-
 void write_offsets(const Context& context, const Bags& bags, Indices out) {
   if (bags.offsets.present()) {
     copy_indices(context, bags.offsets, out);

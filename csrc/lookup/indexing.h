@@ -9,9 +9,6 @@ namespace tsg {
 // Copies `to.size` values, changing their width if need be.
 void copy_indices(const Context& context, Indices from, Indices to);
 
-// The same for unchecked ids: one that does not fit becomes no valid id.
-void copy_ids(const Context& context, Indices from, Indices to);
-
 // Where each of the first `out.size` bags begins.
 void write_offsets(const Context& context, const Bags& bags, Indices out);
 

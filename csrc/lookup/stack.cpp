@@ -56,14 +56,18 @@ void shift_ids(const Context& context, const Pieces& pieces, const From* ids, To
     const int64_t step = kAdjacent ? 1 : pieces.step;
     const From* from = ids + piece.span.source;
     To* to = rows + piece.span.target;
+    const auto holes = static_cast<uint64_t>(feature.padding_id == kHasHoles ? -kSkippedId : 0);
+    const int64_t padding = holes != 0 ? kSkippedId : feature.padding_id;
+    const auto is_outside = [&](int64_t id) { return id + holes >= feature.rows + holes; };
     int64_t any_outside = 0;  // a loop with no exit vectorises
     for (const int64_t j : team.share(piece.begin, piece.end)) {
-      const auto id = static_cast<uint64_t>(from[j * step]);
-      any_outside |= id >= uint64_t(feature.rows) ? 1 : 0;
-      to[j] = id == uint64_t(feature.padding_id) ? To(kSkippedId) : To(id + feature.first_row);
+      const int64_t id = from[j * step];
+      any_outside |= is_outside(id) ? 1 : 0;
+      const To row = To(uint64_t(id) + (id < 0 ? 0 : feature.first_row));
+      to[j] = id == padding ? To(kSkippedId) : row;
     }
     for (const int64_t j : team.share(piece.begin, any_outside != 0 ? piece.end : 0)) {
-      if (static_cast<uint64_t>(from[j * step]) >= uint64_t(feature.rows)) {
+      if (is_outside(from[j * step])) {
         to[j] = To(kSkippedId);
         atomic_max(fault, total - (piece.span.source + j * step));
       }
@@ -161,6 +165,16 @@ void place_bags(const Context& context, const Pieces& pieces, const Bags& bags, 
   });
 }
 
+void place_cells(const Context& context, const Span* spans, int64_t features, int64_t batch,
+                 Indices cells, int64_t cell_stride, int64_t row_step) {
+  for_each_cell(context, features, batch, [=] TSG_HOST_DEVICE(int64_t i, Stride samples) {
+    const int64_t first_cell = spans[i].feature.column / cell_stride;
+    for (const int64_t sample : samples) {
+      cells.set(i * batch + sample, first_cell + sample * row_step);
+    }
+  });
+}
+
 // Gives each entry the value at its place in the input, or without `from` that place itself.
 template <class S>
 void reorder(const Context& context, const Pieces& pieces, const S* from, S* to) {
@@ -202,14 +216,15 @@ StackedBags::StackedBags(const Context& context, const StackLayout& layout, cons
     : context_(&context),
       input_(input),
       num_inputs_(layout.num_inputs),
-      num_features_(std::ssize(layout.features)) {
+      num_features_(std::ssize(layout.features)),
+      joined_stride_(joined.row_stride) {
+  for (const StackFeature& feature : layout.features) {
+    column_divisor_ = std::gcd(column_divisor_, int64_t{feature.column});
+  }
   // With a stride that divides the distance between any two, each bag's cells are a row.
   term_.grad = joined;
   term_.grad.width = layout.width;
-  for (const StackFeature& feature : layout.features) {
-    term_.grad.row_stride = std::gcd(term_.grad.row_stride, int64_t{feature.column});
-  }
-  term_.grad.row_stride = larger<int64_t>(term_.grad.row_stride, 1);
+  term_.grad.row_stride = larger<int64_t>(std::gcd(column_divisor_, joined.row_stride), 1);
   place_features(layout);
   describe_bags(layout, joined);
   if (!waits_to_read()) {
@@ -256,7 +271,7 @@ void StackedBags::describe_bags(const StackLayout& layout, const Matrix& joined)
   }
   bags.mode = last.mode;
   for (const StackFeature& feature : layout.features) {
-    if (feature.padding_id != kNoPadding) {
+    if (feature.padding_id == kHasHoles ? input_.has_holes : feature.padding_id != kNoPadding) {
       bags.padding_id = kSkippedId;
     }
     if (feature.mode != last.mode && bags.modes == nullptr) {
@@ -306,6 +321,24 @@ void StackedBags::resolve(int64_t row_step, Fault* fault, const void* table) {
       bags.weights = weights;
     });
   }
+}
+
+Term StackedBags::term_in(const Context& context, const Matrix& joined,
+                          std::vector<std::shared_ptr<void>>& memory) const {
+  Term term = term_;
+  term.grad = cells_of(term_, joined);
+  if (joined.row_stride != joined_stride_) {
+    const int64_t stride = larger<int64_t>(std::gcd(column_divisor_, joined.row_stride), 1);
+    const int64_t count = term.bags.num_bags;
+    const bool is_far = (joined.rows * joined.row_stride + joined.width) / stride > INT32_MAX;
+    void* cells = memory.emplace_back(context.allocate(count, is_far ? 8 : 4)).get();
+    term.grad.row_stride = stride;
+    term.grad_rows = is_far ? Indices(static_cast<int64_t*>(cells), count)
+                            : Indices(static_cast<int32_t*>(cells), count);
+    place_cells(context, spans_.get(), num_features_, input_.batch, term.grad_rows, stride,
+                joined.row_stride / stride);
+  }
+  return term;
 }
 
 void StackedBags::write_input_positions(int32_t* out) const {

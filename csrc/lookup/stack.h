@@ -15,7 +15,7 @@ struct StackFeature {
   int32_t column;     // its first in the output
   int64_t first_row;  // of its table in the matrix
   int64_t rows;
-  int64_t padding_id;
+  int64_t padding_id;  // or kNoPadding, or kHasHoles
   Mode mode;
 };
 
@@ -33,6 +33,7 @@ struct StackInput {
   int64_t batch = 0;
   bool by_sample = false;  // the ids are instead a matrix, with a column for each feature
   bool may_wait = true;    // to learn how many of the ids a matrix reads
+  bool has_holes = true;   // false if the features with kHasHoles are known to have none
 };
 
 // Where the entries of each of the input's features begin, and where the last one's end.
@@ -49,6 +50,11 @@ class StackedBags {
   // The ids are rows of the matrix. `grad` and `grad_rows` give each bag's place in `joined`.
   // Unless the input `may_wait`, skipped ids may follow the last bag.
   const Term& term() const { return term_; }
+
+  // The same for another matrix of that shape, such as the output's gradient. Unlike the rest, it
+  // may be called after the constructor's call has ended. `memory` may come to own some of it.
+  Term term_in(const Context& context, const Matrix& joined,
+               std::vector<std::shared_ptr<void>>& memory) const;
 
   // The way back: each entry's place in the input.
   void write_input_positions(int32_t* out) const;
@@ -74,6 +80,8 @@ class StackedBags {
   StackInput input_;
   int64_t num_inputs_;
   int64_t num_features_;
+  int64_t joined_stride_;
+  int64_t column_divisor_ = 0;  // of all the features' first columns
   bool has_tail_ = false;
   Scratch<Span> spans_;
   std::shared_ptr<std::vector<Section>> sections_;

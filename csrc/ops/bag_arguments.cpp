@@ -1,7 +1,5 @@
 #include "ops/bag_arguments.h"
 
-#include <utility>
-
 #include "core/limits.h"
 
 namespace tsg {
@@ -17,7 +15,7 @@ Mode parse_mode(Name name, const std::string& text) {
   return Mode::kSqrtN;
 }
 
-Bags BagArguments::read_shapes(Call& call, int64_t num_rows, DType dtype) const {
+Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows, DType dtype) const {
   const Name ids_name("ids", index, key);
   const Name offsets_name("offsets", index, key);
   require_count("the number of rows", num_rows, kMaxRows);
@@ -50,26 +48,13 @@ Bags BagArguments::read_shapes(Call& call, int64_t num_rows, DType dtype) const 
     require_count("padding_idx", *padding_idx, num_rows - 1);
     bags.padding_id = *padding_idx;
   }
-  return bags;
+  return checks.bag_offsets(offsets_name, bags, include_last_offset);
 }
 
-Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows,
-                                       DType dtype) const {
-  return checks.bag_offsets({"offsets", index, key}, read_shapes(call, num_rows, dtype),
-                            include_last_offset);
-}
-
-const Bags& BagArguments::read(Call& call, Checks& checks, int64_t num_rows, DType dtype,
-                               Indices own_ids) const {
+const Bags& BagArguments::read(Call& call, Checks& checks, int64_t num_rows, DType dtype) const {
   Bags& bags = read_but_trust_ids(call, checks, num_rows, dtype);
-  checks.bag_ids({"ids", index}, bags, num_rows, own_ids);
+  checks.bag_ids({"ids", index}, bags, num_rows);
   return bags;
-}
-
-void require_id_type(ScalarType id_type, int64_t num_rows) {
-  require(id_type == ScalarType::Long ||
-              (id_type == ScalarType::Int && std::in_range<int32_t>(num_rows - 1)),
-          "id_type is ", TypeName{id_type}, ", but must hold ", num_rows, " ids");
 }
 
 ListedBags::ListedBags(const std::vector<OptionalTensor>& arrays,
@@ -79,7 +64,7 @@ ListedBags::ListedBags(const std::vector<OptionalTensor>& arrays,
   require_length("arrays", arrays.size(), size() * kArrays);
   for (int64_t i = 0; i < size(); ++i) {
     require_count("the table in layouts", table(i), static_cast<int64_t>(num_tables) - 1);
-    require_count("the mode in layouts", layouts[i * kLayoutSize + 1], kStack);
+    require_count("the mode in layouts", layouts[i * kLayoutSize + 1], kResolvedMode);
   }
 }
 
@@ -90,7 +75,7 @@ BagArguments ListedBags::operator[](int64_t i) const {
   return {*arrays[0],
           arrays[1],
           arrays[2],
-          layout[1] >= kUnpooled ? std::nullopt : std::optional(static_cast<Mode>(layout[1])),
+          layout[1] >= kUnpooledMode ? std::nullopt : std::optional(static_cast<Mode>(layout[1])),
           layout[2] != 0,
           listed_padding(layout[3]),
           size() == 1 ? -1 : i};

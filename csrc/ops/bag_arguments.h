@@ -9,8 +9,9 @@ namespace tsg {
 
 Mode parse_mode(Name name, const std::string& text);
 
-// In place of a padding_idx: the ids come from find_rows, and may be kAbsentId or kSkippedId.
-inline constexpr int64_t kHasHoles = INT32_MIN;
+// In a list of numbers, a mode is Mode's value or one of these.
+inline constexpr int64_t kUnpooledMode = 3;
+inline constexpr int64_t kResolvedMode = 4;
 
 struct BagArguments {
   const Tensor& ids;  // [ids] with offsets, or [bags, ids a bag] without
@@ -23,19 +24,12 @@ struct BagArguments {
   const char* key = nullptr;  // or the feature's name
 
   // Checks the shapes now. The contents are checked when `checks` runs, which owns the result, and
-  // may simplify it, and copies the ids to `own_ids`.
-  const Bags& read(Call& call, Checks& checks, int64_t num_rows, DType dtype,
-                   Indices own_ids = {}) const;
+  // may simplify it.
+  const Bags& read(Call& call, Checks& checks, int64_t num_rows, DType dtype) const;
 
   // The same, but the caller checks the ids.
   Bags& read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows, DType dtype) const;
-
-  // For bags that a lookup has checked and copied: only their shapes are checked again.
-  Bags read_shapes(Call& call, int64_t num_rows, DType dtype) const;
 };
-
-// The copy that a lookup makes of its ids must hold any row's.
-void require_id_type(ScalarType id_type, int64_t num_rows);
 
 // Lists cannot hold None for a number, so they spell it -1.
 inline std::optional<int64_t> listed_padding(int64_t value) {
@@ -43,8 +37,9 @@ inline std::optional<int64_t> listed_padding(int64_t value) {
 }
 
 // How the private ops take the bags of many lookups, in two lists, as each list costs time.
-// `arrays` has the ids, offsets and weights of each. `layouts` has its table's position, its mode
-// (3 for no pooling, 4 for a stack's input), include_last_offset and padding_idx.
+// `arrays` has the ids, offsets and weights of each. `layouts` has its table's position, its mode,
+// include_last_offset and padding_idx. Resolved bags have their handle in place of the ids, and the
+// number of their part in place of padding_idx.
 class ListedBags {
  public:
   ListedBags(const std::vector<OptionalTensor>& arrays, const std::vector<int64_t>& layouts,
@@ -53,14 +48,13 @@ class ListedBags {
   int64_t size() const { return std::ssize(*layouts_) / kLayoutSize; }
   int64_t table(int64_t i) const { return (*layouts_)[i * kLayoutSize]; }
   bool has_ids(int64_t i) const { return (*arrays_)[i * kArrays].has_value(); }
-  bool is_stack(int64_t i) const { return (*layouts_)[i * kLayoutSize + 1] == kStack; }
+  bool is_resolved(int64_t i) const { return (*layouts_)[i * kLayoutSize + 1] == kResolvedMode; }
+  int64_t part(int64_t i) const { return (*layouts_)[i * kLayoutSize + 3]; }
   BagArguments operator[](int64_t i) const;
 
  private:
   static constexpr int64_t kArrays = 3;
   static constexpr int64_t kLayoutSize = 4;
-  static constexpr int64_t kUnpooled = 3;
-  static constexpr int64_t kStack = 4;
 
   const std::vector<OptionalTensor>* arrays_;
   const std::vector<int64_t>* layouts_;

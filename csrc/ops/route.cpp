@@ -3,20 +3,16 @@
 // Each _route op checks its input whole, so that once it has passed on every rank, the lookup can
 // fail on none. It returns a handle, the queries' keys and lengths, and these sizes: the queries
 // for each owner, the keys for each, and the rows of each result. `like` has the table's width,
-// type and device. What a handle holds is out of Python's reach, and so needs no second check.
-#include <torch/csrc/stable/ops.h>
-
+// type and device.
 #include <algorithm>
-#include <mutex>
-#include <unordered_map>
 
 #include "core/limits.h"
 #include "exchange/sharding.h"
 #include "lookup/indexing.h"
 #include "ops/bag_arguments.h"
 #include "ops/csr_arguments.h"
+#include "ops/plan.h"
 #include "ops/register.h"
-#include "ops/stack_arguments.h"
 
 namespace tsg {
 namespace {
@@ -40,39 +36,6 @@ struct Held {
   }
 
   Shape answers() const { return {route.num_queries(), empty.size(1)}; }
-};
-
-// A handle is a tensor of one byte, whose memory lasts as long as its route does.
-class Handles {
- public:
-  static Tensor give(const std::shared_ptr<Held>& held) {
-    const auto forget = [](void* byte) {
-      const std::scoped_lock lock(all().mutex_);
-      all().held_.erase(byte);
-    };
-    Tensor handle = torch::stable::from_blob(
-        &held->byte, {1}, {1}, {torch::headeronly::DeviceType::CPU}, ScalarType::Byte, +forget);
-    const std::scoped_lock lock(all().mutex_);
-    all().held_.emplace(&held->byte, held);
-    return handle;
-  }
-
-  static const Held& find(const Tensor& handle) {
-    require_storage("route", handle);
-    const std::scoped_lock lock(all().mutex_);
-    const auto found = all().held_.find(handle.const_data_ptr());
-    require(found != all().held_.end(), "route is not one that a _route op has returned");
-    return *found->second;
-  }
-
- private:
-  static Handles& all() {
-    static auto* handles = new Handles;  // never destroyed, as a handle may be freed at exit
-    return *handles;
-  }
-
-  std::mutex mutex_;
-  std::unordered_map<const void*, std::shared_ptr<Held>> held_;
 };
 
 // What the three ops share.
@@ -102,7 +65,7 @@ class Router {
     std::vector<int64_t> sizes = route.queries();
     sizes.insert(sizes.end(), route.keys().begin(), route.keys().end());
     sizes.insert(sizes.end(), parts.begin(), parts.end());
-    return {Handles::give(held), keys, with_lengths ? OptionalTensor(lengths) : std::nullopt,
+    return {Handles<Held>::give(held), keys, with_lengths ? OptionalTensor(lengths) : std::nullopt,
             sizes};
   }
 
@@ -154,15 +117,17 @@ Routed route_features(const Tensor& like, const std::vector<int64_t>& table_rows
 }
 
 // The output is the whole stack's, of which this matrix has some columns.
-Routed route_stack(const Tensor& like, int64_t num_rows, const std::string& text, const Tensor& ids,
+Routed route_stack(const Tensor& like, int64_t num_rows, const Tensor& plan, int64_t matrix, const Tensor& ids,
                    const OptionalTensor& offsets, const OptionalTensor& weights, int64_t shards,
                    bool may_pool) {
   Router router("the table", like, shards);
   Call& call = router.call;
-  const SharedLayout layout = read_layout("layout", text, num_rows, router.rows.width);
+  const auto& layouts = Handles<Plan>::find("plan", plan).layouts;
+  require_count("matrix", matrix, std::ssize(layouts) - 1);
+  const SharedLayout layout = fit_layout("the plan", layouts[matrix], num_rows, router.rows.width);
   Checks checks(call);
   const StackInput input =
-      StackArguments{ids, offsets, weights}.read(call, *layout, router.rows.dtype, checks);
+      StackArguments{ids, offsets, weights}.read(call, layout->num_inputs, router.rows.dtype, checks);
   Matrix out = router.rows;
   out.rows = input.batch;
   out.width = out.row_stride = layout->num_columns;
@@ -203,7 +168,7 @@ Routed route_csr(const Tensor& like, const Tensor& pointers, const Tensor& sampl
 }
 
 void pool_answers(const Tensor& route, const Tensor& answers, const Tensor& out) {
-  const Held& held = Handles::find(route);
+  const Held& held = Handles<Held>::find("route", route);
   Call call = held.call();
   const Matrix target = held.read(call, "out", out, held.output);
   require(out.is_contiguous(), "out must be contiguous");
@@ -211,7 +176,7 @@ void pool_answers(const Tensor& route, const Tensor& answers, const Tensor& out)
 }
 
 std::tuple<Tensor, bool> sum_queries(const Tensor& route, const Tensor& grad, double scale) {
-  const Held& held = Handles::find(route);
+  const Held& held = Handles<Held>::find("route", route);
   Call call = held.call();
   const Matrix source = held.read(call, "grad", grad, held.output);
   const Tensor sums = call.empty(held.answers(), sum_type(grad.scalar_type()));
@@ -221,7 +186,7 @@ std::tuple<Tensor, bool> sum_queries(const Tensor& route, const Tensor& grad, do
 
 // For a route of features, whose output has a row for each bag.
 Tensor drop_unused_keys(const Tensor& route, const Tensor& keys, const Tensor& used) {
-  const Held& held = Handles::find(route);
+  const Held& held = Handles<Held>::find("route", route);
   Call call = held.call();
   require(held.output[1] == held.empty.size(1), "route is a stack's, which uses all its features");
   const Indices given = call.indices("keys", keys);
@@ -238,7 +203,7 @@ Tensor drop_unused_keys(const Tensor& route, const Tensor& keys, const Tensor& u
 
 // A value for each id of the input, which is 0 for the features of a stack's other matrices.
 Tensor routed_weights_grad(const Tensor& route, const Tensor& grad, const Tensor& answers) {
-  const Held& held = Handles::find(route);
+  const Held& held = Handles<Held>::find("route", route);
   Call call = held.call();
   const Matrix source = held.read(call, "grad", grad, held.output);
   const Matrix rows = held.read(call, "answers", answers, held.answers());

@@ -47,6 +47,22 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
            "-> (Tensor output, Tensor sorted_unique_indices)");
   }
 
+  // plan.cpp and lookup.cpp
+  const std::string hashed =
+      "Tensor(a!)[] matrices, Tensor(b!)[] indexes, int[] places, bool[] admits, "
+      "Tensor(c!)[] states, float[] starts";
+  define(
+      "_make_plan(Tensor like, int[] fields, str[] names, int[] widths, int num_inputs, "
+      "int num_columns) -> Tensor");
+  define("_look_up(Tensor plan, Tensor?[] arrays, bool keeps_bags, " + hashed +
+         ") -> (Tensor[] outputs, Tensor? resolved)");
+  define(
+      "_resolved_grad(Tensor grad, Tensor resolved, int part, bool dense, bool keep_precision) "
+      "-> (Tensor values, Tensor? rows)");
+  define(
+      "_resolved_weights_grad(Tensor grad, Tensor[] matrices, Tensor resolved, int output) "
+      "-> Tensor");
+
   // embedding_bag.cpp
   const std::string bags =
       "Tensor ids, Tensor? offsets=None, Tensor? weights=None, str mode='mean', "
@@ -55,13 +71,6 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   define(
       "embedding(Tensor table, Tensor ids, SymInt? padding_idx=None, bool sparse_gradient=False) "
       "-> Tensor");
-  define(
-      "_look_up(Tensor table, Tensor ids, Tensor? offsets, Tensor? weights, str mode, "
-      "bool include_last_offset, SymInt? padding_idx, ScalarType? id_type) "
-      "-> (Tensor out, Tensor? ids, Tensor? offsets)");
-  define(
-      "_look_up_many(Tensor[] tables, Tensor?[] arrays, SymInt[] layouts, ScalarType? id_type) "
-      "-> (Tensor[] outputs, Tensor? copies)");
   define("_copy_each(Tensor[] tensors) -> Tensor[]");
   define("embedding_bag_grad(Tensor grad, SymInt num_rows, " + bags +
          ", bool keep_precision=False) -> (Tensor values, Tensor rows)");
@@ -76,16 +85,12 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   const std::string input = "Tensor ids, Tensor? offsets, Tensor? weights";
   define("embedding_stack(Tensor[] tables, str[] layouts, " + input +
          ", bool[] sparse_gradient) -> Tensor");
-  define("_look_up_stack(Tensor[] tables, str[] layouts, " + input +
-         ", ScalarType? id_type) -> (Tensor out, Tensor? ids, Tensor? offsets)");
   define(
       "compact_embedding_stack(Tensor[] rows, Tensor[] coarse, Tensor[] fine, SymInt[] "
       "num_embeddings, str[] layouts, " +
       input + ") -> Tensor");
-  define("_embedding_stack_grad(Tensor grad, SymInt num_rows, " + input +
-         ", str layout, bool keep_precision) -> (Tensor values, Tensor rows)");
-  define("_embedding_stack_dense_grad(Tensor grad, SymInt num_rows, " + input +
-         ", str layout) -> Tensor");
+  define("_unstack(Tensor grad, SymInt num_rows, " + input +
+         ", str layout) -> (Tensor grad, Tensor ids, Tensor offsets, Tensor gains)");
   define(
       "_embedding_stack_weights_grad(Tensor grad, Tensor[] tables, str[] layouts, Tensor ids, "
       "Tensor? offsets, Tensor weights) -> Tensor");
@@ -112,22 +117,17 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   define(
       "to_number(Tensor values, Tensor row_splits, str decimal='.', float? empty=None) -> Tensor");
 
-  // key_index.cpp
+  // hash_index.cpp
   define("find_rows(Tensor slots, Tensor keys, int? padding_key=None) -> Tensor");
-  define(
-      "_see_keys_(Tensor(a!) slots, Tensor keys, int? padding_key, int now, "
-      "Tensor(b!)? seen_before=None) -> (Tensor rows, Tensor absent)");
-  define("_new_keys(Tensor keys, Tensor rows, bool counted) -> (Tensor keys, Tensor? counts)");
-  define(
-      "_number_keys(Tensor keys, int? padding_key, int lines, int num_shards) -> (Tensor ids, "
-      "Tensor counts)");
-  define(
-      "_count_keys_(Tensor(a!) counters, Tensor keys, Tensor counts, int min_count, int lines, int "
-      "num_shards, bool dry_run=False) -> Tensor");
-  define("_insert_keys_(Tensor(a!) slots, Tensor keys, Tensor places) -> ()");
-  define(
-      "_draw_rows_(Tensor(a!) table, Tensor rows, Tensor keys, int seed, float deviation) -> ()");
-  define("_check_bags(SymInt? num_rows, " + bags + ") -> ()");
+  define("find_keys(Tensor[] indexes, int[] feature_indexes, Tensor ids, Tensor? offsets) -> Tensor");
+  define("_number_keys(" + hashed +
+         ", int[] feature_indexes, Tensor ids, Tensor? offsets) -> (Tensor ids, Tensor requests)");
+  define("_admit_keys_(" + hashed +
+         ", Tensor keys, Tensor counts, int[] sizes, int[] quotas, bool is_trial) "
+         "-> (Tensor rows, Tensor[] new_keys)");
+  define("_key_owners(Tensor keys, int lines, int num_shards) -> Tensor");
+  define("_list_keys(Tensor index) -> (Tensor keys, Tensor last_seen)");
+  define("_replace_keys_(Tensor(a!) index, Tensor keys, Tensor rows, Tensor last_seen) -> ()");
 
   // checksums.cpp
   define("_row_checksums(Tensor table, Tensor? ids, int first_id, int id_step) -> Tensor");
@@ -143,7 +143,7 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   // update.cpp
   define(
       "_update_(str rule, Tensor(a!)[] params, Tensor(b!)[] slots, float[] settings, "
-      "int[] counters, Tensor[] grads, Tensor?[] arrays, int[] layouts, str[] stacks, "
+      "int[] counters, Tensor[] grads, Tensor?[] arrays, int[] layouts, "
       "Tensor(c!)?[] trained_rows, bool check_only) -> ()");
 
   // ragged.cpp and ragged_layout.cpp
@@ -224,7 +224,7 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
       "_route_features(Tensor like, int[] table_rows, Tensor?[] arrays, int[] layouts, int "
       "num_shards, bool may_pool) " +
       routed);
-  define("_route_stack(Tensor like, int num_rows, str layout, " + input +
+  define("_route_stack(Tensor like, int num_rows, Tensor plan, int matrix, " + input +
          ", int num_shards, bool may_pool) " + routed);
   define("_route_csr(Tensor like, " + csr + minibatches +
          "int input_size, int table_rows, int num_replicas, int num_sparsecores_per_device) " +

@@ -2,41 +2,30 @@
 // before the first of them changes.
 //
 // For each parameter, `slots` and `settings` have the rule's, in its order. `counters` has the
-// number of the step, a seed, and the number of rows that a lookup has checked the gradient's ids
-// against, or -1. A gradient is one term or more, each an entry of `grads` with the bags that it
-// came through: see ListedBags. A dense one is a single term with no ids. `stacks` has the layout
-// of each term that came through a stack. `trained_rows` is empty, or may have for each parameter
-// the int64 words of Update's field of that name.
+// number of the step, and a seed. A gradient is one term or more, each an entry of `grads` with the
+// bags that it came through: see ListedBags. A dense one is a single term with no ids.
+// `trained_rows` is empty, or may have for each parameter the int64 words of Update's field of that
+// name.
 #include "core/limits.h"
 #include "lookup/products.h"
 #include "ops/bag_arguments.h"
+#include "ops/plan.h"
 #include "ops/register.h"
-#include "ops/stack_arguments.h"
 #include "ops/update_arguments.h"
 
 namespace tsg {
 namespace {
 
-constexpr size_t kCounters = 3;
+constexpr size_t kCounters = 2;
 
 // One parameter's share of the step.
 struct Job {
   Update update;
   std::vector<int64_t> terms;   // their positions in the op's lists
   bool distinct = false;        // whether the only term already has one row for each updated row
-  bool trusted = false;         // whether the lookups' checks stand in for ours
   bool may_be_refused = false;  // by the rule, for what the rows hold
   int64_t work = 0;
   std::optional<RowGradient> gradient;
-};
-
-// A term that came through a stack, before its ids have become rows.
-struct StackTerm {
-  int64_t term;
-  SharedLayout layout;
-  StackInput input;
-  Fault* fault;
-  const void* table;
 };
 
 class Step {
@@ -59,9 +48,6 @@ class Step {
       set_in_order(update.settings, settings.data() + i * rule_.settings.size());
       update.settings.step = counters[i * kCounters];
       update.settings.seed = counters[i * kCounters + 1];
-      // A CPU checks again: it does not wait for that, and so learns which bags have one size.
-      const int64_t checked_rows = counters[i * kCounters + 2];
-      jobs_[i].trusted = waits_to_read() && checked_rows >= 0 && checked_rows <= update.table.rows;
       require_count("step", update.settings.step, INT64_MAX);
       rule_.check(update.settings, update.table.dtype);
       jobs_[i].may_be_refused = rule_.may_refuse(update.settings);
@@ -84,19 +70,13 @@ class Step {
     }
   }
 
-  void read_gradients(const Tensors& grads, const ListedBags& bags,
-                      const std::vector<std::string>& stacks) {
+  void read_gradients(const Tensors& grads, const ListedBags& bags) {
     require_length("grads", grads.size(), bags.size());
-    grads_.resize(grads.size());
-    bags_.resize(grads.size());
-    stacks_.resize(grads.size());
-    std::vector<size_t> stack_of(grads.size());
-    size_t num_stacks = 0;
+    terms_.resize(grads.size());
+    checked_.resize(grads.size());
     for (int64_t t = 0; t < bags.size(); ++t) {
       jobs_[bags.table(t)].terms.push_back(t);
-      stack_of[t] = bags.is_stack(t) ? num_stacks++ : 0;
     }
-    require_length("stacks", stacks.size(), num_stacks);
     for (int64_t i = 0; i < std::ssize(jobs_); ++i) {
       Job& job = jobs_[i];
       require(!job.terms.empty(), Name("params", i), " has no gradient");
@@ -106,20 +86,13 @@ class Step {
       const bool keeps_type = std::ranges::all_of(job.terms, has_own_type);
       checks_.concern(job.update.table.data);
       for (const int64_t t : job.terms) {
-        read_grad(t, grads[t], params_[i], keeps_type);
-        if (bags.is_stack(t)) {
-          read_stack(t, bags[t], stacks[stack_of[t]], job);
-        } else {
-          read_bags(t, bags, grads[t]);
-        }
+        const Tensor grad = read_grad(t, grads[t], params_[i], keeps_type);
+        bags.is_resolved(t) ? read_resolved(t, bags, grad) : read_bags(t, bags, grad);
       }
-    }
-    resolve_stacks();
-    for (Job& job : jobs_) {
       int64_t num_ids = 0;
       for (const int64_t t : job.terms) {
-        num_ids += bags_[t]->num_ids;
-        job.work += 4 * pooling_work(*bags_[t], grads_[t]);
+        num_ids += terms_[t].bags.num_ids;
+        job.work += 4 * pooling_work(terms_[t].bags, terms_[t].grad);
       }
       if (job.terms.size() > 1) {
         require_count("the number of ids in one table's lookups", num_ids, kMaxIds);
@@ -163,15 +136,24 @@ class Step {
 
  private:
   // The terms of one parameter are summed together, so they need one type.
-  void read_grad(int64_t t, const Tensor& grad, const Tensor& param, bool keeps_type) {
+  Tensor read_grad(int64_t t, const Tensor& grad, const Tensor& param, bool keeps_type) {
     const Name name("grads", t);
-    grads_[t] = call_.float_rows(name, grad, smaller<int64_t>(param.dim(), 1));
+    call_.require_usable(name, grad);
+    require_float(name, grad);
     require_gradient_type(name, grad, param);
     writes_.input(name, grad);
-    if (const ScalarType type = sum_type(param.scalar_type());
-        !keeps_type && grad.scalar_type() != type) {
-      grads_[t] = new_rows(widened_.emplace_back(call_.copy(grad, type)));
-    }
+    const ScalarType type = sum_type(param.scalar_type());
+    return keeps_type || grad.scalar_type() == type ? grad
+                                                    : widened_.emplace_back(call_.copy(grad, type));
+  }
+
+  // The lookup has checked these bags, and nobody can have changed them.
+  void read_resolved(int64_t t, const ListedBags& listed, const Tensor& grad) {
+    const ResolvedBags& resolved = Handles<ResolvedBags>::find({"ids", t}, listed[t].ids);
+    terms_[t] = resolved.term(call_, listed.part(t), {"grads", t}, grad, memory_);
+    const ResolvedBags::Part& part = resolved.parts[listed.part(t)];
+    const int64_t i = listed.table(t);
+    require_shape({"params", i}, params_[i], {part.num_rows, part.width});
   }
 
   // Grouping reads the offsets and weights before anything is written, so they may be anywhere.
@@ -179,63 +161,34 @@ class Step {
     const int64_t i = listed.table(t);
     Job& job = jobs_[i];
     const bool alone = job.terms.size() == 1;
+    const Matrix source = call_.float_rows({"grads", t}, grad, smaller<int64_t>(params_[i].dim(), 1));
     if (!listed.has_ids(t)) {
       require(alone, Name("grads", t), " is dense, but is not its parameter's only term");
       require_shape({"grads", t}, grad, shape_of(params_[i]));
-      bags_[t] = &checks_.keep(single_entry_bags(grads_[t].rows));
+      terms_[t] = {source, single_entry_bags(source.rows)};
       job.distinct = true;
       return;
     }
     require(params_[i].dim() > 0, Name("params", i), " is a scalar, but its gradient has rows");
     const BagArguments arguments = listed[t];
-    const int64_t rows = job.update.table.rows;
-    bags_[t] = job.trusted ? &checks_.keep(arguments.read_shapes(call_, rows, grads_[t].dtype))
-                           : &arguments.read(call_, checks_, rows, grads_[t].dtype);
-    if (alone && !job.trusted && !arguments.mode && !arguments.padding_idx) {
-      checks_.ask_if_increasing(bags_[t]->ids, &job.distinct);
+    checked_[t] = &arguments.read(call_, checks_, job.update.table.rows, source.dtype);
+    terms_[t] = {source, *checked_[t]};
+    if (alone && !arguments.mode && !arguments.padding_idx) {
+      checks_.ask_if_increasing(checked_[t]->ids, &job.distinct);
     }
     writes_.input({"ids", t}, arguments.ids);
-    require_shape({"grads", t}, grad, with_leading({bags_[t]->num_bags}, params_[i]));
-  }
-
-  void read_stack(int64_t t, const BagArguments& given, const std::string& text, const Job& job) {
-    const Matrix& table = job.update.table;
-    const SharedLayout layout = read_layout("stacks", text, table.rows, table.width);
-    const StackArguments arguments{given.ids, given.offsets, given.weights};
-    if (!job.trusted && !log_) {
-      log_.emplace(call_, /*may_defer=*/true);
-    }
-    Fault* fault = job.trusted ? nullptr : log_.value().record();
-    const DType dtype = grads_[t].dtype;
-    const StackInput input = job.trusted
-                                 ? arguments.read_shapes(call_, *layout, dtype)
-                                 : arguments.read(call_, *layout, dtype, stack_checks_, fault);
-    require_output_shape(grads_[t], *layout, input);
-    stack_terms_.push_back({t, layout, input, fault, table.data});
-  }
-
-  void resolve_stacks() {
-    for_each_part(call_, std::ssize(stack_terms_), [&](int64_t i) {
-      const auto& [t, layout, input, fault, table] = stack_terms_[i];
-      const Term& term = stacks_[t].emplace(call_, *layout, input, grads_[t], fault, table).term();
-      grads_[t] = term.grad;
-      bags_[t] = &term.bags;
-    });
-    if (log_) {
-      log_->raise();
-    }
+    require_shape({"grads", t}, grad, with_leading({checked_[t]->num_bags}, params_[i]));
   }
 
   void prepare(Job& job) const {
-    const int64_t first = job.terms[0];
+    std::vector<Term> terms;
+    terms.reserve(job.terms.size());
+    for (const int64_t t : job.terms) {
+      terms.push_back(checked_[t] != nullptr ? Term{terms_[t].grad, *checked_[t]} : terms_[t]);
+    }
     if (job.distinct) {
-      job.gradient.emplace(call_, grads_[first], bags_[first]->ids);
+      job.gradient.emplace(call_, terms[0].grad, terms[0].bags.ids);
     } else {
-      std::vector<Term> terms;
-      terms.reserve(job.terms.size());
-      for (const int64_t t : job.terms) {
-        terms.push_back(stacks_[t] ? stacks_[t].value().term() : Term{grads_[t], *bags_[t]});
-      }
       job.gradient.emplace(call_, terms, job.update.table.rows);
     }
   }
@@ -244,27 +197,24 @@ class Step {
   const Tensors& params_;
   Call call_;
   Checks checks_{call_};
-  Checks stack_checks_{call_};   // these run at once
-  std::optional<FaultLog> log_;  // of the stacks' ids
-  std::vector<StackTerm> stack_terms_;
   Writes writes_{call_};
   std::vector<Job> jobs_;
-  std::vector<Matrix> grads_;                       // for each term
-  std::vector<const Bags*> bags_;                   // for each term; the checks own them
-  std::vector<std::optional<StackedBags>> stacks_;  // for each term
+  std::vector<Term> terms_;
+  std::vector<const Bags*> checked_;  // a term's bags, if the checks own them and may change them
+  std::vector<std::shared_ptr<void>> memory_;
   Tensors widened_;
 };
 
 void update(const std::string& rule, const Tensors& params, const Tensors& slots,
             const std::vector<double>& settings, const std::vector<int64_t>& counters,
             const Tensors& grads, const std::vector<OptionalTensor>& arrays,
-            const std::vector<int64_t>& layouts, const std::vector<std::string>& stacks,
+            const std::vector<int64_t>& layouts,
             const std::vector<OptionalTensor>& trained_rows, bool check_only) {
   require(!params.empty(), "params is empty");
   Step step(find_rule(rule), params);
   step.read_state(slots, settings, counters);
   step.read_trained_rows(trained_rows);
-  step.read_gradients(grads, {arrays, layouts, params.size()}, stacks);
+  step.read_gradients(grads, {arrays, layouts, params.size()});
   step.run(check_only);
 }
 

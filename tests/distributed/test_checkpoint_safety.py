@@ -4,25 +4,30 @@ import copy
 import datetime
 import errno
 import itertools
+import json
 import os
 import pickle
 import re
 import resource
+import shutil
 import signal
 import sys
+import zlib
 
 import pytest
 import torch
 import torch.distributed as dist
 from helpers import same_bits, snapshot
+from processes import ROOT
 from ranks import on_ranks, processes
 from torch.testing import assert_close
 
 import torch_sparsegrad as tsg
-from torch_sparsegrad import _table
+from torch_sparsegrad._checkpoint import folder, saving, tensor_files
+from torch_sparsegrad._checkpoint.optimizer_state import placed
+from torch_sparsegrad._migrations.dcp_index import read_index
+from torch_sparsegrad._tables import store
 from torch_sparsegrad.distributed import ShardedEmbeddingBag, load, load_for_serving, save
-from torch_sparsegrad.distributed._checkpoint import folder, row_blocks, saving, storage
-from torch_sparsegrad.distributed._checkpoint.optimizer_state import placed
 
 pytestmark = pytest.mark.cpu_only
 
@@ -108,7 +113,7 @@ def test_a_fault_at_each_file_operation_leaves_the_old_or_the_new(tmp_path, kill
         assert value == 2 or (value == 1 and code != SURVIVED)
         assert kills or value == 2 or data_folders(tmp_path) == 1
         outcomes.add(value)
-    assert position > 30 and outcomes == {1, 2}
+    assert position > 15 and outcomes == {1, 2}
 
 
 def fail_on_one_rank(rank, world, path, culprit):
@@ -141,7 +146,7 @@ def fail_on_one_rank(rank, world, path, culprit):
 
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_failure_on_one_rank_raises_on_all(tmp_path, culprit):
-    assert on_ranks(2, fail_on_one_rank, tmp_path, culprit)[0] > 5
+    assert on_ranks(2, fail_on_one_rank, tmp_path, culprit)[0] > (0 if culprit else 5)
 
 
 def kill_one_rank(rank, world, path, victim, position):
@@ -152,7 +157,7 @@ def kill_one_rank(rank, world, path, victim, position):
         save(path, *run)
 
 
-@pytest.mark.parametrize(("victim", "position"), [(0, 8), (0, 20), (1, 2)])
+@pytest.mark.parametrize(("victim", "position"), [(0, 4), (0, 11), (1, 0), (1, 1)])
 def test_a_killed_rank_leaves_the_old_checkpoint(tmp_path, victim, position):
     save(tmp_path, *filled(1))
     on_ranks(2, kill_one_rank, tmp_path, victim, position, timeout=10, may_die=[victim])
@@ -202,7 +207,7 @@ def test_a_full_disk_is_named_and_leaves_nothing_behind(tmp_path):
 def save_without_some_rows(rank, world, path):
     save(path / "0", *filled(1))
     run, alone = filled(2), [dist.new_group([each]) for each in range(world)][rank]
-    with pytest.raises(RuntimeError, match=r"lacks .*distcp.* a file system that they share"):
+    with pytest.raises((OSError, RuntimeError), match="a file system that they share"):
         save(path / str(rank), *run)
     with pytest.raises(RuntimeError, match=r"0.weight has 2 shards, but only 1 rank"):
         save(path / "0", *run, group=alone)
@@ -224,16 +229,16 @@ def test_another_programs_manifest_is_not_overwritten(tmp_path):
 
 
 def test_a_checkpoint_that_lacks_rows_changes_nothing(tmp_path, monkeypatch):
-    """Format 1 could be written so."""
+    def write_fewer(path, arrays):
+        short = {"0.weight": store.Array(arrays["0.weight"].values[:-1])}
+        return tensor_files.write_file(path, arrays | short)
+
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "blocks_in", lambda contents: {})
-        patch.setattr(_table, "_BLOCK_ELEMENTS", 4)
-        split = row_blocks.Stored.split
-        patch.setattr(row_blocks.Stored, "split", lambda *a: dict(list(split(*a).items())[:-1]))
+        patch.setattr(saving, "write_file", write_fewer)
         save(tmp_path, *filled(1))
     model, optimizer = filled(0)
     for action in (load, lambda path, model, _: load_for_serving(path, model)):
-        with pytest.raises(RuntimeError, match=r"it lacks model/0.weight/shard0/row4"):
+        with pytest.raises(RuntimeError, match=r"it lacks the 6 rows of 0.weight"):
             action(tmp_path, model, optimizer)
     assert value_of(optimizer) == 0
 
@@ -255,28 +260,20 @@ def test_a_hook_that_raises_undoes_the_load(tmp_path):
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, OSError])
 def test_an_interrupted_load_finishes(tmp_path, monkeypatch, fault):
     save(tmp_path, *filled(1))
-    read, counter, (model, optimizer) = storage.Reader.read, itertools.count(), filled(0)
+    read, counter, (model, optimizer) = tensor_files.TensorFile.blocks, itertools.count(), filled(0)
 
     def flaky(reader, key):
-        if next(counter) == 2:
+        if next(counter) == 1:
             raise fault
         return read(reader, key)
 
-    monkeypatch.setattr(storage.Reader, "read", flaky)
+    monkeypatch.setattr(tensor_files.TensorFile, "blocks", flaky)
     if fault is OSError:
         load(tmp_path, model, optimizer)
     else:
         with pytest.raises(KeyboardInterrupt):
             load(tmp_path, model, optimizer)
     assert value_of(optimizer) == 1
-
-
-def test_reading_a_block_does_not_parse_the_index_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(_table, "_BLOCK_ELEMENTS", 2)
-    save(tmp_path, *filled(1))
-    reads, read_index = [], storage.read_index
-    monkeypatch.setattr(storage, "read_index", lambda path: reads.append(1) or read_index(path))
-    assert stored_value(tmp_path) == 1 and len(reads) == 1
 
 
 class MakesAFolder:
@@ -288,26 +285,24 @@ class MakesAFolder:
 
 
 def renew_checksums(path):
-    manifest = folder.read_manifest(path)
-    draft = folder.Draft(path)
-    draft.folder = path / manifest.data
-    files = {name: storage._file_checksum(draft.folder / name) for name in manifest.files}
-    draft.commit(files, manifest.contents)
+    manifest = json.loads((path / "manifest.json").read_text())
+    body = manifest["body"]
+    body["files"] = {n: zlib.crc32((path / body["data"] / n).read_bytes()) for n in body["files"]}
+    manifest["checksum"] = zlib.crc32(json.dumps(body, sort_keys=True).encode())
+    (path / "manifest.json").write_text(json.dumps(manifest))
 
 
-@pytest.mark.parametrize("part", ["index", "block", "rest"])
-def test_no_part_of_a_checkpoint_runs_code(tmp_path, part, monkeypatch):
+@pytest.mark.parametrize("part", ["index", "block"])
+def test_no_part_of_a_checkpoint_of_format_1_runs_code(tmp_path, part):
     path, code = tmp_path / "checkpoint", MakesAFolder(tmp_path / "made")
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.serialization, "get_unsafe_globals_in_checkpoint", lambda file: [])
-        save(path, *filled(1, rows=1000), extra=code if part == "rest" else None)
+    shutil.copytree(ROOT / "tests/released/format_1/checkpoint", path)
     (data,) = path.glob("data-*")
     if part == "index":
         (data / ".metadata").write_bytes(pickle.dumps(code))
-    elif part == "block":
-        torch.save(code, data / storage.read_index(data)["rest"].file)
+    else:
+        torch.save(code, data / read_index(data)["rest"].file)
     renew_checksums(path)
-    model, optimizer = filled(0, rows=1000)
+    model, optimizer = filled(0)
     for action in (load, lambda path, model, _: load_for_serving(path, model)):
         with pytest.raises(RuntimeError, match=r"names posix.mkdir|could run code"):
             action(path, model, optimizer)

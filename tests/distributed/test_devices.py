@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from torch_sparsegrad.distributed._post import Post
+from torch_sparsegrad._ranks.post import Post
 
 CPU, FIRST, THIRD = map(torch.device, ("cpu", "cuda:0", "cuda:2"))
 

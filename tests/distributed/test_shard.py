@@ -130,7 +130,7 @@ def train(model, optimizer, steps, rank=0, world=1):
 
 def train_first_half(rank, world, folder, fused):
     model = built(fused, seed=rank)  # rank 0's tables count
-    assert model.small._peers is None and len(model.bag.weight) == len(range(rank, 301, world))
+    assert model.small._shard is None and len(model.bag.weight) == len(range(rank, 301, world))
     train(model, optimizer := optimizer_for(model), range(5), rank, world)
     save(folder, model, optimizer)
 

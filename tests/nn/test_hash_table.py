@@ -293,7 +293,7 @@ def test_rows_are_handed_out_lowest_first_and_never_move():
 
 def test_the_clock_does_not_run_out():
     table = table_of()
-    table._row_index.now = 2**31 - 3
+    table._row_index.set_facts(now=2**31 - 3)
     for key in range(5):
         table(T([[key]]))
     assert table.evict(None, idle_lookups=4).tolist() == [0]
@@ -351,7 +351,6 @@ def test_eviction_never_sends_a_gradient_to_another_key(fused):
         (lambda t: t.evict(None, keep=-1), ValueError, "keep is -1"),
         (lambda t: t.evict(None, idle_lookups=1.5), TypeError, "idle_lookups is 1.5"),
         (lambda t: t.evict(3, keep=0), TypeError, "optimizers has 3"),
-        (lambda t: tsg.nn.EmbeddingStack({"a": t}), TypeError, "must be torch_sparsegrad's"),
         (lambda t: table_of(2**31), ValueError, "max_rows is 2147483648"),
         (lambda t: table_of(init_std=-1), ValueError, "init_std is -1"),
         (lambda t: table_of(min_count=0), ValueError, "min_count is 0"),
@@ -410,7 +409,7 @@ def test_served_forms_only_read(alone, tmp_path):
     )
     small, on_meta = tsg.nn.compact(model), copy.deepcopy(model).to("meta")
     torch.jit.script(small).save(tmp_path / "small.pt")
-    forms = [small, torch.jit.script(model), torch.jit.load(tmp_path / "small.pt")]
+    forms = [small, torch.jit.script(model).eval(), torch.jit.load(tmp_path / "small.pt")]
     forms.append(torch.export.load(io.BytesIO(file.getvalue())).module())
     if torch.get_default_device().type == "cpu":
         forms += [tsg.distributed.load_for_serving(tmp_path, on_meta, compact=c) for c in (0, 1)]
@@ -509,8 +508,7 @@ def test_rounds_of_filling_and_evicting_leave_nothing_behind():
     for number in range(1000):
         calls = count_calls(partial(one_round, number)) if number % 100 == 99 else one_round(number)
         if calls:
-            index = table._row_index
-            sizes.add((calls, len(index.slots), int(index.slots[:, 1].count_nonzero())))
+            sizes.add((calls, table._row_index.facts().num_slots, table.num_keys))
     assert len(sizes) == 1 and table.num_refused == 0
 
 

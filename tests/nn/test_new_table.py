@@ -6,7 +6,7 @@ from helpers import both_modes, needs_torchscript, same_bits, snapshot
 from torch.testing import assert_close
 
 import torch_sparsegrad as tsg
-from torch_sparsegrad._table import Table
+from torch_sparsegrad._tables.table import Table
 
 
 class Vocabulary(torch.nn.Module):

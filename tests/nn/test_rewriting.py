@@ -85,6 +85,7 @@ def through_a_checkpoint(compacts):
         save(folder, model)
         return load_for_serving(folder, model, compact=compacts)
 
+    serve.keeps_classes = not compacts
     return serve
 
 
@@ -117,8 +118,12 @@ def test_hooks_and_attributes_survive_a_replacement(serve, sharded, tmp_path):
 def test_a_forward_that_would_be_lost_is_refused(serve, sharded, patched, tmp_path):
     plain, subclass = (ShardedEmbeddingBag, ShardedHashing) if sharded else (EmbeddingBag, Hashing)
     table = with_patched_forward(plain(5, 1)) if patched else subclass(5, 1)
+    model, ids = torch.nn.Sequential(table), torch.tensor([[7]])
+    if getattr(serve, "keeps_classes", False):
+        assert torch.equal(serve(model, tmp_path)(ids), model(ids))
+        return
     with pytest.raises(TypeError, match=r"0 is a \w+ with a forward of its own.* move that code"):
-        serve(torch.nn.Sequential(table), tmp_path)
+        serve(model, tmp_path)
 
 
 class Summed(EmbeddingBagCollection):

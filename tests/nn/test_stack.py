@@ -207,14 +207,24 @@ def test_tables_with_one_weight_share_their_rows():
     assert torch.equal(tsg.nn.compact(stack)(torch.tensor([[0, 1, 2]])), torch.tensor([rows]))
 
 
-def test_nothing_is_done_for_each_table():
+@pytest.mark.parametrize(
+    "make", [partial(EmbeddingBag, 4, 2), partial(tsg.nn.HashEmbeddingBag, 40, 2, init_std=1)]
+)
+def test_nothing_is_done_for_each_table(make):
     def calls(count):
-        stack = EmbeddingStack({f"t{i}": EmbeddingBag(4, 2, fused=True) for i in range(count)})
+        """Of the second step, as the first makes the plan. Each brings a hash table new keys."""
+        stack = EmbeddingStack({f"t{i}": make(fused=True) for i in range(count)})
         optimizer, ids = OPTIMIZERS[2](stack.parameters()), torch.zeros(3, count, dtype=torch.int64)
-        return count_calls(lambda: (stack(ids).sum().backward(), optimizer.step()))
 
-    calls(1)
-    assert calls(300) == calls(2)
+        def step(ids):
+            stack(ids).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step(ids)
+        return count_calls(partial(step, ids + 1))
+
+    assert calls(300) == calls(26) == calls(2)
 
 
 def test_refilled_input_does_not_change_the_gradient():

@@ -126,7 +126,7 @@ def test_a_full_gpu_raises_torchs_own_type(monkeypatch):
     table, ids = tsg.nn.EmbeddingBag(2, 2), torch.tensor([[1]])
     table(ids).sum().backward()
     optimizer = tsg.optim.SGD(table.parameters())
-    monkeypatch.setattr(tsg._gradient.lookup, "_look_up", fail)
+    monkeypatch.setattr(tsg._tables.lookup, "_look_up", fail)
     monkeypatch.setattr(tsg.optim._base, "_update", fail)
     for action in (lambda: table(ids), torch.no_grad()(lambda: table(ids)), optimizer.step):
         with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from processes import python
 from samples import MAKERS, Draw
-from samples.sharding import WITH_HANDLES
+from samples.sharding import NOT_TRACED
 from torch.utils._pytree import tree_map_only
 
 each_op = pytest.mark.parametrize("name", sorted(MAKERS))
@@ -38,7 +38,7 @@ def test_each_spoiled_argument_is_refused(name, size):
         sample.check()
 
 
-@pytest.mark.parametrize("name", sorted(MAKERS.keys() - WITH_HANDLES))
+@pytest.mark.parametrize("name", sorted(MAKERS.keys() - NOT_TRACED))
 def test_opcheck(name):
     sample = MAKERS[name](Draw(random.Random(3), "small", 4, torch.float64))
     arguments = tree_map_only(torch.Tensor, torch.Tensor.contiguous, sample.arguments)

@@ -1,6 +1,6 @@
 """Generated calls of every op, each with its float64 result and with ways to spoil it."""
 
-from . import csr, features, key_index, lookup, ragged, sharding, stack, updates
+from . import csr, features, hash_index, lookup, plans, ragged, sharding, stack, updates
 from .sample import MAKERS, Draw, Sample
 
 __all__ = [
@@ -9,8 +9,9 @@ __all__ = [
     "Sample",
     "csr",
     "features",
-    "key_index",
+    "hash_index",
     "lookup",
+    "plans",
     "ragged",
     "sharding",
     "stack",

@@ -233,43 +233,6 @@ def _(draw, sample):
     return sample.spoil_type("tensors").spoil("tensors", lambda t: t[None], "dimension")
 
 
-@maker("_look_up")
-def _(draw, sample):
-    rows, id_type = draw.rows(), draw.pick([None, torch.int32, torch.int64])
-    table, bags = draw.values(rows, draw.width), draw_bags(draw, rows)
-    copies = (bags["ids"], bags["offsets"]) if id_type else ()
-    sample.given(
-        lambda: (Entries.of_bags(**bags).lookup(table), copies),
-        table=table,
-        id_type=id_type,
-        **bags,
-    )
-    sample.spoil("id_type", lambda _: torch.int16, "id_type is int16")
-    return spoil_bags(draw, sample, bags, rows)
-
-
-@maker("_look_up_many")
-def _(draw, sample):
-    sizes, _, features, lists = _draw_features(draw)
-    tables = [draw.values(rows, draw.width + i) for i, rows in enumerate(sizes)]
-    unpooled = {"ids": _draw_indices(draw, sizes[0]), "offsets": None, "weights": None}
-    unpooled |= {"mode": None, "include_last_offset": False, "padding_idx": 0}
-    owners, id_type = [0, *lists["feature_tables"]], draw.pick([None, torch.int32, torch.int64])
-
-    def expected():
-        pooled = zip(features, owners[1:], strict=True)
-        outputs = [Entries.of_bags(**bags).lookup(tables[t]) for bags, t in pooled]
-        arrays = [bags[key] for bags in (unpooled, *features) for key in ARRAYS[:2]]
-        copies = torch.cat([array.reshape(-1) for array in arrays if array is not None])
-        return tables[0][unpooled["ids"].long()], outputs, copies if id_type else None
-
-    sample.given(
-        expected, tables=tables, id_type=id_type, **as_lists([unpooled, *features], owners)
-    )
-    sample.spoil("id_type", lambda _: torch.int16, "id_type is int16")
-    return spoil_bags(draw, spoil_layouts(sample), features[-1], sizes[owners[-1]])
-
-
 @maker("embedding_bag_grad", "_embedding_bag_dense_grad")
 def _(draw, sample):
     compact = sample.name == "embedding_bag_grad"

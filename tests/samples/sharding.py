@@ -1,19 +1,18 @@
 """Calls of the ops behind a sharded lookup. One process plays the asker and every owner."""
 
-import collections
-
 import torch
 from reference import Entries
 
 from .csr import _draw_packed, _spoil_packed
-from .key_index import _draw_keys, scramble
 from .lookup import _draw_features, as_lists, pack_bags, spoil_bags, spoil_layouts
 from .sample import maker
 from .stack import DrawnStack
 
 ops = torch.ops.torch_sparsegrad
-# Their handles cannot be copied or traced, which opcheck would do.
-WITH_HANDLES = {
+# No compiler sees these: they have handles, which cannot be copied or traced, or read an index.
+NOT_TRACED = {
+    *("_make_plan", "_look_up", "_look_up a stack", "_resolved_grad", "_resolved_weights_grad"),
+    *("_number_keys", "_admit_keys_", "_list_keys", "_replace_keys_"),
     *("_route_features", "_route_stack", "_route_csr"),
     *("_pool_answers_", "_sum_queries", "_drop_unused_keys", "_routed_weights_grad"),
 }
@@ -120,9 +119,8 @@ def _(draw, sample):
         return stack.lookup([table]), values.new_zeros(table.shape).index_add(0, rows, values)
 
     options = {"num_shards": shards, "may_pool": draw.dtype.itemsize >= 4}
-    sample.given(
-        expected, like=table, num_rows=len(table), layout=stack.layouts[0], **stack.input, **options
-    )
+    sample.given(expected, like=table, num_rows=len(table), matrix=0, **stack.input, **options)
+    sample.pack = lambda rest: rest | {"plan": ops._make_plan(**stack.plan())}
     sample.run = lambda: Routed(_call(sample), table, shards).both(grad)
     return stack.spoil(sample.spoil_value("num_shards", 0))
 
@@ -151,7 +149,7 @@ def _with_route(sample, drawn, routed):
     sample.pack = lambda rest: (
         rest | {"route": routed.route if rest["route"] is None else rest["route"]}
     )
-    return sample.spoil("route", lambda _: routed.route.clone(), "route is not one")
+    return sample.spoil("route", lambda _: routed.route.clone(), "route is not a handle")
 
 
 @maker("_pool_answers_")
@@ -220,23 +218,3 @@ def _(draw, sample):
     sample.given(expected, shards=shards, first_keys=first_keys, keys=keys, lengths=lengths)
     sample.spoil("first_keys", lambda firsts: firsts[1:], "first_keys has")
     return sample.spoil_type("shards", "keys")
-
-
-@maker("_number_keys")
-def _(draw, sample):
-    keys, lines, shards = _draw_keys(draw)[0], draw.pick([0, 1, 500]), draw.between(1, 5)
-    listed = keys.flatten().tolist()
-    padding = draw.pick([None, *listed[:1]])
-
-    def expected():
-        firsts, counts = (
-            {k: i for i, k in reversed(list(enumerate(listed)))},
-            collections.Counter(listed),
-        )
-        owners = {key: scramble(~key) % (lines or 2**64 - 1) % shards for key in firsts}
-        ids = [-2 if key == padding else firsts[key] * shards + owners[key] for key in listed]
-        at_firsts = [counts[key] * (firsts[key] == i) for i, key in enumerate(listed)]
-        return torch.tensor(ids).long().view(keys.shape), torch.tensor(at_firsts).long()
-
-    sample.given(expected, keys=keys, padding_key=padding, lines=lines, num_shards=shards)
-    return sample.spoil_type("keys").spoil_value("lines", -1).spoil_value("num_shards", 0)

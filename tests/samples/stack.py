@@ -1,5 +1,6 @@
 """Calls of the ops that look up many features into one matrix."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ class DrawnStack:
             self.sizes[matrix] += rows
         tables += [draw.pick(tables)] * 2
         draw.random.shuffle(tables)
+        self.count = len(tables)
         self._draw_input([table[2] for table in tables], weighted)
         self.features, self.columns, one_mode = [], 0, draw.pick([None, *MODES])
         for position in draw.random.sample(range(len(tables)), len(tables)):
@@ -42,7 +44,7 @@ class DrawnStack:
                 continue
             matrix, first_row, rows, padding = tables[position]
             options = {"mode": one_mode or draw.pick(MODES), "padding_idx": padding}
-            places, bags = self._own_input(position, len(tables))
+            places, bags = self.own_input(position)
             feature = Feature(matrix, first_row, rows, self.columns, places, bags | options)
             self.features.append((position, feature))
             self.columns += self.widths[matrix]
@@ -60,8 +62,8 @@ class DrawnStack:
         weights = draw.positive(*ids.shape) if weighted or draw.flag() else None
         self.input = {"ids": draw.strided(ids), "offsets": offsets, "weights": weights}
 
-    def _own_input(self, position, count):
-        ids, offsets, weights = self.input.values()
+    def own_input(self, position):
+        (ids, offsets, weights), count = self.input.values(), self.count
         if offsets is None:
             places, own = torch.arange(self.batch) * count + position, torch.arange(self.batch + 1)
         else:
@@ -78,6 +80,27 @@ class DrawnStack:
                 rest = f"{mode} {-1 if padding is None else padding} 'f{position}'"
                 lines.append(f"{position} {f.column} {f.first_row} {f.rows} {rest}")
         return "\n".join(lines)
+
+    def plan(self):
+        """The arguments of _make_plan."""
+        fields = []
+        for position, f in self.features:
+            padding = -1 if f.bags["padding_idx"] is None else f.bags["padding_idx"]
+            fields += f.matrix, MODES.index(f.bags["mode"]), 1, padding, -1
+            fields += f.first_row, f.rows, position, f.column
+        names = [f"'f{position}'" for position, _ in self.features]
+        sizes = {"widths": self.widths, "num_inputs": self.count, "num_columns": self.columns}
+        return {"like": torch.empty(0), "fields": fields, "names": names, **sizes}
+
+    def weights_gradient(self, tables, grad):
+        result = torch.zeros(self.input["ids"].shape, dtype=torch.float64)
+        for _, f in self.features:
+            weights = f.bags["weights"].detach().double().requires_grad_()
+            with torch.enable_grad():
+                out = Entries.of_bags(**f.bags | {"weights": weights}).lookup(rows_of(f, tables))
+            own = self.columns_of(f, grad).double()
+            result.view(-1)[f.places] = torch.autograd.grad(out, weights, own)[0]
+        return result
 
     def matrices(self):
         return [self.draw.values(*shape) for shape in zip(self.sizes, self.widths, strict=True)]
@@ -115,7 +138,7 @@ class DrawnStack:
         sample.spoil("ids", torch.Tensor.float, "ids is float32")
         if "layout" in sample.arguments:
             return sample.spoil("layout", lambda text: text + "\n0 0", "cut short")
-        if "layouts" in sample.arguments and "stacks" not in sample.arguments:
+        if "layouts" in sample.arguments:
             sample.spoil("layouts", lambda texts: texts[:-1], "layouts has")
             sample.spoil("layouts", lambda texts: ["sum", *texts[1:]], "must start with 'stack'")
             twice = "\n" + self.layouts[0].rpartition("\n")[2]
@@ -127,21 +150,11 @@ def rows_of(feature, matrices):
     return matrices[feature.matrix][feature.first_row : feature.first_row + feature.rows]
 
 
-@maker("embedding_stack", "_look_up_stack")
+@maker("embedding_stack")
 def _(draw, sample):
-    stack, id_type = DrawnStack(draw), draw.pick([None, torch.int32, torch.int64])
-    tables, copies = stack.matrices(), list(stack.input.values())[:2]
-    if sample.name == "embedding_stack":
-        copies, last = [], {"sparse_gradient": [False] * len(tables)}
-    else:
-        copies, last = copies if id_type else [], {"id_type": id_type}
-    sample.given(
-        lambda: (stack.lookup(tables), copies),
-        tables=tables,
-        layouts=stack.layouts,
-        **stack.input,
-        **last,
-    )
+    tables = (stack := DrawnStack(draw)).matrices()
+    given = {"layouts": stack.layouts, **stack.input, "sparse_gradient": [False] * len(tables)}
+    sample.given(lambda: stack.lookup(tables), tables=tables, **given)
     sample.spoil("tables", lambda rows: rows[:-1], r"needs \d+ rows")
     return stack.spoil(sample.spoil_type("tables"))
 
@@ -157,18 +170,18 @@ def _(draw, sample):
     return stack.spoil(sample.spoil_length("coarse").spoil_type("rows"))
 
 
-@maker("_embedding_stack_grad", "_embedding_stack_dense_grad")
+@maker("_unstack")
 def _(draw, sample):
-    stack, is_dense = DrawnStack(draw), "dense" in sample.name
+    stack = DrawnStack(draw)
     grad, size = draw.values(stack.batch, stack.columns), stack.sizes[0]
 
-    def expected():
-        values, rows = stack.row_gradient(grad)
-        dense = values.new_zeros(size, draw.width).index_copy_(0, rows, values)
-        return dense if is_dense else (values, rows)
+    def run():
+        rows, ids, offsets, gains = sample.op(**sample.arguments)
+        values, distinct = Entries.of_bags(ids, offsets, gains, "sum", False, -2).row_gradient(rows)
+        return [values.to(grad.dtype), distinct]
 
-    last = {} if is_dense else {"keep_precision": draw.flag()}
-    sample.given(expected, grad=grad, num_rows=size, **stack.input, layout=stack.layouts[0], **last)
+    given = {"num_rows": size, **stack.input, "layout": stack.layouts[0]}
+    sample.given(lambda: stack.row_gradient(grad), grad=grad, **given).run = run
     sample.spoil("num_rows", lambda rows: rows - 1, r"needs \d+ rows")
     return stack.spoil(sample.spoil_length("grad").spoil_type("grad"), matrices=[0])
 
@@ -178,16 +191,7 @@ def _(draw, sample):
     stack = DrawnStack(draw, weighted=True)
     tables, grad = stack.matrices(), draw.values(stack.batch, stack.columns)
 
-    def expected():
-        result = torch.zeros(stack.input["ids"].shape, dtype=torch.float64)
-        for _, f in stack.features:
-            weights = f.bags["weights"].detach().double().requires_grad_()
-            with torch.enable_grad():
-                out = Entries.of_bags(**f.bags | {"weights": weights}).lookup(rows_of(f, tables))
-            own = stack.columns_of(f, grad).double()
-            result.view(-1)[f.places] = torch.autograd.grad(out, weights, own)[0]
-        return result
-
+    expected = partial(stack.weights_gradient, tables, grad)
     sample.given(expected, grad=grad, tables=tables, layouts=stack.layouts, **stack.input)
     sample.slack += draw.width
     return stack.spoil(sample.spoil_length("grad"))

@@ -107,7 +107,7 @@ def _(draw, sample):
         lists["params"].append(state[0])
         lists["slots"] += state[1:]
         lists["settings"] += _in_order(rule, settings)
-        lists["counters"] += [settings.get("step", 0), 7, -1]
+        lists["counters"] += [settings.get("step", 0), 7]
         lists["grads"] += [grad for _, grad, _ in terms]
         features += [bags for bags, _, _ in terms]
         owners += [owner] * len(terms)
@@ -124,7 +124,6 @@ def _(draw, sample):
         rule=rule,
         **lists,
         **as_lists(features, owners),
-        stacks=[],
         trained_rows=[],
         check_only=False,
     )

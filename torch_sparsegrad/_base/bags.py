@@ -7,10 +7,10 @@ from torch import Tensor
 
 MODES = ("sum", "mean", "sqrt_n")
 UNPOOLED = "unpooled"  # each id is a bag of its own, and the ids have any shape
-STACKED = "stack "  # how a stack's layout starts, which stands in for a mode: each feature has one
 NO_PADDING = -1  # in a list of numbers, which cannot hold None
 HAS_HOLES = -(2**31)  # as a padding_idx: the ids are a hash table's rows, or stand for none
-_MODE_NUMBERS = {mode: number for number, mode in enumerate((*MODES, UNPOOLED, STACKED))}
+_MODE_NUMBERS = {mode: number for number, mode in enumerate((*MODES, UNPOOLED))}
+_RESOLVED = len(_MODE_NUMBERS)
 
 
 class Bags(NamedTuple):
@@ -24,11 +24,11 @@ class Bags(NamedTuple):
     padding_idx: int | None = None
 
 
-class Feature(NamedTuple):
-    """Bags, and the position of the table that they read among those of a call."""
+class Resolved(NamedTuple):
+    """Bags that a module's lookup has checked and keeps in C++: see csrc/ops/plan.h."""
 
-    table: int
-    bags: Bags
+    handle: Tensor
+    part: int
 
 
 def require_mode(mode: str) -> None:
@@ -36,33 +36,32 @@ def require_mode(mode: str) -> None:
         raise ValueError(f"mode is {mode!r}, but must be 'sum', 'mean' or 'sqrt_n'")
 
 
-def is_stacked(mode: object) -> bool:
-    return mode not in _MODE_NUMBERS and str(mode).startswith(STACKED)
+def as_numbers(mode: str, include_last_offset: bool, padding: int | None) -> tuple[int, int, int]:
+    """How the private ops take the options of bags."""
+    if mode not in _MODE_NUMBERS:
+        require_mode(mode)
+    if padding is not None and padding < 0 and padding != HAS_HOLES:
+        raise ValueError(f"padding_idx is {padding}, but must be at least 0")
+    return _MODE_NUMBERS[mode], int(include_last_offset), NO_PADDING if padding is None else padding
 
 
-def stack_sizes(layout: str) -> tuple[int, ...]:
-    """The features of the input, the columns of the output, and the width of the matrix."""
-    return tuple(map(int, layout.partition("\n")[0].split()[1:]))
+def listed(
+    features: Iterable[tuple[int, Bags | Resolved | None]],
+) -> tuple[list[Tensor | None], list[int]]:
+    """The `arrays` and `layouts` of the private ops, from bags with the positions of their tables.
 
-
-def listed(features: Iterable[tuple[int, Bags | None]]) -> tuple[list[Tensor | None], list[int]]:
-    """The `arrays` and `layouts` that the private ops take. A dense gradient has no bags."""
+    A dense gradient has no bags.
+    """
     arrays: list[Tensor | None] = []
     layouts: list[int] = []
     for table, bags in features:
-        if bags is None:
+        if isinstance(bags, Resolved):
+            arrays += bags.handle, None, None
+            layouts += table, _RESOLVED, 0, bags.part
+        elif bags is None:
             arrays += None, None, None
             layouts += table, 0, 0, NO_PADDING
-            continue
-        ids, offsets, weights, mode, include_last_offset, padding = bags
-        if mode not in _MODE_NUMBERS:
-            if not is_stacked(mode):
-                require_mode(mode)
-            mode = STACKED
-        if padding is None:
-            padding = NO_PADDING
-        elif padding < 0 and padding != HAS_HOLES:
-            raise ValueError(f"padding_idx is {padding}, but must be at least 0")
-        arrays += ids, offsets, weights
-        layouts += table, _MODE_NUMBERS[mode], 1 if include_last_offset else 0, padding
+        else:
+            arrays += bags[:3]
+            layouts += table, *as_numbers(*bags[3:])
     return arrays, layouts

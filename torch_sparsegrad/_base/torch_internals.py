@@ -187,13 +187,21 @@ def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
 
 
-def has_call_hooks(module: torch.nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
+def call_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    """The dicts that hold them, which stay the same objects as hooks come and go."""
+    forward = module._forward_hooks, module._forward_pre_hooks
+    return *forward, module._backward_hooks, module._backward_pre_hooks
+
+
+def buffers_of_each(modules: Sequence[Any], child: str) -> tuple[list[Any], list[Tensor]]:
+    """Each module's child of this name, and all their buffers. An attribute would cost a call."""
+    children = [module._modules[child] for module in modules]
+    return children, [each._buffers[name] for each in children for name in each._buffers]
+
+
+def state_dict_notes(state: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """What torch keeps beside a module's entries, and hands to the module that loads them."""
+    return getattr(state, "_metadata", {}).get(prefix[:-1], {})
 
 
 def forward_hooks(module: torch.nn.Module) -> dict[str, Any]:

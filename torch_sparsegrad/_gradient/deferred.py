@@ -18,31 +18,24 @@ from .terms import Term, any_dense, merge_rows, sum_terms, sum_to_coo, sum_to_de
 HANDLERS: dict[object, Callable[..., object]] = {}
 _DETACH, _ALIAS = torch.ops.aten.detach.default, torch.ops.aten.alias.default
 _MOST_PASSES_APART = 64
-UNCHECKED = -1
 
 
 class Ledger:
     """The terms that a deferred gradient and its detached aliases share. Nobody writes to them."""
 
-    __slots__ = ("checked_rows", "edits", "is_shard", "overflowed", "summed", "terms")
+    __slots__ = ("edits", "is_shard", "overflowed", "summed", "terms")
 
     def __init__(
-        self,
-        terms: Sequence[Term],
-        summed: bool = False,
-        overflowed: bool = False,
-        checked_rows: int = UNCHECKED,
+        self, terms: Sequence[Term], summed: bool = False, overflowed: bool = False
     ) -> None:
         self.terms = terms
         self.summed = summed  # whether each term is the result of `sum_terms`
         self.overflowed = overflowed  # on another rank, which a loss scaler here must hear of
-        self.checked_rows = checked_rows  # the rows that lookups have checked all its ids against
         self.edits = 0
         self.is_shard = False  # whether other ranks hold the gradient of the table's other rows
 
-    def edit(self, terms: Sequence[Term], summed: bool, checked_rows: int = UNCHECKED) -> None:
+    def edit(self, terms: Sequence[Term], summed: bool) -> None:
         """Gives the gradient another value."""
-        self.checked_rows = checked_rows
         self.terms, self.summed, self.edits = terms, summed, self.edits + 1
 
 
@@ -68,13 +61,14 @@ class DeferredGradient(Storageless):
             # Module.to changes this tensor's type and device behind its back.
             has_moved = not (is_cpu and grad.is_cpu) and grad.device != self.device
             if has_moved or (grad.dtype is not dtype and grad.dtype is not sum_dtype(dtype)):
-                ledger.terms = [term.to(self.device, sum_dtype(dtype)) for term in ledger.terms]
+                place = self.device, sum_dtype(dtype), self.shape
+                ledger.terms = [term.to(*place) for term in ledger.terms]
                 break
         return ledger.terms
 
     def copy_of_ledger(self) -> Ledger:
         ledger = self.ledger
-        copy = Ledger(self.terms(), ledger.summed, ledger.overflowed, ledger.checked_rows)
+        copy = Ledger(self.terms(), ledger.summed, ledger.overflowed)
         copy.is_shard = ledger.is_shard
         return copy
 
@@ -94,16 +88,14 @@ class DeferredGradient(Storageless):
         as_rows = summed and not any_dense(terms)
         term = merge_rows(terms, self.shape[0]) if as_rows else sum_terms(terms, self)
         self.ledger.terms, self.ledger.summed = [term], True
-        self.ledger.checked_rows = UNCHECKED  # the step's check also finds that they are distinct
         return term
 
-    def add_pass(self, terms: Sequence[Term], checked_rows: int = UNCHECKED) -> None:
+    def add_pass(self, terms: Sequence[Term]) -> None:
         """Accumulates another backward pass. Memory then follows the distinct rows, not the ids."""
         if not self.terms():
-            return self.ledger.edit(terms, False, checked_rows)
+            return self.ledger.edit(terms, False)
         if deferral.is_deferring(self.device):  # counting the distinct rows would wait
-            checked_rows = _common_rows({checked_rows, self.ledger.checked_rows})
-            return self.ledger.edit([*self.terms(), *terms], False, checked_rows)
+            return self.ledger.edit([*self.terms(), *terms], False)
         first, *later = self.terms() if self.ledger.summed else [self.merge()]
         later.append(sum_terms(terms, self))
         self.ledger.edit([first, *later], summed=True)
@@ -175,14 +167,3 @@ def terms_of(gradient: Tensor) -> Sequence[Term]:
 
 def is_overflowed(gradient: Tensor) -> bool:
     return isinstance(gradient, DeferredGradient) and gradient.ledger.overflowed
-
-
-def _common_rows(checked: set[int]) -> int:
-    return checked.pop() if len(checked) == 1 else UNCHECKED
-
-
-def checked_rows_of(*gradients: Tensor) -> int:
-    """What holds for the terms of them all."""
-    return _common_rows(
-        {g.ledger.checked_rows if isinstance(g, DeferredGradient) else UNCHECKED for g in gradients}
-    )

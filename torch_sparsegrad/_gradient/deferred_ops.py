@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._base.shards import require_local_norm
 from .._base.torch_internals import amp_unscale, current_backward, pytree, without_memory
-from .deferred import HANDLERS, DeferredGradient, Ledger, checked_rows_of, is_overflowed, terms_of
+from .deferred import HANDLERS, DeferredGradient, Ledger, is_overflowed, terms_of
 from .dense_reads import DenseView
 from .terms import Term, any_dense, sum_to_coo, sum_to_dense
 
@@ -49,7 +49,7 @@ def _add(op: Op, first: Any, second: Any, alpha: float = 1) -> Tensor:
     if current_backward() < 0:  # a running total of the user's, which may take in any number
         return _add_in_place(op, _clone(op, first), second, alpha)
     overflowed = is_overflowed(first) or is_overflowed(second)
-    ledger = Ledger([*first.terms(), *addend], False, overflowed, checked_rows_of(first, second))
+    ledger = Ledger([*first.terms(), *addend], False, overflowed)
     # A traced gradient that must end up sparse passes that on.
     return (second if getattr(second, "ends_sparse", False) else first).holding(ledger)
 
@@ -60,7 +60,7 @@ def _add_in_place(op: Op, first: Tensor, second: Any, alpha: float = 1) -> Tenso
         return op(first, plain, alpha=alpha)
     if not _are_alike(first, second):
         return NotImplemented
-    first.add_pass(_addend(op, first, second, alpha), checked_rows_of(second))
+    first.add_pass(_addend(op, first, second, alpha))
     first.ledger.overflowed |= is_overflowed(second)
     return first
 
@@ -99,7 +99,7 @@ def _new_strided(
 def _copy(op: Op, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not (isinstance(target, DeferredGradient) and target.shape == getattr(source, "shape", ())):
         return NotImplemented
-    target.ledger.edit(_addend(op, target, source, 1), False, checked_rows_of(source))
+    target.ledger.edit(_addend(op, target, source, 1), False)
     target.ledger.overflowed = is_overflowed(source)
     return target
 

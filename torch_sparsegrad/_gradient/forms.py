@@ -15,7 +15,7 @@ from .._base.bags import Bags
 from .._base.memory import private_copies, private_copy
 from .._base.reserved import Reservation, reservation_of
 from .._base.torch_internals import is_being_traced, is_exporting, is_leaf, is_transformed
-from .deferred import UNCHECKED, DeferredGradient, Ledger
+from .deferred import DeferredGradient, Ledger
 from .modes import last_derivative
 from .terms import Term, sum_to_coo, sum_to_dense
 
@@ -52,9 +52,7 @@ def require_same_numbering(form: Form) -> None:
         )
 
 
-def table_gradient(
-    form: Form, terms: Sequence[Term], checked_rows: int = UNCHECKED, are_copies: bool = False
-) -> Tensor:
+def table_gradient(form: Form, terms: Sequence[Term], are_copies: bool = False) -> Tensor:
     """A deferred gradient keeps the terms, so nobody else may write to their bags."""
     shape, dtype, sparse, fused, traced, numbering = form
     if numbering:
@@ -66,9 +64,11 @@ def table_gradient(
     if not fused:
         return sum_to_coo(terms, shape, dtype)
     if _may_be_differentiated():
-        sources = [tensor for grad, bags in terms for tensor in (grad, bags and bags.weights)]
-        return last_derivative(lambda *_: _defer(form, _copies(terms), checked_rows), *sources)
-    return _defer(form, terms if are_copies else _copies(terms), checked_rows)
+        sources = [
+            tensor for grad, bags in terms for tensor in (grad, getattr(bags, "weights", None))
+        ]
+        return last_derivative(lambda *_: _defer(form, _copies(terms)), *sources)
+    return _defer(form, terms if are_copies else _copies(terms))
 
 
 def _may_be_differentiated() -> bool:
@@ -80,16 +80,17 @@ def _copies(terms: Sequence[Term]) -> list[Term]:
     return [Term(private_copy(grad), bags) for grad, bags in terms]
 
 
-def _defer(form: Form, copies: Sequence[Term], checked_rows: int) -> Tensor:
-    ledger = Ledger(copies, False, False, checked_rows)
-    return DeferredGradient.of(ledger, form.shape, form.dtype, copies[0].grad.device)
+def _defer(form: Form, copies: Sequence[Term]) -> Tensor:
+    return DeferredGradient.of(Ledger(copies), form.shape, form.dtype, copies[0].grad.device)
 
 
 def gradients_of_lookups(
     forms: Sequence[Form], terms: Sequence[Sequence[Term]]
 ) -> list[Tensor | None]:
-    """For the tables of one call, whose bags it has checked. One without terms has no gradient."""
-    copy_together = len(forms) > 1 and not _may_be_differentiated()
+    """For the tables of one call. One without terms has no gradient."""
+    if len(forms) == 1:
+        return [table_gradient(forms[0], terms[0]) if terms[0] else None]
+    copy_together = not _may_be_differentiated()
     tables = [
         (form, own, copy_together and form.sparse and form.fused and not form.traced)
         for form, own in zip(forms, terms, strict=True)
@@ -99,7 +100,7 @@ def gradients_of_lookups(
     gradients: list[Tensor | None] = []
     for form, own, is_copied in tables:
         own = [Term(next(copies), bags) for _, bags in own] if is_copied else own
-        gradients.append(table_gradient(form, own, form.shape[0], is_copied) if own else None)
+        gradients.append(table_gradient(form, own, is_copied) if own else None)
     return gradients
 
 
@@ -139,7 +140,7 @@ class TracedGradient(DeferredGradient):
 
     def _stable_hash_for_caching(self) -> str:
         """The compiler's cache asks this of the anchor. Change it when the traced code changes."""
-        return "torch_sparsegrad anchor 4"
+        return "torch_sparsegrad anchor 5"
 
     def __tensor_flatten__(self) -> tuple[list[str], _Facts]:
         terms = self.ledger.terms

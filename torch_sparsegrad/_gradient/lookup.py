@@ -1,121 +1,173 @@
-"""The lookup behind every module and op, as autograd records it.
+"""The one autograd function behind every lookup, and the gradients of the public lookup ops."""
 
-The ops copy the ids and offsets for the backward pass, since their owner may refill them before it,
-through NumPy too, which no check would see.
-"""
-
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base.bags import UNPOOLED, Bags, Feature, listed
+from .._base.bags import HAS_HOLES, UNPOOLED, Bags
 from .._base.library import ops
 from .._base.memory import raise_in_torchs_kind
 from .._base.torch_internals import (
-    any_requires_grad,
+    below_autograd,
     direct_apply,
-    direct_call,
     is_tracked_by_torch_func,
+    keeps_graph,
 )
-from .forms import Form, gradients_of_lookups, table_gradient
+from .forms import Form, gradients_of_lookups
 from .modes import ReverseOnly, last_derivative
 from .terms import Term, sum_to_dense
 
-_look_up = direct_call(ops._look_up.default)
-_look_up_many = direct_call(ops._look_up_many.default)
+Grads = Sequence[Tensor | None]
 
 
-def id_type_for(table_shape: torch.Size) -> torch.dtype:
-    """The type of the ids' copies. 32 bits halve their traffic, from here to the update."""
-    return torch.int64 if table_shape and table_shape[0] > 1 << 31 else torch.int32
+class Lookup:
+    """One call's lookup, which keeps what its backward pass needs.
+
+    `parts` has, for each term that it can make, the matrix that was read and the result that was
+    written. Each result has one tensor of weights, or None.
+    """
+
+    forms: Sequence[Form]  # for each matrix
+    parts: Sequence[tuple[int, int]]
+    weights: Sequence[Tensor | None]
+
+    def run(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def term(self, part: int, grad: Tensor) -> Term:
+        raise NotImplementedError
+
+    def weights_gradient(self, result: int, grad: Tensor, matrices: Sequence[Any]) -> Tensor:
+        raise NotImplementedError
+
+    def weights_gradients(self, grads: Grads, wanted: Sequence[bool], matrices: Any) -> Grads:
+        return [
+            self.weights_gradient(i, grad, matrices) if wanted[i] and grad is not None else None
+            for i, grad in enumerate(grads)
+        ]
+
+    def matrix_gradients(self, grads: Grads, wanted: Sequence[bool]) -> Grads:
+        terms: list[list[Term]] = [[] for _ in self.forms]
+        for part, (matrix, result) in enumerate(self.parts):
+            if wanted[matrix] and (grad := grads[result]) is not None:
+                terms[matrix].append(self.term(part, grad))
+        return gradients_of_lookups(self.forms, terms)
+
+    def needed_for_weights(self, learned: Sequence[bool]) -> set[int]:
+        """Only the weights' gradient reads a matrix. Unsaved, one may change before backward."""
+        return {matrix for matrix, result in self.parts if learned[result]}
+
+    def record(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The results, whose backward pass gives each matrix a gradient of its form."""
+        try:
+            return _record(self, *matrices, *self.weights)
+        except RuntimeError as error:
+            raise_in_torchs_kind(error)
 
 
-def _own_weights(bags: Bags) -> Bags:
-    """This copy is made before the op, so that it stays differentiable."""
-    return bags if bags.weights is None else bags._replace(weights=bags.weights.clone())
+class _Lookup(torch.autograd.Function):
+    """Its inputs are the matrices, and then each result's weights."""
+
+    @staticmethod
+    def forward(ctx: Any, lookup: Lookup, *inputs: Tensor) -> tuple[Tensor, ...]:
+        count, needs = len(lookup.forms), ctx.needs_input_grad
+        results, ctx.lookup = lookup.run(inputs[:count]), lookup
+        learned = needs[1 + count :]
+        if True in learned:
+            needed = lookup.needed_for_weights(learned)
+            ctx.save_for_backward(*(inputs[i] if i in needed else None for i in range(count)))
+        if len(results) > 1:
+            varying = {result for matrix, result in lookup.parts if needs[1 + matrix]}
+            constant = [r for i, r in enumerate(results) if not (learned[i] or i in varying)]
+            ctx.mark_non_differentiable(*constant)
+        ctx.set_materialize_grads(False)  # zeros would count as an update of the rows
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (lookup := ctx.lookup) is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, but a lookup has freed its "
+                "ids; specify retain_graph=True"
+            )
+        ctx.lookup = lookup if keeps_graph() else None
+        count, needs = len(lookup.forms), ctx.needs_input_grad
+        if torch.is_grad_enabled():  # autograd cannot see that the gradients depend on the weights
+            grads = tuple(
+                grad if grad is None or own is None else last_derivative(_clone_first, grad, own)
+                for grad, own in zip(grads, lookup.weights, strict=True)
+            )
+        of_weights: list[Tensor | None] = [None] * len(grads)
+        if True in needs[1 + count :]:
+            flat = lookup.weights_gradients(grads, needs[1 + count :], ctx.saved_tensors)
+            pairs = zip(flat, lookup.weights, strict=True)
+            of_weights = [each if each is None else each.view(own.shape) for each, own in pairs]
+        return None, *lookup.matrix_gradients(grads, needs[1:]), *of_weights
+
+
+_record = direct_apply(_Lookup)
+
+
+def _clone_first(grad: Tensor, weights: Tensor) -> Tensor:
+    return grad.clone()
+
+
+def _own_copy(bags: Bags) -> Bags:
+    """The caller may refill its tensors before backward, through NumPy too, which no check sees."""
+    arrays = [each if each is None else each.detach().clone() for each in bags[:3]]
+    return Bags(*arrays, *bags[3:])  # type: ignore[arg-type]
 
 
 def _term(grad: Tensor, bags: Bags) -> Term:
     if bags.mode == UNPOOLED:
-        ids = bags.ids.view(-1)
+        ids = bags.ids.reshape(-1)
         return Term(grad.reshape(ids.shape[0], grad.shape[-1]), bags._replace(ids=ids))
     return Term(grad, bags)
 
 
-def _table_for_weights(table: Tensor, weights: Tensor | None) -> Tensor | None:
-    """Only the weights' gradient reads the table. Unsaved, it may change before backward."""
-    return table if weights is not None and weights.requires_grad else None
+class OpLookup(Lookup):
+    """A public op's, with each feature's matrix and bags. A compiler can trace all that it does."""
+
+    def __init__(
+        self, op: Callable[..., Any], forms: Sequence[Form], features: Sequence[tuple[int, Bags]]
+    ) -> None:
+        self._op, self.forms = op, forms
+        self.parts = [(matrix, i) for i, (matrix, _) in enumerate(features)]
+        self.weights = [bags.weights for _, bags in features]
+        self._bags = [_own_copy(bags) for _, bags in features]
+
+    def run(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
+        with below_autograd():
+            results = self._op(matrices)
+        del self._op
+        return [results] if isinstance(results, Tensor) else results
+
+    def term(self, part: int, grad: Tensor) -> Term:
+        return _term(grad, self._bags[part])
+
+    def weights_gradient(self, result: int, grad: Tensor, matrices: Sequence[Any]) -> Tensor:
+        matrix = matrices[self.parts[result][0]]
+        return ops._embedding_bag_weights_grad(grad, matrix, *self._bags[result])
 
 
-def _weights_gradient(grad: Tensor, table: Tensor | None, bags: Bags) -> Tensor | None:
-    return None if table is None else ops._embedding_bag_weights_grad.default(grad, table, *bags)
+class StackOpLookup(OpLookup):
+    """That of `embedding_stack`, whose one input is `bags`."""
 
+    def __init__(
+        self, op: Callable[..., Any], forms: Sequence[Form], bags: Bags, layouts: list[str]
+    ) -> None:
+        super().__init__(op, forms, [(0, bags)])
+        self.parts, self._layouts = [(matrix, 0) for matrix in range(len(forms))], layouts
 
-class _Lookup(torch.autograd.Function):
-    """One feature. The lists of `_ManyLookups` would make a step of 64 bags a quarter slower."""
+    def term(self, part: int, grad: Tensor) -> Term:
+        rows, given = self.forms[part].shape[0], self._bags[0][:3]
+        grad, ids, offsets, gains = ops._unstack(grad, rows, *given, self._layouts[part])
+        return Term(grad, Bags(ids, offsets, gains, "sum", False, HAS_HOLES))
 
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, weights: Tensor | None, form: Form, bags: Bags) -> Tensor:
-        out, ids, offsets = _look_up(table, *bags, id_type_for(form.shape))
-        ctx.save_for_backward(ids, offsets, weights, table if ctx.needs_input_grad[1] else None)
-        ctx.facts = form, bags[3:]
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (ids, offsets, weights, table), (form, options) = ctx.saved_tensors, ctx.facts
-        bags = Bags(ids, offsets, weights, *options)
-        of_table = None
-        if ctx.needs_input_grad[0]:
-            of_table = table_gradient(form, [_term(grad, bags)], form.shape[0])
-        return of_table, None if table is None else _weights_gradient(grad, table, bags), None, None
-
-
-class _ManyLookups(torch.autograd.Function):
-    """Its inputs are the tables, and then each feature's weights."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, forms: Sequence[Form], features: Sequence[Feature], *inputs: Tensor
-    ) -> tuple[Tensor, ...]:
-        tables, id_type = inputs[: len(forms)], id_type_for(max(form.shape for form in forms))
-        outputs, copies = _look_up_many(tables, *listed(features), id_type)
-        ctx.forms, ctx.features, saved, constants = forms, [], [copies], []
-        for out, (t, bags) in zip(outputs, features, strict=True):
-            ids, offsets, weights = bags[:3]
-            saved += weights, (table := _table_for_weights(tables[t], weights))
-            ctx.features.append(
-                (t, ids.shape, None if offsets is None else offsets.numel(), bags[3:])
-            )
-            if table is None and not tables[t].requires_grad:
-                constants.append(out)
-        ctx.save_for_backward(*saved)
-        ctx.mark_non_differentiable(*constants)
-        ctx.set_materialize_grads(False)  # zeros would count as an update of the rows
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        copies, *saved = ctx.saved_tensors
-        sizes = [
-            size for _, shape, count, _ in ctx.features for size in (math.prod(shape), count or 0)
-        ]
-        parts = copies.split_with_sizes(sizes)
-        terms: list[list[Term]] = [[] for _ in ctx.forms]
-        of_weights: list[Tensor | None] = [None] * len(grads)
-        for i, (t, shape, count, options) in enumerate(ctx.features):
-            if (grad := grads[i]) is not None:
-                ids, offsets = (
-                    (parts[2 * i].view(shape), None) if count is None else parts[2 * i : 2 * i + 2]
-                )
-                bags = Bags(ids, offsets, saved[2 * i], *options)
-                if ctx.needs_input_grad[2 + t]:
-                    terms[t].append(_term(grad, bags))
-                of_weights[i] = _weights_gradient(grad, saved[2 * i + 1], bags)
-        return None, None, *gradients_of_lookups(ctx.forms, terms), *of_weights
+    def weights_gradient(self, result: int, grad: Tensor, matrices: Sequence[Any]) -> Tensor:
+        return ops._embedding_stack_weights_grad(grad, matrices, self._layouts, *self._bags[0][:3])
 
 
 class _TransformedLookup(ReverseOnly):
@@ -157,39 +209,3 @@ def look_up_transformed(table: Tensor, bags: Bags) -> Tensor | None:
     if any(map(is_tracked_by_torch_func, inputs)):
         return _TransformedLookup.apply(table, *bags)
     return None
-
-
-_record, _record_many = direct_apply(_Lookup), direct_apply(_ManyLookups)
-
-
-def read_rows(table: Tensor, bags: Bags) -> Tensor:
-    """The result, outside autograd."""
-    try:
-        return _look_up(table, *bags, None)[0]
-    except RuntimeError as error:
-        raise_in_torchs_kind(error)
-
-
-def look_up(table: Tensor, form: Form, bags: Bags) -> Tensor:
-    """The result, whose backward pass gives the table a gradient of this form."""
-    bags = bags if bags.weights is None else _own_weights(bags)
-    try:
-        return _record(table, bags.weights, form, bags)
-    except RuntimeError as error:
-        raise_in_torchs_kind(error)
-
-
-def look_up_many(
-    tables: Sequence[Tensor], forms: Sequence[Form], features: Sequence[Feature]
-) -> Sequence[Tensor]:
-    """Each feature's result, from one call of the kernel."""
-    weights = [bags.weights for _, bags in features]
-    try:
-        if not (torch.is_grad_enabled() and any_requires_grad(*tables, *weights)):
-            return _look_up_many(tables, *listed(features), None)[0]
-        if any(each is not None for each in weights):
-            features = [Feature(table, _own_weights(bags)) for table, bags in features]
-            weights = [bags.weights for _, bags in features]
-        return _record_many(forms, features, *tables, *weights)
-    except RuntimeError as error:
-        raise_in_torchs_kind(error)

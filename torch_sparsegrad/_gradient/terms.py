@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._base.bags import UNPOOLED, Bags, is_stacked
+from .._base.bags import UNPOOLED, Bags, Resolved
 from .._base.library import ops
 from .._base.memory import sum_dtype
 from .._base.torch_internals import coo_parts, make_coo
@@ -15,29 +15,29 @@ from .._base.torch_internals import coo_parts, make_coo
 class Term(NamedTuple):
     """The gradient of a lookup's result, with one row for each of its bags.
 
-    Without bags it is a dense gradient. With an unpooled vector of ids it is a sparse one. With
-    a stack's layout for a mode, it has a row for each sample, and the layout gives a bag's columns.
+    Without bags it is a dense gradient. With an unpooled vector of ids it is a sparse one. With a
+    stack's resolved bags it has a row for each sample, and those know each bag's columns.
     """
 
     grad: Tensor
-    bags: Bags | None = None
+    bags: Bags | Resolved | None = None
 
     def rows(self) -> Tensor:
-        """The ids of a term that is not dense."""
-        assert self.bags is not None
+        """The ids of a sparse term."""
+        assert isinstance(self.bags, Bags)
         return self.bags.ids
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> "Term":
-        grad, bags = self.grad.to(device, dtype), self.bags
-        if bags is None:
-            return Term(grad)
-        offsets, weights = (None if each is None else each.to(device) for each in bags[1:3])
-        return Term(grad, bags._replace(ids=bags.ids.to(device), offsets=offsets, weights=weights))
+    def to(self, device: torch.device, dtype: torch.dtype, shape: Sequence[int]) -> "Term":
+        """Bags do not move, so a term that has any is summed where it is."""
+        if self.bags is None:
+            return Term(self.grad.to(device, dtype))
+        summed = sum_to_rows([self], shape, keep_precision=True)
+        return Term(summed.grad.to(device, dtype), Bags(summed.rows().to(device)))
 
     def pooled(self) -> tuple[Tensor, Bags]:
         """As the gradient ops take it: a matrix, and bags with one of the pooling modes."""
         grad, bags = self
-        assert bags is not None
+        assert isinstance(bags, Bags)
         if bags.mode == UNPOOLED:
             bags = bags._replace(ids=bags.ids[:, None], mode="sum")
         return grad.flatten(1) if grad.dim() > 1 else grad[:, None], bags
@@ -75,10 +75,11 @@ def sum_terms(terms: Sequence[Term], table: Tensor) -> Term:
 def sum_to_rows(terms: Sequence[Term], shape: Sequence[int], keep_precision: bool) -> Term:
     """Distinct, ascending rows. No term is dense, and there is one at least."""
     summed, keep_precision = [], keep_precision or len(terms) > 1
-    for grad, bags in map(Term.pooled, terms):
-        if is_stacked(bags.mode):
-            values, rows = ops._embedding_stack_grad(grad, shape[0], *bags[:4], keep_precision)
+    for term in terms:
+        if isinstance(term.bags, Resolved):
+            values, rows = ops._resolved_grad(term.grad, *term.bags, False, keep_precision)
         else:
+            grad, bags = term.pooled()
             values, rows = ops.embedding_bag_grad.default(grad, shape[0], *bags, keep_precision)
         values = values if len(shape) == 2 else values.view(rows.shape[0], *shape[1:])
         summed.append(Term(values, Bags(rows)))
@@ -100,8 +101,8 @@ def sum_to_dense(terms: Sequence[Term], shape: Sequence[int]) -> Tensor:
     for term in terms:
         if term.bags is None:
             dense = term.grad.clone() if total is None else term.grad
-        elif is_stacked(term.bags.mode):
-            dense = ops._embedding_stack_dense_grad(term.grad, shape[0], *term.bags[:4])
+        elif isinstance(term.bags, Resolved):
+            dense = ops._resolved_grad(term.grad, *term.bags, True, False)[0]
         else:
             grad, bags = term.pooled()
             dense = ops._embedding_bag_dense_grad.default(grad, shape[0], *bags).view(shape)

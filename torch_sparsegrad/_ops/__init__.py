@@ -4,7 +4,7 @@ from . import (  # noqa: F401  (each registers itself)
     compact,
     csr,
     features,
-    key_index,
+    hash_index,
     lookup,
     ragged,
     segment,

@@ -8,7 +8,6 @@ from torch import Tensor
 from .._base.bags import Bags
 from .._base.library import ops
 from .._base.memory import sum_dtype
-from .._functional.csr import *  # noqa: F403  (pickles of format 1 look for them here)
 from .._functional.csr_updates import LEARNING_RATE, UPDATE_OPS, UpdateOp
 from .._gradient.terms import Term, sum_to_dense
 from .registration import (

@@ -6,11 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.bags import MODES, NO_PADDING, UNPOOLED, Bags, Feature, require_mode
+from .._base.bags import NO_PADDING, UNPOOLED, Bags, require_mode
+from .._base.library import ops
 from .._base.memory import sum_dtype
 from .._gradient.forms import announced_form
-from .._gradient.lookup import look_up, look_up_many
-from .registration import differentiable_form, fake, no_gradient, outside_autograd, unknown_size
+from .._gradient.lookup import OpLookup
+from .registration import (
+    differentiable_form,
+    fake,
+    needs_data,
+    no_gradient,
+    outside_autograd,
+    unknown_size,
+)
 
 
 def result_like(table: Tensor, bags: Bags) -> Tensor:
@@ -21,36 +29,12 @@ def result_like(table: Tensor, bags: Bags) -> Tensor:
     return table.new_empty(count, table.shape[1])
 
 
-def copies_like(id_type: torch.dtype | None, *arrays: Tensor | None) -> list[Tensor | None]:
-    """The ids and offsets that a lookup keeps for its backward pass, if it is given a type."""
-    return [
-        None if each is None or id_type is None else each.new_empty(each.shape, dtype=id_type)
-        for each in arrays
-    ]
-
-
 fake("embedding_bag")(lambda table, *rest: result_like(table, Bags(*rest[:-1])))
 fake("embedding")(lambda table, ids, *rest: result_like(table, Bags(ids)))
 
 
-@fake("_look_up")
-def _(table: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    bags, id_type = Bags(*rest[:-1]), rest[-1]
-    return result_like(table, bags), *copies_like(id_type, bags.ids, bags.offsets)
-
-
-@fake("_look_up_many")
-def _(
-    tables: list[Tensor], arrays: list[Tensor], layouts: list[int], id_type: torch.dtype | None
-) -> tuple[list[Tensor], Tensor | None]:
-    outputs, copied = [], 0
-    for i in range(len(layouts) // 4):
-        ids, offsets, weights = arrays[3 * i : 3 * i + 3]
-        table, mode, last = layouts[4 * i : 4 * i + 3]
-        bags = Bags(ids, offsets, weights, (*MODES, UNPOOLED)[mode], bool(last))
-        outputs.append(result_like(tables[table], bags))
-        copied += ids.numel() + (0 if offsets is None else offsets.numel())
-    return outputs, None if id_type is None else arrays[0].new_empty(copied, dtype=id_type)
+needs_data("_make_plan", "_look_up", "_resolved_grad", "_resolved_weights_grad")
+no_gradient("_resolved_grad", "_resolved_weights_grad")
 
 
 @fake("embedding_bag_grad")
@@ -72,20 +56,24 @@ def _(grad: Tensor, table: Tensor, ids: Tensor, *rest: object) -> Tensor:
 
 no_gradient("embedding_bag_grad", "_embedding_bag_dense_grad", "_embedding_bag_weights_grad")
 fake("_copy_each")(lambda tensors: [each.new_empty(each.shape) for each in tensors])
-outside_autograd("_look_up", "_look_up_many", "_copy_each")
+outside_autograd("_make_plan", "_look_up", "_copy_each")
 
 
 @differentiable_form("embedding_bag")
 def _(table: Tensor, *rest: Any) -> Tensor:
     bags, sparse = Bags(*rest[:-1]), rest[-1]
     require_mode(bags.mode)
-    return look_up(table, announced_form(table, sparse), bags)
+    forms = [announced_form(table, sparse)]
+    return OpLookup(lambda own: ops.embedding_bag(*own, *rest), forms, [(0, bags)]).record([table])[
+        0
+    ]
 
 
 @differentiable_form("embedding")
 def _(table: Tensor, ids: Tensor, padding_idx: int | None, sparse: bool) -> Tensor:
-    bags = Bags(ids, mode=UNPOOLED, padding_idx=padding_idx)
-    return look_up(table, announced_form(table, sparse), bags)
+    forms, features = [announced_form(table, sparse)], [(0, Bags(ids, padding_idx=padding_idx))]
+    lookup = OpLookup(lambda own: ops.embedding(*own, ids, padding_idx), forms, features)
+    return lookup.record([table])[0]
 
 
 def require_length(length: int, **lists: Sized) -> None:
@@ -94,7 +82,9 @@ def require_length(length: int, **lists: Sized) -> None:
             raise ValueError(f"{name} has {len(values)} entries, but must have {length}")
 
 
-def features_of(tables: list[Tensor], feature_tables: list[int], *rest: list) -> list[Feature]:
+def features_of(
+    tables: list[Tensor], feature_tables: list[int], *rest: list
+) -> list[tuple[int, Bags]]:
     """From the arguments of embedding_bag_collection."""
     ids, offsets, weights, modes, with_last, padding, sparse = rest
     require_length(len(tables), modes=modes, padding_idx=padding, sparse_gradient=sparse)
@@ -106,9 +96,7 @@ def features_of(tables: list[Tensor], feature_tables: list[int], *rest: list) ->
             raise ValueError(f"feature_tables[{i}] is {t}, but there are {len(tables)} tables")
         require_mode(modes[t])
         skipped = None if padding[t] == NO_PADDING else padding[t]
-        features.append(
-            Feature(t, Bags(ids[i], offsets[i], weights[i], modes[t], with_last[i], skipped))
-        )
+        features.append((t, Bags(ids[i], offsets[i], weights[i], modes[t], with_last[i], skipped)))
     return features
 
 
@@ -119,5 +107,6 @@ def _(tables: list[Tensor], *rest: list) -> list[Tensor]:
 
 @differentiable_form("embedding_bag_collection")
 def _(tables: list[Tensor], *rest: list) -> Sequence[Tensor]:
-    features = features_of(tables, *rest)
-    return list(look_up_many(tables, list(map(announced_form, tables, rest[-1])), features))
+    features, forms = features_of(tables, *rest), list(map(announced_form, tables, rest[-1]))
+    lookup = OpLookup(lambda own: ops.embedding_bag_collection(own, *rest), forms, features)
+    return list(lookup.record(tables))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -69,6 +69,17 @@ def fake(*names: str, any_device: tuple[int, ...] = ()) -> Callable[[Function], 
 
 def without_results(*names: str, any_device: tuple[int, ...] = ()) -> None:
     fake(*names, any_device=any_device)(lambda *args, **kwargs: None)
+
+
+def needs_data(*names: str) -> None:
+    """For private ops that take or return a handle, or whose results' sizes depend on the data."""
+
+    def refuse(*arguments: object) -> NoReturn:
+        raise RuntimeError(
+            "this lookup needs real ids and rows on one device; it cannot run on the meta device"
+        )
+
+    fake(*names, any_device=tuple(range(16)))(refuse)
 
 
 def _explain_missing_vmap(name: str) -> None:

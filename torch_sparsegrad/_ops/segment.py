@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .._base.bags import MODES, Bags
 from .._base.library import ops
-from .._functional.segment import *  # noqa: F403  (pickles of format 1 look for them here)
 from .._gradient.forms import announced_form, table_gradient
 from .._gradient.terms import Term
 from .registration import fake, gradient, unknown_size

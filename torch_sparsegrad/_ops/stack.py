@@ -5,34 +5,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.bags import stack_sizes
+from .._base.bags import Bags
+from .._base.library import ops
 from .._base.memory import sum_dtype
 from .._gradient.forms import announced_form
-from .._gradient.stack import look_up_stack
-from .lookup import copies_like, require_length
-from .registration import differentiable_form, fake, no_gradient, outside_autograd, unknown_size
+from .._gradient.lookup import StackOpLookup
+from .lookup import require_length
+from .registration import differentiable_form, fake, no_gradient
+
+
+def _sizes(layout: str, ids: Tensor, offsets: Tensor | None) -> tuple[Any, int, int]:
+    """The batch, the columns of the output, and the width of the matrix."""
+    features, columns, width = map(int, layout.partition("\n")[0].split()[1:])
+    return ids.shape[0] if offsets is None else (offsets.shape[0] - 1) // features, columns, width
 
 
 @fake("embedding_stack")
 def _output(
     tables: list[Tensor], layouts: list[str], ids: Tensor, offsets: Tensor | None, *rest: object
 ) -> Tensor:
-    features, columns, _ = stack_sizes(layouts[0])
-    batch = ids.shape[0] if offsets is None else (offsets.shape[0] - 1) // features
-    return tables[0].new_empty(batch, columns)
+    return tables[0].new_empty(_sizes(layouts[0], ids, offsets)[:2])
 
 
 @differentiable_form("embedding_stack")
 def _(tables: list[Tensor], layouts: list[str], *rest: Any) -> Tensor:
     *arrays, sparse = rest
     require_length(len(tables), sparse_gradient=sparse)
-    return look_up_stack(tables, list(map(announced_form, tables, sparse)), layouts, *arrays)
-
-
-@fake("_look_up_stack")
-def _(tables: list[Tensor], layouts: list[str], *rest: Any) -> tuple[Tensor | None, ...]:
-    ids, offsets, _, id_type = rest
-    return _output(tables, layouts, ids, offsets), *copies_like(id_type, ids, offsets)
+    forms, bags = list(map(announced_form, tables, sparse)), Bags(*arrays)
+    return StackOpLookup(
+        lambda own: ops.embedding_stack(own, layouts, *rest), forms, bags, layouts
+    ).record(tables)[0]
 
 
 @fake("compact_embedding_stack")
@@ -40,17 +42,14 @@ def _(rows: list[Tensor], coarse: object, fine: object, sizes: object, *rest: An
     return _output(rows, *rest)
 
 
-@fake("_embedding_stack_grad")
-def _(grad: Tensor, num_rows: int, ids: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    layout, keep_precision = rest[2:]
-    rows, dtype = unknown_size(on_meta=0), sum_dtype(grad.dtype) if keep_precision else None
-    values = grad.new_empty(rows, stack_sizes(layout)[2], dtype=dtype)
-    return values, ids.new_empty(rows, dtype=torch.int64)
-
-
-@fake("_embedding_stack_dense_grad")
-def _(grad: Tensor, num_rows: int, *rest: Any) -> Tensor:
-    return grad.new_empty(num_rows, stack_sizes(rest[-1])[2])
+@fake("_unstack")
+def _(grad: Tensor, num_rows: int, ids: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    offsets, _, layout = rest
+    batch, _, width = _sizes(layout, ids, offsets)
+    bags = batch * layout.strip().count("\n")
+    rows, starts = (ids.new_empty(size, dtype=torch.int64) for size in (ids.numel(), bags))
+    gains = grad.new_empty(ids.numel(), dtype=sum_dtype(grad.dtype))
+    return grad.new_empty(bags, width), rows, starts, gains
 
 
 @fake("_embedding_stack_weights_grad")
@@ -67,6 +66,4 @@ def _(
     return joined, joined.new_empty(len(ids) * batch + 1)
 
 
-no_gradient("compact_embedding_stack", "_embedding_stack_weights_grad")
-no_gradient("_embedding_stack_grad", "_embedding_stack_dense_grad")
-outside_autograd("_look_up_stack")
+no_gradient("compact_embedding_stack", "_embedding_stack_weights_grad", "_unstack")

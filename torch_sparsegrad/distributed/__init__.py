@@ -1,8 +1,8 @@
 """Tables sharded over the ranks of torch.distributed. Id ``i`` lives on rank ``i % world``."""
 
 from .._base.shards import local_shards
+from .._checkpoint import load, load_for_serving, save
 from . import _exit, _foreign  # noqa: F401
-from ._checkpoint import load, load_for_serving, save
 from ._csr import (
     sparse_dense_matmul_grad_with_adagrad_and_csr_input,
     sparse_dense_matmul_grad_with_adagrad_and_csr_input_,
@@ -16,7 +16,7 @@ from ._csr import (
 )
 from ._data_parallel import data_parallel
 from ._modules import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
-from ._sharded.shard import shard
+from ._shard import shard
 from ._trainers import lightning_strategy, shard_for_accelerate
 
 __all__ = [

@@ -14,10 +14,10 @@ from .._functional import csr_updates
 from .._functional.csr_updates import Function, UpdateOp, publish
 from .._gradient.modes import last_derivative, require_no_transform
 from .._ops.csr import require_constant_gains
-from .._table import require_float, require_matrix
+from .._ranks.parcels import Parcel
+from .._ranks.peers import Group, Peers
+from .._tables.table import require_float, require_matrix
 from ._exchange.lanes import ROLES, ROWS, Queries, Route
-from ._parcels import Parcel
-from ._peers import Group, Peers
 
 _LABEL = ROLES  # of the only lane
 

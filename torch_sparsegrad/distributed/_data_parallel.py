@@ -1,6 +1,5 @@
 """DistributedDataParallel for models with tables."""
 
-import contextlib
 import copy
 import dataclasses
 import itertools
@@ -20,17 +19,18 @@ from .._base.memory import sum_dtype
 from .._base.torch_internals import (
     hidden_from_ddp,
     hide_from_ddp,
-    inside_compiled,
     outside_compiler,
     pytree,
 )
 from .._gradient.deferred import terms_of
 from .._gradient.forms import Form
 from .._gradient.terms import Term, sum_terms, sum_to_dense
-from .._table import tables
+from .._ranks.peers import Peers, fingerprint
+from .._ranks.wrappers import NoDenseLayers
+from .._tables.hash_table import HashTable
+from .._tables.table import tables
 from ..optim._base import RowOptimizer
 from ._exchange.backward import BackwardPass, gradient_of
-from ._peers import Peers, fingerprint
 
 _NO_GRADIENT, _DENSE = -1, -2  # in place of a count of rows
 _wrappers_built = itertools.count()
@@ -49,15 +49,15 @@ class _Replicas:
         self.replicated: dict[Tensor, bool] = {}  # whether each is fused
         self.keyed: dict[str, Any] = {}
         for path, table in tables(model).items():
-            if table._peers:
-                sharded[table._parameter()] = table._peers
-            elif table._is_keyed:
+            if table._shard:
+                sharded[table._parameter()] = table._shard.peers
+            elif isinstance(table, HashTable):
                 self.keyed[path] = table
             elif table.sparse and isinstance(table._parameter(), torch.nn.Parameter):
                 self.replicated[table._parameter()] = table.fused
         for parameter in sparse:
             self.replicated.setdefault(parameter, False)
-        self.apart = {*self.replicated, *sharded, *(t.weight for t in self.keyed.values())}
+        self.apart = {*self.replicated, *sharded, *(t._parameter() for t in self.keyed.values())}
         self._groups = list({each.name: each for each in sharded.values()}.values())
         hidden = {name.removeprefix(".") for name in hidden_from_ddp(model)}
         self.dense = [
@@ -78,7 +78,7 @@ class _Replicas:
 
     def require_frozen_keys(self) -> None:
         for path, table in self.keyed.items():
-            if self.peers.size > 1 and table.weight.requires_grad:
+            if self.peers.size > 1 and table._parameter().requires_grad:
                 raise TypeError(
                     f"{path or 'the model'} is a hash table that trains, whose replicas would give "
                     "their rows to different keys; freeze it, or call tsg.distributed.shard first"
@@ -209,36 +209,19 @@ def _tensors_in(output: object) -> Iterator[Tensor]:
             )
 
 
-class _NoDenseLayers(torch.nn.Module):
-    """Stands in for DDP, which refuses a model that leaves it nothing to reduce."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        super().__init__()
-        self.module = module
-        self.require_backward_grad_sync = True
-
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
-        try:
-            yield
-        finally:
-            self.require_backward_grad_sync = before
-
-    def forward(self, *args: object, **kwargs: object) -> object:
-        return self.module(*args, **kwargs)
-
-
-def is_wrapper(module: torch.nn.Module) -> bool:
-    return isinstance(module, (DistributedDataParallel, _NoDenseLayers))
-
-
-def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
-    """The model without the wrappers of data_parallel and torch.compile."""
-    if is_wrapper(model):
-        return unwrapped(model.get_submodule("module"))
-    inner = inside_compiled(model)
-    return model if inner is None else unwrapped(inner)
+def own_to_each_rank(model: torch.nn.Module) -> list[str]:
+    """The names of the shards and of the hash tables' tensors, which nobody may broadcast."""
+    own: set[Tensor] = set()
+    for table in tables(model).values():
+        if isinstance(table, HashTable):
+            own.update(table._row_index.buffers())
+        if table._shard or isinstance(table, HashTable):
+            own.add(table._parameter())
+    named = (
+        model.named_parameters(remove_duplicate=False),
+        model.named_buffers(remove_duplicate=False),
+    )
+    return [name for name, tensor in itertools.chain(*named) if tensor in own]
 
 
 def data_parallel(
@@ -260,17 +243,19 @@ def data_parallel(
         digest = int(ops._row_checksums(rows, keys, 0, 0).sum())
         peers.meet(f"data_parallel over the hash table {path}, whose items hash to {digest:x}")
     has_ddp = bool(peers.name) and any(p.requires_grad for p in replicas.dense)
-    to_broadcast = [*replicas.replicated, *(() if has_ddp else (*replicas.dense, *model.buffers()))]
+    own = set(own_to_each_rank(model))
+    buffers = [buffer for name, buffer in model.named_buffers() if name not in own]
+    to_broadcast = [*replicas.replicated, *(() if has_ddp else (*replicas.dense, *buffers))]
     peers.meet(f"data_parallel over {_describe([*to_broadcast, *replicas.dense])}")
     wrapper: torch.nn.Module
     if has_ddp:
         named = model.named_parameters(remove_duplicate=False)
         names = [name for name, parameter in named if parameter in replicas.apart]
-        with hide_from_ddp(model, names):
+        with hide_from_ddp(model, [*names, *own]):
             wrapper = DistributedDataParallel(model, **ddp_arguments)
     else:
-        wrapper = _NoDenseLayers(model)
-    for tensor in to_broadcast if peers.size > 1 else ():
+        wrapper = NoDenseLayers(model)
+    for tensor in to_broadcast:
         peers.broadcast(tensor)
     wrapper.register_forward_pre_hook(replicas.before_call)
     wrapper.register_forward_hook(replicas.after_call)

@@ -5,7 +5,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .._base.torch_internals import hidden_from_ddp
-from .._table import Table
+from .._tables.hash_table import HashTable
+from .._tables.table import Table
 
 _USE_OURS = "wrap the model with tsg.distributed.data_parallel in its place"
 
@@ -27,18 +28,18 @@ def _check_wrapping(wrapper: torch.nn.Module, name: str, model: torch.nn.Module 
     for path, table in found.items():
         if not hasattr(table, "weight") or table._parameter() in hidden:
             continue
-        if table._is_keyed and table._peers is None:
+        if isinstance(table, HashTable) and table._shard is None:
             raise TypeError(
                 f"{path or 'the model'} is a hash table, whose rows DistributedDataParallel would "
                 f"mix with those of other keys; {_USE_OURS}"
             )
-        if table._peers is not None and table._peers.size > 1:
+        if table._peers().size > 1:
             raise TypeError(
                 f"{path or 'the model'} is a sharded table, whose rows DistributedDataParallel "
                 f"would overwrite with rank 0's; {_USE_OURS}"
             )
         if (
-            table._peers is None
+            table._shard is None
             and table.fused
             and table.sparse
             and table._parameter().requires_grad

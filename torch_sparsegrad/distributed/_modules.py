@@ -8,18 +8,14 @@ from torch import Tensor
 from typing_extensions import Self
 
 from .._base.memory import Device, empty_table
-from .._ragged.tensor import MaybeRagged
-from .._table import Table, UnpooledTable, require_matrix
+from .._ranks.peers import Group, Peers
+from .._tables.table import Table, require_matrix
 from ..nn import EmbeddingBag, EmbeddingBagCollection
-from ..nn._collection import Collection, check_tables
-from ._peers import Group, Peers
-from ._sharded.collection import ShardedCollection
-from ._sharded.table import ShardedTable, refuse_other_shards
-
-_refuse_other_shards = refuse_other_shards  # pickles of format 1 name it
+from ..nn._collection import check_tables, pools
+from ._table_shard import Shard
 
 
-class ShardedEmbeddingBag(ShardedTable):
+class ShardedEmbeddingBag(EmbeddingBag):
     """`nn.EmbeddingBag`, with the rows ``rank, rank + world, ...`` in each rank's ``weight``.
 
     A lookup is a collective over ``group``, in evaluation too, and so is its backward pass. Every
@@ -47,70 +43,33 @@ class ShardedEmbeddingBag(ShardedTable):
     ) -> None:
         options = mode, padding_idx, include_last_offset, sparse, fused
         Table.__init__(self, num_embeddings, embedding_dim, *options)
-        self._peers = Peers(group)
-        self._allocate(device, dtype)
-        self._enlist(self._peers, average_gradients)
-        self.reset_parameters()
+        self.weight = torch.nn.Parameter(torch.empty(0, device="meta"))
+        Shard(self, Peers(group), average_gradients)
+        self._start(device, dtype)
 
     @classmethod
-    def from_pretrained(cls, full_table: Tensor, *, freeze: bool = True, **options: Any) -> Self:
+    def from_pretrained(cls, full_table: Tensor, *, freeze: bool = True, **options: Any) -> Self:  # type: ignore[override]
         """Copies this rank's rows of ``full_table``, which may be memory-mapped."""
         require_matrix("full_table", full_table)
         device = options.pop("device", None) or full_table.device
         dtype = options.pop("dtype", None) or full_table.dtype
         table = cls(*full_table.shape, device="meta", dtype=dtype, **options)
-        rows = full_table.detach()[table._peers.rank :: table._peers.size]
+        rows = full_table.detach()[table._shard.peers.rank :: table._shard.peers.size]
         shard = empty_table(rows.shape, dtype, device).copy_(rows)
         table.weight = torch.nn.Parameter(shard, requires_grad=not freeze)
         table._trust_weight()
         return table
 
-    def forward(
-        self,
-        input: MaybeRagged,
-        offsets: Tensor | None = None,
-        per_sample_weights: MaybeRagged | None = None,
-    ) -> Tensor:
-        """As `nn.EmbeddingBag`, on this rank's bags. It may have none."""
-        return super().forward(input, offsets, per_sample_weights)
 
-    def extra_repr(self) -> str:
-        return (
-            f"{self.num_embeddings}, {self.embedding_dim}, mode={self.mode!r}{super().extra_repr()}"
-        )
-
-    def _plain_class(self) -> Any:
-        return EmbeddingBag
-
-    def _plain_state(self) -> dict[str, Any]:
-        torchs = {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False}
-        return super()._plain_state() | torchs | {"_load_state_dict_pre_hooks": {}}
-
-
-def _is_sharded_and_pools(table: object) -> bool:
-    return isinstance(table, ShardedTable) and not isinstance(table, UnpooledTable)
-
-
-class ShardedEmbeddingBagCollection(ShardedCollection):
+class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
     """`nn.EmbeddingBagCollection` for sharded tables, which all share one exchange."""
 
     def __init__(
-        self, tables: Mapping[str, ShardedEmbeddingBag], features: Mapping[str, str] | None = None
+        self, tables: Mapping[str, Table], features: Mapping[str, str] | None = None
     ) -> None:
-        check_tables(tables, _is_sharded_and_pools, "ShardedEmbeddingBag, or a bag from shard")
-        Collection.__init__(self, tables, features)
-        groups = {name: table._peers.name for name, table in tables.items()}
+        kind = "ShardedEmbeddingBag, or a bag from shard"
+        check_tables(tables, lambda table: pools(table) and table._shard is not None, kind)
+        super().__init__(tables, features)
+        groups = {name: table._shard.peers.name for name, table in tables.items()}
         if len(set(groups.values())) > 1:
             raise ValueError(f"the tables must share one process group, but theirs are {groups}")
-
-    def forward(
-        self,
-        inputs: dict[str, MaybeRagged],
-        offsets: dict[str, Tensor] | None = None,
-        per_sample_weights: dict[str, MaybeRagged] | None = None,
-    ) -> dict[str, Tensor]:
-        """As `nn.EmbeddingBagCollection`, on this rank's bags."""
-        return super().forward(inputs, offsets, per_sample_weights)
-
-    def _plain_class(self) -> Any:
-        return EmbeddingBagCollection

@@ -5,25 +5,23 @@ of one table in each lookup's header, and those of all on lookups 1, 2, 4, 8 and
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._gradient.deferred import DeferredGradient
 from .._gradient.terms import term_of
-from ._peers import Peers
-
-if TYPE_CHECKING:
-    from ._sharded.table import ShardedTable as Sharded
+from .._ranks.peers import Peers
+from .._tables.table import Table
 
 _SAMPLED_ROWS = 64
 _FEWEST_VALUES = 3  # training can make two rows equal, but hardly three pairs of different ones
 Sample = tuple[float, ...]
 
 
-def _sample(table: "Sharded") -> Sample:
+def _sample(table: Table) -> Sample:
     """The first element of the same rows on every rank."""
     weight, own = table._rows_in(table._parameter().detach()), table._own_rows()
     if weight.is_meta or weight.numel() == 0:
@@ -49,7 +47,7 @@ class Report(NamedTuple):
 class Witness:
     """What a shard held when it was last known to be right."""
 
-    def __init__(self, table: "Sharded") -> None:
+    def __init__(self, table: Table) -> None:
         self._known = _sample(table)
         self._common: Sample = ()  # what an audit found on every rank, and let pass
         self._lookups, self._trained = 0, False
@@ -68,12 +66,12 @@ class Witness:
         if self.is_due() and not isinstance(gradient, DeferredGradient):
             self._gradient, self._gradient_total = gradient, _total(gradient)
 
-    def digest(self, table: "Sharded") -> int:
+    def digest(self, table: Table) -> int:
         """0 if it would mean nothing that the other ranks have the same."""
         new = _sample(table)
         return 0 if new == self._common or len(set(new)) < 2 else hash(new)
 
-    def report(self, table: "Sharded") -> Report:
+    def report(self, table: Table) -> Report:
         totals = self._gradient_total, _total(self._gradient)
         return Report(self._known, _sample(table), self._trained, *totals)
 
@@ -114,11 +112,11 @@ def _was_filled_alike(reports: Sequence[Report], are_equal: bool) -> bool:
     return are_equal or (all_alike and len(written) >= _FEWEST_VALUES)
 
 
-def audit(tables: Sequence["Sharded"], peers: Peers) -> None:
+def audit(tables: Sequence[Table], peers: Peers) -> None:
     """A collective, whose verdict is the same on every rank."""
-    own = [table._witness.report(table) for table in tables]
+    own = [table._shard.witness.report(table) for table in tables]
     for table, reports in zip(tables, zip(*peers.gather(own), strict=True), strict=True):
-        name, common = f"sharded table #{table._number}", reports[0].new
+        name, common = f"sharded table #{table._shard.number}", reports[0].new
         are_equal = len(set(common)) > 1 and all(report.new == common for report in reports)
         if (are_equal and _was_overwritten(reports)) or _has_common_gradient(reports):
             raise RuntimeError(
@@ -132,24 +130,19 @@ def audit(tables: Sequence["Sharded"], peers: Peers) -> None:
                 f"of {peers.size} have equal rows. Use torch.nn.init on the weight itself, or "
                 "reset_parameters(), or write each rank's own rows, whole[rank::world]"
             )
-        table._witness.accept(reports[peers.rank], are_equal)
+        table._shard.witness.accept(reports[peers.rank], are_equal)
 
 
-def audit_before_saving(tables: Iterable[Any], peers: Peers) -> None:
-    """So that spoiled shards never replace a good checkpoint."""
-    shards = [table for table in tables if table._peers and table._peers.name == peers.name]
-    if peers.size > 1:
-        audit(shards, peers)
+def header_notes(tables: Sequence[Table]) -> tuple[int, int]:
+    return any(table._shard.witness.is_due() for table in tables), tables[0]._shard.witness.digest(
+        tables[0]
+    )
 
 
-def header_notes(tables: Sequence["Sharded"]) -> tuple[int, int]:
-    return any(table._witness.is_due() for table in tables), tables[0]._witness.digest(tables[0])
-
-
-def audit_if_asked(tables: Sequence["Sharded"], peers: Peers, notes: list[list[int]]) -> None:
+def audit_if_asked(tables: Sequence[Table], peers: Peers, notes: list[list[int]]) -> None:
     """`notes` has each rank's `header_notes`."""
     digests = {each[1] for each in notes}
     if any(each[0] for each in notes) or (len(digests) == 1 and 0 not in digests):
         audit(tables, peers)
     for table in tables:
-        table._witness.saw_lookup()
+        table._shard.witness.saw_lookup()

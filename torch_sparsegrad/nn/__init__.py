@@ -3,9 +3,8 @@
 from ._changes import ChangeTracker, apply_changes
 from ._collection import EmbeddingBagCollection
 from ._compact import compact
-from ._embedding import Embedding
-from ._embedding_bag import EmbeddingBag
-from ._hash_embedding_bag import HashEmbeddingBag
+from ._hashed import HashEmbedding, HashEmbeddingBag
+from ._plain import Embedding, EmbeddingBag
 from ._stack import EmbeddingStack
 
 __all__ = [
@@ -14,6 +13,7 @@ __all__ = [
     "EmbeddingBag",
     "EmbeddingBagCollection",
     "EmbeddingStack",
+    "HashEmbedding",
     "HashEmbeddingBag",
     "apply_changes",
     "compact",

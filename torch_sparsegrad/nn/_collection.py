@@ -6,19 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.bags import Bags, Feature
+from .._base.bags import Bags
+from .._base.formats import Versioned
 from .._base.library import ops
 from .._base.torch_internals import in_torch_func
-from .._gradient.forms import announce_lookup, form_of
-from .._gradient.lookup import look_up_many
+from .._gradient.forms import announce_lookup
 from .._ragged.tensor import MaybeRagged
-from .._table import Table, UnpooledTable, is_eager
-from ._embedding_bag import EmbeddingBag
-from ._named_tables import named_tables
+from .._tables.compact_table import CompactEmbeddingBag
+from .._tables.lookup import is_planned, look_up_features
+from .._tables.table import Table, UnpooledTable, outside_graph
+from ._named_tables import NamedTables
 from ._rewriting import must_be_called
 
+Optionals = list[Tensor | None]
+OpArguments = tuple[list[int], list[Tensor], Optionals, Optionals, list[str], list[bool], list[int]]
 
-def check_tables(tables: Mapping[str, Table], takes: Callable[[object], bool], kind: str) -> None:
+
+def check_tables(tables: Mapping[str, Table], takes: Callable[[Any], bool], kind: str) -> None:
     if not tables:
         raise ValueError("tables is empty")
     for name, table in tables.items():
@@ -38,147 +42,6 @@ def check_features(features: Mapping[str, str], tables: list[str]) -> None:
             raise ValueError(f"features[{feature!r}] is {name!r}, but the tables are {tables}")
 
 
-class Collection(torch.nn.Module):
-    """Named tables, and the table that each feature reads."""
-
-    __constants__ = ("_calls_tables", "_compacted")
-    _calls_tables = _compacted = False  # what a scripted collection goes by
-
-    def __init__(self, tables: Mapping[str, Table], features: Mapping[str, str] | None) -> None:
-        super().__init__()
-        self.tables: Any = named_tables(dict(tables.items()))
-        self.features = {name: name for name in tables} if features is None else dict(features)
-        self._bind()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._bound: Any = None  # a pickle of format 1 lacks it
-
-    def __prepare_scriptable__(self) -> "Collection":
-        self._bind()
-        self._calls_tables, self._compacted = self._must_call_tables(), self._is_compacted()
-        return self
-
-    def _bind(self) -> None:
-        """Finds each feature's table, again whenever the user has edited either mapping."""
-        names = list(self.tables.keys())
-        if getattr(self, "_bound", None) == (names, self.features):
-            return
-        positions = {name: i for i, name in enumerate(names)}
-        check_features(self.features, names)
-        self._table_of = {feature: positions[name] for feature, name in self.features.items()}
-        self._bound = names, dict(self.features)
-
-    def _must_call_tables(self) -> bool:
-        """Whether a table does more than the one kernel call for all would: the user's, or ours."""
-        tables = self.tables.values()
-        if any(must_be_called(table) or type(table)._pool is not Table._pool for table in tables):
-            return any(map(must_be_called, tables)) or not self._is_compacted()
-        return False
-
-    def _is_compacted(self) -> bool:
-        return all(table._is_compact for table in self.tables.values())
-
-    def _by_table(
-        self,
-        inputs: dict[str, MaybeRagged],
-        offsets: dict[str, Tensor] | None,
-        weights: dict[str, MaybeRagged] | None,
-    ) -> list[list[str]]:
-        """Checks the names, and sorts them by table: TorchScript can only walk over modules."""
-        if not torch.jit.is_scripting():
-            self._bind()
-        by_table = [torch.jit.annotate(list[str], []) for _ in range(len(self.tables))]
-        for feature in inputs:
-            if feature not in self.features:
-                known = list(self.features.keys())
-                raise ValueError(f"inputs has '{feature}', but the features are {known}")
-            by_table[self._table_of[feature]].append(feature)
-        require_among("offsets", offsets, inputs)
-        require_among("per_sample_weights", weights, inputs)
-        return by_table
-
-    def _features(
-        self,
-        inputs: dict[str, MaybeRagged],
-        offsets: dict[str, Tensor] | None,
-        weights: dict[str, MaybeRagged] | None,
-    ) -> list[Feature]:
-        """Each input, in their order, as its table parses and resolves it."""
-        by_table = self._by_table(inputs, offsets, weights)
-        bags: dict[str, Bags] = {}
-        for position, table in enumerate(self.tables.values()):
-            for name in by_table[position]:
-                bags[name] = table._parse(
-                    inputs[name], _entry(offsets, name), _entry(weights, name)
-                )
-        if not torch.jit.is_scripting():
-            self._check_before_changing(bags)
-        for position, table in enumerate(self.tables.values()):
-            for name in by_table[position]:
-                bags[name] = table._resolve(bags[name])
-        return [Feature(self._table_of[name], bags[name]) for name in inputs.keys()]  # noqa: SIM118
-
-    def _changes_on_lookup(self) -> bool:
-        return any(table._is_keyed and table._changes_on_lookup() for table in self.tables.values())
-
-    def _check_before_changing(self, parsed: dict[str, Bags]) -> None:
-        if self._changes_on_lookup():
-            keys: dict[Any, list[Tensor]] = {}
-            for name, bags in parsed.items():
-                (table := self.tables[self.features[name]])._check(bags)
-                if table._is_keyed and table._changes_on_lookup():
-                    keys.setdefault(table, []).append(bags.ids)
-            for table, inputs in keys.items():
-                table._require_room(inputs)
-
-    def _call_tables(
-        self,
-        inputs: dict[str, MaybeRagged],
-        offsets: dict[str, Tensor] | None,
-        weights: dict[str, MaybeRagged] | None,
-    ) -> dict[str, Tensor]:
-        by_table = self._by_table(inputs, offsets, weights)
-        pooled: dict[str, Tensor] = {}
-        for position, table in enumerate(self.tables.values()):
-            for name in by_table[position]:
-                given = inputs[name], _entry(offsets, name), _entry(weights, name)
-                if torch.jit.is_scripting():
-                    pooled[name] = table(*given)
-                else:
-                    pooled[name] = table(*_without_final_nones(given))
-        return {name: pooled[name] for name in inputs.keys()}  # noqa: SIM118
-
-
-def _without_final_nones(arguments: tuple[object, ...]) -> tuple[object, ...]:
-    """A subclass's forward may take fewer arguments than ours."""
-    return (
-        _without_final_nones(arguments[:-1])
-        if arguments[1:] and arguments[-1] is None
-        else arguments
-    )
-
-
-def _entry(given: dict[str, Tensor] | None, feature: str) -> Tensor | None:
-    return None if given is None else given.get(feature)
-
-
-def _as_lists(
-    features: list[Feature],
-) -> tuple[list[int], list[Tensor], list[Tensor | None], list[Tensor | None]]:
-    """Tables, ids, offsets and weights. TorchScript warns of optionals in a comprehension."""
-    offsets: list[Tensor | None] = []
-    weights: list[Tensor | None] = []
-    for feature in features:
-        offsets.append(feature.bags.offsets)
-        weights.append(feature.bags.weights)
-    return [each.table for each in features], [each.bags.ids for each in features], offsets, weights
-
-
-def _listed(padding_idx: int | None) -> int:
-    return -1 if padding_idx is None else padding_idx
-
-
 def require_among(name: str, given: dict[str, Tensor] | None, inputs: dict[str, Tensor]) -> None:
     if given is not None:
         for feature in given:
@@ -186,11 +49,38 @@ def require_among(name: str, given: dict[str, Tensor] | None, inputs: dict[str, 
                 raise ValueError(f"{name} has '{feature}', but inputs does not")
 
 
-def _is_local_and_pools(table: object) -> bool:
-    return isinstance(table, Table) and not isinstance(table, UnpooledTable) and not table._peers
+def feature_input(
+    name: str,
+    inputs: dict[str, MaybeRagged],
+    offsets: dict[str, Tensor] | None,
+    weights: dict[str, MaybeRagged] | None,
+) -> tuple[MaybeRagged, Tensor | None, MaybeRagged | None]:
+    """One feature's arguments for a table. A vector without offsets has one id a bag."""
+    ids = inputs[name]
+    own_offsets = None if offsets is None else offsets.get(name)
+    own_weights = None if weights is None else weights.get(name)
+    if own_offsets is None and isinstance(ids, Tensor) and ids.dim() == 1:
+        if own_weights is not None and isinstance(own_weights, Tensor):
+            own_weights = own_weights.unsqueeze(-1)
+        ids = ids.unsqueeze(-1)
+    return ids, own_offsets, own_weights
 
 
-class EmbeddingBagCollection(Collection):
+def pools(table: object) -> bool:
+    return isinstance(table, Table) and not isinstance(table, UnpooledTable)
+
+
+def _without_final_nones(arguments: tuple[object, ...]) -> tuple[object, ...]:
+    """A subclass's forward may take fewer arguments than ours."""
+    is_spare = len(arguments) > 1 and arguments[-1] is None
+    return _without_final_nones(arguments[:-1]) if is_spare else arguments
+
+
+def _listed(padding_idx: int | None) -> int:
+    return -1 if padding_idx is None else padding_idx
+
+
+class EmbeddingBagCollection(Versioned, torch.nn.Module):
     """Looks up many features in one kernel call.
 
     ``tables`` maps names to `EmbeddingBag`, each of which keeps its own options and Parameter.
@@ -203,11 +93,43 @@ class EmbeddingBagCollection(Collection):
     torch.Size([1, 4])
     """
 
+    __constants__ = ("_calls_tables", "_compacted")
+    _calls_tables = _compacted = False  # what a scripted collection goes by
+
     def __init__(
-        self, tables: Mapping[str, EmbeddingBag], features: Mapping[str, str] | None = None
+        self, tables: Mapping[str, Table], features: Mapping[str, str] | None = None
     ) -> None:
-        check_tables(tables, _is_local_and_pools, "EmbeddingBag")
-        super().__init__(tables, features)
+        check_tables(tables, pools, "EmbeddingBag")
+        super().__init__()
+        self.tables: Any = NamedTables(dict(tables.items()))
+        self.features = {name: name for name in tables} if features is None else dict(features)
+        self._bind()
+
+    def __prepare_scriptable__(self) -> "EmbeddingBagCollection":
+        self._bind()
+        kernel = self._choose_kernel(list(self.tables.values()))
+        self._calls_tables, self._compacted = kernel == "each", kernel == "compact"
+        return self
+
+    def _bind(self) -> None:
+        """Finds each feature's table, again whenever the user has edited either mapping."""
+        names = list(self.tables.keys())
+        if vars(self).get("_bound") != (names, self.features):
+            positions = {name: i for i, name in enumerate(names)}
+            check_features(self.features, names)
+            self._table_of = {feature: positions[name] for feature, name in self.features.items()}
+            self._bound = names, dict(self.features)
+
+    @staticmethod
+    def _choose_kernel(tables: list[Table]) -> str:
+        """One call serves all tables, unless some do more than it would: the user's, or ours."""
+        ways = {type(table)._pool for table in tables}
+        groups = {table._shard.peers.name for table in tables if table._shard}
+        if len(ways) > 1 or len(groups) > 1 or any(map(must_be_called, tables)):
+            return "each"
+        if ways == {CompactEmbeddingBag._pool}:
+            return "compact"
+        return "plain" if ways == {Table._pool} else "each"
 
     def forward(
         self,
@@ -217,21 +139,109 @@ class EmbeddingBagCollection(Collection):
     ) -> dict[str, Tensor]:
         """Each argument maps features to what `EmbeddingBag` takes. Features may be left out.
 
-        In an error, ``ids[2]`` is the third entry of ``inputs``.
+        A vector without offsets has one id a bag. In an error, ``ids[2]`` is the third entry of ``inputs``.
         """
         if not torch.jit.is_scripting():
-            apart = self._changes_on_lookup() if torch.compiler.is_compiling() else in_torch_func()
-            if apart or self._must_call_tables():
-                return self._call_tables(inputs, offsets, per_sample_weights)
-            if self._is_compacted():
-                return self._look_up_compacted(inputs, offsets, per_sample_weights)
-            return self._look_up_together(inputs, offsets, per_sample_weights)
+            return self._forward(inputs, offsets, per_sample_weights)
         if self._calls_tables:  # TorchScript compiles only the branch that a constant selects
             return self._call_tables(inputs, offsets, per_sample_weights)
         elif self._compacted:
             return self._look_up_compacted(inputs, offsets, per_sample_weights)
         else:
-            return self._look_up_together(inputs, offsets, per_sample_weights)
+            return self._look_up_plain(inputs, offsets, per_sample_weights)
+
+    def _forward(self, *arguments: Any) -> dict[str, Tensor]:
+        tables = list(self.tables.values())
+        shard = next((table._shard for table in tables if table._shard), None)
+        if shard or (torch.compiler.is_compiling() and any(t._admits_keys() for t in tables)):
+            return outside_graph(shard, self._run, tables, *arguments)
+        return self._run(tables, *arguments)
+
+    def _run(self, tables: list[Table], inputs: dict[str, Any], *rest: Any) -> dict[str, Tensor]:
+        self._bind()
+        kernel, shards = self._choose_kernel(tables), [t._shard for t in tables if t._shard]
+        if kernel == "each" or (not torch.compiler.is_compiling() and in_torch_func()):
+            pooled = self._call_tables(inputs, *rest)
+            for shard in shards[:1]:  # as a later table may have raised
+                shard.peers.meet("the end of a collection's lookups")
+            return pooled
+        if kernel == "compact":
+            return self._look_up_compacted(inputs, *rest)
+        weights = [table.weight for table in tables]
+        if not (shards or (inputs and is_planned(weights[0]))):
+            for table, weight in zip(tables, weights, strict=True):
+                announce_lookup(weight, table.sparse, table.fused)
+            return self._look_up_plain(inputs, *rest)
+        self._check_names(inputs, *rest)
+        positions = [self._table_of[name] for name in inputs]
+        features = [
+            (position, tables[position]._parse(*feature_input(name, inputs, *rest)))
+            for position, name in zip(positions, inputs, strict=True)
+        ]
+        return dict(zip(inputs, look_up_features(tables, weights, features), strict=True))
+
+    def _check_names(
+        self,
+        inputs: dict[str, MaybeRagged],
+        offsets: dict[str, Tensor] | None,
+        weights: dict[str, MaybeRagged] | None,
+    ) -> list[list[str]]:
+        """Returns them sorted by table, as TorchScript can only walk over modules."""
+        by_table = [torch.jit.annotate(list[str], []) for _ in range(len(self.tables))]
+        for feature in inputs:
+            if feature not in self.features:
+                known = list(self.features.keys())
+                raise ValueError(f"inputs has '{feature}', but the features are {known}")
+            by_table[self._table_of[feature]].append(feature)
+        require_among("offsets", offsets, inputs)
+        require_among("per_sample_weights", weights, inputs)
+        return by_table
+
+    def _call_tables(
+        self,
+        inputs: dict[str, MaybeRagged],
+        offsets: dict[str, Tensor] | None,
+        weights: dict[str, MaybeRagged] | None,
+    ) -> dict[str, Tensor]:
+        by_table = self._check_names(inputs, offsets, weights)
+        pooled: dict[str, Tensor] = {}
+        for position, table in enumerate(self.tables.values()):
+            for name in by_table[position]:
+                given = feature_input(name, inputs, offsets, weights)
+                if torch.jit.is_scripting():
+                    pooled[name] = table(*given)
+                else:
+                    pooled[name] = table(*_without_final_nones(given))
+        return {name: pooled[name] for name in inputs.keys()}  # noqa: SIM118
+
+    def _op_arguments(
+        self,
+        inputs: dict[str, MaybeRagged],
+        offsets: dict[str, Tensor] | None,
+        weights: dict[str, MaybeRagged] | None,
+    ) -> OpArguments:
+        """What the two public ops share, from `feature_tables` to `padding_idx`."""
+        by_table = self._check_names(inputs, offsets, weights)
+        bags: dict[str, Bags] = {}
+        for position, table in enumerate(self.tables.values()):
+            for name in by_table[position]:
+                parsed = table._parse(*feature_input(name, inputs, offsets, weights))
+                bags[name] = table._resolve(parsed)
+        own_offsets: list[Tensor | None] = []
+        own_weights: list[Tensor | None] = []
+        for name in inputs:  # TorchScript warns of optionals in a comprehension
+            own_offsets.append(bags[name].offsets)
+            own_weights.append(bags[name].weights)
+        names = list(inputs.keys())
+        return (
+            [self._table_of[name] for name in names],
+            [bags[name].ids for name in names],
+            own_offsets,
+            own_weights,
+            [table.mode for table in self.tables.values()],
+            [bags[name].include_last_offset for name in names],
+            [_listed(table._skipped_id()) for table in self.tables.values()],
+        )
 
     def _look_up_compacted(
         self,
@@ -239,47 +249,31 @@ class EmbeddingBagCollection(Collection):
         offsets: dict[str, Tensor] | None,
         weights: dict[str, MaybeRagged] | None,
     ) -> dict[str, Tensor]:
-        features = self._features(inputs, offsets, weights)
-        if len(features) == 0:
+        arguments = self._op_arguments(inputs, offsets, weights)
+        if len(inputs) == 0:
             return {}
         pooled = ops.compact_embedding_bag_collection(
             [table.rows for table in self.tables.values()],
             [table.coarse for table in self.tables.values()],
             [table.fine for table in self.tables.values()],
             [table.num_embeddings for table in self.tables.values()],
-            *_as_lists(features),
-            [table.mode for table in self.tables.values()],
-            [feature.bags.include_last_offset for feature in features],
-            [_listed(table._skipped_id()) for table in self.tables.values()],
+            *arguments,
         )
         return {name: pooled[i] for i, name in enumerate(inputs.keys())}
 
-    def _look_up_together(
+    def _look_up_plain(
         self,
         inputs: dict[str, MaybeRagged],
         offsets: dict[str, Tensor] | None,
         weights: dict[str, MaybeRagged] | None,
     ) -> dict[str, Tensor]:
-        features = self._features(inputs, offsets, weights)
-        if len(features) == 0:
-            return {}
-        if not torch.jit.is_scripting():
-            tables = [(table.weight, table.sparse, table.fused) for table in self.tables.values()]
-            if is_eager():
-                rows, forms = [each[0] for each in tables], [form_of(*each) for each in tables]
-                return dict(zip(inputs, look_up_many(rows, forms, features), strict=True))
-            for each in tables:
-                announce_lookup(*each)
-        pooled = self._public_op(features)
-        return {name: pooled[i] for i, name in enumerate(inputs.keys())}
-
-    def _public_op(self, features: list[Feature]) -> list[Tensor]:
         """What a scripted, exported or compiled model holds."""
-        return ops.embedding_bag_collection(
+        arguments = self._op_arguments(inputs, offsets, weights)
+        if len(inputs) == 0:
+            return {}
+        pooled = ops.embedding_bag_collection(
             [table.weight for table in self.tables.values()],
-            *_as_lists(features),
-            [table.mode for table in self.tables.values()],
-            [feature.bags.include_last_offset for feature in features],
-            [_listed(table._skipped_id()) for table in self.tables.values()],
+            *arguments,
             [table.sparse for table in self.tables.values()],
         )
+        return {name: pooled[i] for i, name in enumerate(inputs.keys())}

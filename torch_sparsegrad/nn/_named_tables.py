@@ -1,6 +1,7 @@
-"""A ModuleDict for tables with any names."""
+"""A ModuleDict for many tables with any names."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from torch.nn import Module, ModuleDict
@@ -17,7 +18,7 @@ class NamedTables(ModuleDict):
         self._key_of: dict[str, str] = {}
         for name, table in tables.items():
             key = name
-            while not _is_legal(key) or (key != name and (key in tables or key in self._modules)):
+            while not _is_legal(key) or (key != name and (key in tables or hasattr(self, key))):
                 key = key.replace(".", "__") + "_"
             self._key_of[name] = key
             self.add_module(key, table)
@@ -42,7 +43,29 @@ class NamedTables(ModuleDict):
 
     def items(self) -> Any:
         name_of = {key: name for name, key in self._key_of.items()}
-        return {name_of.get(key, key): table for key, table in self._modules.items()}.items()
+        return {name_of.get(key, key): table for key, table in super().items()}.items()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """torch would search all the keys for each table, so each is handed its own instead."""
+        super()._load_from_state_dict(state, prefix, *rest)
+        own: dict[str, dict[str, Any]] = {key: {} for key in super().keys()}  # noqa: SIM118
+        for key in list(state):
+            if (entries := own.get(key.removeprefix(prefix).partition(".")[0])) is not None:
+                entries[key] = state.pop(key)
+        keys_of: dict[Module, list[dict[str, Any]]] = {}  # a table may have several names
+        for key, table in super().items():
+            keys_of.setdefault(table, []).append(own[key])
+        for table, entries in keys_of.items():
+            vars(table)["_load_from_state_dict"] = partial(_load_own, table, entries, rest[2])
+
+
+def _load_own(table: Module, entries: list[Any], missing: object, state: Any, *rest: Any) -> None:
+    """Stands in for a table's method during one load, which `missing` identifies."""
+    state.update(entries.pop(0) if rest[3] is missing else {})
+    if rest[3] is not missing or not entries:
+        del vars(table)["_load_from_state_dict"]
+    table_class: Any = type(table)
+    table_class._load_from_state_dict(table, state, *rest)
 
 
 _EMPTY = ModuleDict()
@@ -50,7 +73,3 @@ _EMPTY = ModuleDict()
 
 def _is_legal(key: str) -> bool:
     return bool(key) and "." not in key and not hasattr(_EMPTY, key) and key != "_key_of"
-
-
-def named_tables(tables: Mapping[str, Module]) -> ModuleDict:
-    return ModuleDict(tables) if all(map(_is_legal, tables)) else NamedTables(tables)

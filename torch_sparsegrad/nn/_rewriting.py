@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from .._base.torch_internals import forward_hooks, has_call_hooks, is_saved_buffer
+from .._base.torch_internals import call_hooks, forward_hooks, is_saved_buffer
 
 # What our own modules register, which a replacement has in its own form, or does without.
 _OURS = (
     "weight",
     "weights",
     "_kinds",
+    "_is_read",
     "parametrizations",
     "tables",
     "_row_index",
+    "_first_row",
     "_bound",
 )
 
@@ -29,7 +31,7 @@ def _has_own_forward(module: Module) -> bool:
 
 def must_be_called(module: Module) -> bool:
     """Whether calling the module does more than our own `forward`."""
-    return has_call_hooks(module) or _has_own_forward(module)
+    return any(call_hooks(module)) or _has_own_forward(module)
 
 
 def require_replaceable(path: str, module: Module) -> None:

@@ -1,32 +1,39 @@
 """Many tables as a few matrices, looked up into one output."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from typing_extensions import Self
 
 from .._base.bags import require_mode
-from .._base.library import services
+from .._base.library import ops, services
 from .._base.memory import empty_table
-from .._base.torch_internals import has_call_hooks
-from .._table import Table, mark_stacked_away
+from .._base.reserved import in_use, reservation_of, zeros_on_demand
+from .._base.torch_internals import call_hooks
+from .._gradient.forms import announce_lookup
+from .._tables.hash_index import HashIndex
+from .._tables.hash_table import require_rows_to_train
+from .._tables.lookup import is_planned, look_up
+from .._tables.table import Table, mark_stacked_away
 from ._collection import check_features, check_tables
-from ._embedding_bag import EmbeddingBag
+from ._hashed import HashEmbeddingBag
+from ._plain import EmbeddingBag
 from ._rewriting import carry_over, require_replaceable
 from ._stack_input import Slice, Stack
-from ._stacked_table import FixedTables, Matrices, StackedTable, pool_matrices
+from ._stacked_table import FixedTables, Matrices, Stacked, StackedHashTable, StackedTable
 
 _RELEASED_AT_ONCE = 1 << 21  # bytes
 
 
-def _require_stackable(name: str, table: EmbeddingBag, first: Tensor) -> None:
+def _require_stackable(name: str, table: Table, first: Tensor) -> None:
     path = f"tables[{name!r}]"
     require_replaceable(path, table)
-    if table._peers is not None:
+    if table._shard is not None:
         raise TypeError(f"{path} is sharded; stack the whole tables, and then shard the stack")
-    if has_call_hooks(table) or table._row_index is not None:
+    if any(call_hooks(table)) or not isinstance(table._row_index, (HashIndex, type(None))):
         raise TypeError(
             f"{path} has hooks or an index, which a stack would not call; use "
             "EmbeddingBagCollection, or put the hooks on the stack"
@@ -43,7 +50,7 @@ def _require_stackable(name: str, table: EmbeddingBag, first: Tensor) -> None:
 
 
 def _arrange(
-    tables: Mapping[str, EmbeddingBag], groups: Mapping[str, Hashable]
+    tables: Mapping[str, Table], groups: Mapping[str, Hashable]
 ) -> tuple[dict[str, Slice], list[int]]:
     """Each table's place, and the rows of each matrix. Tables with one weight share their rows."""
     for name in groups:
@@ -55,7 +62,8 @@ def _arrange(
     sizes: list[int] = []
     for name, table in tables.items():
         weight = table.weight
-        kind = weight.shape[1], table.sparse, table.fused, weight.requires_grad, groups.get(name)
+        gradient = table.sparse, table.fused, weight.requires_grad
+        kind = weight.shape[1], *gradient, type(table._row_index), groups.get(name)
         if (matrix := matrix_of.setdefault(kind, len(sizes))) == len(sizes):
             sizes.append(0)
         if weight not in placed:
@@ -67,7 +75,7 @@ def _arrange(
                 f"tables[{name!r}] shares its weight with tables[{owner!r}], but not its label in "
                 "groups or its kind of gradient"
             )
-        pooling = table.mode, table.padding_idx, table.include_last_offset
+        pooling = table.mode, table._skipped_id(), table.include_last_offset
         slices[name] = Slice(matrix, first_row, len(weight), weight.shape[1], *pooling)
     return slices, sizes
 
@@ -80,7 +88,8 @@ class EmbeddingStack(Stack):
     on the meta device. Each keeps its mode, its padding and its range of ids, and
     ``tables[name].weight`` is a view of its rows.
 
-    Tables that agree in width, kind of gradient and ``requires_grad`` share one Parameter.
+    It takes hash tables beside plain ones. Tables that agree in that, in width, in kind of gradient
+    and in ``requires_grad`` share one Parameter.
     ``groups`` maps tables to labels; different labels never share one, so they can have optimizers
     of their own. Tables on the meta device stay there until ``to_empty`` and `reset_parameters`.
 
@@ -92,12 +101,13 @@ class EmbeddingStack(Stack):
 
     def __init__(
         self,
-        tables: Mapping[str, EmbeddingBag],
+        tables: Mapping[str, Table],
         features: Mapping[str, str] | None = None,
         *,
         groups: Mapping[str, Hashable] | None = None,
     ) -> None:
-        check_tables(tables, lambda table: isinstance(table, EmbeddingBag), "EmbeddingBag")
+        kinds = EmbeddingBag, HashEmbeddingBag
+        check_tables(tables, lambda t: isinstance(t, kinds), "EmbeddingBag or HashEmbeddingBag")
         tables = dict(tables.items())
         features = {name: name for name in tables} if features is None else dict(features)
         check_features(features, list(tables))
@@ -113,26 +123,39 @@ class EmbeddingStack(Stack):
         ]
         self.weights = Matrices()
         for i, rows in enumerate(sizes):
+            allocate = zeros_on_demand if one_of_each[i]._row_index else empty_table
             like = one_of_each[i].weight
-            matrix = empty_table((rows, like.shape[1]), like.dtype, like.device)
+            matrix = allocate((rows, like.shape[1]), like.dtype, like.device)
             self.weights.append(Parameter(matrix, like.requires_grad))
         del like
-        stacked = {n: StackedTable(table, self.weights, slices[n]) for n, table in tables.items()}
-        self.tables: Any = FixedTables(stacked)
+        stacked = {
+            name: (StackedHashTable if table._row_index else StackedTable)(
+                table, self.weights, slices[name], sizes[slices[name].matrix] == slices[name].rows
+            )
+            for name, table in tables.items()
+        }
+        self.tables = FixedTables(stacked)
         for name, table in tables.items():
             carry_over(table, stacked[name], {})
+        read = set(features.values())
+        self._is_read = [name in read for name in tables]
         self._take_weights(tables)
 
     @torch.no_grad()
-    def _take_weights(self, tables: dict[str, EmbeddingBag]) -> None:
+    def _take_weights(self, tables: dict[str, Table]) -> None:
         """Each is freed before the next is copied."""
         freed = 0
         for name, table in tables.items():
-            if not table.weight.is_meta:
-                self.tables[name].weight.copy_(table.weight)
-                freed += table.weight.nbytes
-                mark_stacked_away(table.weight)
-                table.weight = Parameter(table.weight.to("meta"), table.weight.requires_grad)
+            if not (weight := table.weight).is_meta:
+                for rows in in_use(weight):
+                    self.tables[name]._store().weight[: len(rows)] = rows
+                    freed += rows.nbytes
+                mark_stacked_away(weight)
+                table.weight = Parameter(weight.to("meta"), weight.requires_grad)
+                weight = rows = table.weight
+            if table._row_index:
+                table._row_index = HashIndex(table._row_index.settings, "meta")
+                table._mark_weight()
             if freed >= _RELEASED_AT_ONCE:
                 services.release_freed_pages()
                 freed = 0
@@ -143,23 +166,72 @@ class EmbeddingStack(Stack):
             raise ValueError(f"name is {name!r}, but the tables are {list(self._slices)}")
         return self.weights[self._slices[name].matrix]
 
-    def _matrix(self, index: int) -> Table:
-        """One of the Parameters, as a table of all its rows."""
-        whole = Table(*self.weights[index].shape)
-        whole.weight = self.weights[index]
-        return whole
+    def _tables_in(self, matrix: int) -> list[Stacked]:
+        """In the order of their rows, with one of those that share them."""
+        own = {t._slice[1:3]: t for t in self.tables.values() if t._slice.matrix == matrix}
+        return [own[place] for place in sorted(own)]
 
     def reset_parameters(self) -> None:
-        """Initialises each table as `EmbeddingBag` does."""
+        """Initialises each table as it would be alone."""
         for table in self.tables.values():
             table.reset_parameters()
 
-    def _pool(
+    def _for_look_up(self, keys: list[str]) -> tuple[Any, ...]:
+        """The plan, the largest table of each matrix, the hash tables, and all tables' hooks."""
+        tables = dict(self.tables.items())
+        plan, hashed, _, _ = self._arrange(keys, {n: t._routed_slice() for n, t in tables.items()})
+        largest = {t._slice.matrix: t for t in sorted(tables.values(), key=lambda t: t._slice.rows)}
+        hooks = [each for table in tables.values() for each in call_hooks(table)]
+        return plan, [largest[i] for i in self._read], [tables[name] for name in hashed], hooks
+
+    def _pool_planned(self, keys: list[str] | None, arrays: list[Tensor | None]) -> Tensor | None:
+        holder = self.weights
+        matrices = [getattr(holder, str(i)) for i in self._read]
+        if self._shard is None and not is_planned(matrices[0]):
+            self._require_no_hooks(any(any(call_hooks(each)) for each in self.tables.values()))
+            for matrix, kind in zip(matrices, self._kinds, strict=True):
+                announce_lookup(matrix, *kind)
+            return None
+        plan, tables, hash_tables, hooks = self._remembered(keys, self._for_look_up)
+        self._require_no_hooks(any(hooks))
+        return look_up(plan, tables, matrices, hash_tables, arrays)[0]
+
+    def _require_no_hooks(self, has_hooks: bool) -> None:
+        if has_hooks:
+            names = [name for name, table in self.tables.items() if any(call_hooks(table))]
+            raise RuntimeError(
+                f"the stacked tables {names} have hooks, but a stack does not call its tables; put "
+                "the hooks on the stack, whose `columns` say where each feature is"
+            )
+
+    def __prepare_scriptable__(self) -> Self:
+        self._require_no_hooks(any(any(call_hooks(each)) for each in self.tables.values()))
+        return self
+
+    def _find_keys(self, indexes: list[int], ids: Tensor, offsets: Tensor | None) -> Tensor:
+        words = torch.jit.annotate(list[Tensor], [])
+        for i, table in enumerate(self.tables.values()):
+            if table._row_index is not None:  # noqa: SIM102  (or TorchScript compiles both)
+                if self._is_read[i]:
+                    words.append(table._row_index.words)
+        rows = ops.find_keys(words, indexes, ids, offsets)
+        if torch.jit.is_scripting():
+            for matrix in self.weights:
+                require_rows_to_train(rows, matrix, self.training)
+        return rows
+
+    def _public_op(
         self, layouts: list[str], ids: Tensor, offsets: Tensor | None, weights: Tensor | None
     ) -> Tensor:
         matrices = [matrix for matrix in self.weights]
-        read = [matrices[i] for i in self._read]
-        return pool_matrices(read, self._kinds, layouts, ids, offsets, weights)
+        read, sparse = [matrices[i] for i in self._read], [kind[0] for kind in self._kinds]
+        return ops.embedding_stack(read, layouts, ids, offsets, weights, sparse)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for table in self.tables.values():
+            if table._row_index:
+                table._require_movable(fn)
+        return super()._apply(fn, recurse)
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, options: dict[str, Any], *rest: Any
@@ -185,4 +257,5 @@ def _ready_for(matrix: Parameter, saved: dict[str, Any]) -> Parameter:
             f"{list(saved)} share a Parameter, so assign=True needs all of them, in one type and "
             f"on one device; the state dict has {sorted(map(str, kinds))} and lacks {missing}"
         )
-    return Parameter(empty_table(matrix.shape, *kinds.pop()), matrix.requires_grad)
+    allocate = zeros_on_demand if reservation_of(matrix) else empty_table
+    return Parameter(allocate(matrix.shape, *kinds.pop()), matrix.requires_grad)

@@ -1,17 +1,21 @@
 """What a stack and its compacted form share: the features, and their four forms of input."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 import torch
 from torch import Tensor
 
-from .._base.bags import NO_PADDING, STACKED, Bags
+from .._base.bags import HAS_HOLES, Bags
+from .._base.formats import Versioned
 from .._base.library import ops
+from .._base.torch_internals import state_dict_notes
 from .._ragged.as_bags import plain_bags
 from .._ragged.tensor import MaybeRagged
-from ._collection import require_among
+from .._tables.plan import Feature, Plan
+from .._tables.table import outside_graph
+from ._collection import feature_input, require_among
 
 if TYPE_CHECKING:
     Input = Any
@@ -31,20 +35,22 @@ class Slice(NamedTuple):
     rows: int
     width: int
     mode: str
-    padding_idx: int | None
+    padding_idx: int | None  # HAS_HOLES marks a hash table
     include_last_offset: bool
 
+    def feature(self, matrix: int, hash_table: int, *place_and_name: Any) -> Feature:
+        number = hash_table if self.padding_idx == HAS_HOLES else -1
+        pooling = self.mode, True, self.padding_idx
+        return Feature(matrix, *pooling, number, self.first_row, self.rows, *place_and_name)
 
-def layout_of(
-    num_inputs: int, num_columns: int, features: list[tuple[Slice, int, int, str]]
-) -> str:
-    """From each feature's table, position, first column and name. docs/ops.md has the form."""
-    lines = [f"{STACKED}{num_inputs} {num_columns} {features[0][0].width}"]
-    for table, position, column, name in sorted(features, key=lambda each: each[0][:3]):
-        padding = NO_PADDING if table.padding_idx is None else table.padding_idx
-        rows = f"{table.first_row} {table.rows}"
-        lines.append(f"{position} {column} {rows} {table.mode} {padding} {name!a}")
-    return "\n".join(lines)
+
+class Arrangement(NamedTuple):
+    """How a stack reads an input that has its features in some order."""
+
+    plan: Plan
+    hash_tables: list[str]  # the names of those that the plan reads
+    layouts: list[str]  # the plan, and the last field, as the public ops take them
+    feature_indexes: list[int]
 
 
 def join(features: list[Bags], names: list[str]) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -77,20 +83,34 @@ def join(features: list[Bags], names: list[str]) -> tuple[Tensor, Tensor, Tensor
     return ids, offsets, torch.cat(parts)
 
 
-class Stack(torch.nn.Module):
-    """A subclass holds the matrices, and overrides `_pool`."""
+class Stack(Versioned, torch.nn.Module):
+    """A subclass holds the matrices and `tables`, and overrides `_public_op`."""
 
     __jit_unused_properties__ = ["columns", "features"]  # noqa: RUF012
-    __jit_ignored_attributes__ = ["_slices", "_table_of", "_layouts_by_keys"]  # noqa: RUF012
+    __jit_ignored_attributes__ = ["_slices", "_table_of", "_cache"]  # noqa: RUF012
+    __constants__ = ("_has_keys",)
+    if TYPE_CHECKING:  # TorchScript would try to compile these
+        tables: Any
+        _shard: Any
+    else:
+        _shard = None  # or that of one of its sharded tables
 
     def __init__(self, slices: Mapping[str, Slice], features: Mapping[str, str]) -> None:
         super().__init__()
         self._slices, self._table_of = dict(slices), dict(features)
-        self._names = list(features)
-        self._with_last = [slices[table].include_last_offset for table in features.values()]
-        self._read = sorted({slices[table].matrix for table in features.values()})
-        self._layouts = self._layouts_for(self._names)
-        self._layouts_by_keys: dict[tuple[str, ...], list[str]] = {}
+        self._derive_attributes()
+
+    def _derive_attributes(self) -> None:
+        places = [self._slices[table] for table in self._table_of.values()]
+        self._names = list(self._table_of)
+        self._with_last = [place.include_last_offset for place in places]
+        self._read = sorted({place.matrix for place in places})
+        self._has_keys = any(place.padding_idx == HAS_HOLES for place in places)
+        self._layouts, self._feature_indexes = self._arrange(self._names, self._slices)[2:]
+        self._cache: dict[object, Any] = {}  # by the order of the input's features
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_cache": {}}
 
     @property
     def features(self) -> Mapping[str, str]:
@@ -105,21 +125,40 @@ class Stack(torch.nn.Module):
             columns[feature] = slice(end, end := end + self._slices[table].width)
         return columns
 
-    def _layouts_for(self, keys: Sequence[str]) -> list[str]:
-        """One for each matrix that is read, for an input that has these features."""
+    def _arrange(self, keys: Sequence[str], slices: Mapping[str, Slice]) -> Arrangement:
+        """For an input that has these features."""
         positions, columns = {key: i for i, key in enumerate(keys)}, self.columns
-        by_matrix: dict[int, list[tuple[Slice, int, int, str]]] = {i: [] for i in self._read}
         for i, key in enumerate(keys):
             if positions[key] != i and key in columns:
                 raise ValueError(f"input has the key {key!r} twice")
+        read, own = set(self._table_of.values()), self._slices
+        hashed = [name for name in own if own[name].padding_idx == HAS_HOLES]
+        # Names of one table share its number. An exported model lists every index that is read.
+        distinct = {own[name][:3]: name for name in hashed if name in read}
+        numbers = {place: i for i, place in enumerate(distinct)}
+        exported = {name: i for i, name in enumerate(name for name in hashed if name in read)}
+        matrices = {matrix: i for i, matrix in enumerate(self._read)}
+        features, widths, indexes = [], [0] * len(matrices), [-1] * len(keys)
         for feature, name in self._table_of.items():
             if feature not in positions:
                 raise ValueError(f"input lacks the feature {feature!r}; its keys are {list(keys)}")
-            table = self._slices[name]
-            place = table, positions[feature], columns[feature].start, feature
-            by_matrix[table.matrix].append(place)
-        width = columns[self._names[-1]].stop
-        return [layout_of(len(keys), width, each) for each in by_matrix.values()]
+            matrix, place = matrices[own[name].matrix], (positions[feature], columns[feature].start)
+            number = numbers.get(own[name][:3], -1)
+            features.append(slices[name].feature(matrix, number, *place, feature))
+            widths[matrix], indexes[place[0]] = own[name].width, exported.get(name, -1)
+        plan = Plan(features, widths, len(keys))
+        return Arrangement(plan, list(distinct.values()), plan.layouts(), indexes)
+
+    def _remembered(self, keys: list[str] | None, make: Callable[[list[str]], Any]) -> Any:
+        order = make.__name__, None if keys is None else tuple(keys)
+        if torch.compiler.is_compiling() or len(self._cache) > _MOST_KEY_ORDERS:
+            return self._cache.get(order) or make(self._names if keys is None else keys)
+        return self._cache.get(order) or self._cache.setdefault(
+            order, make(self._names if keys is None else keys)
+        )
+
+    def _for_public_ops(self, keys: list[str]) -> tuple[list[str], list[int]]:
+        return self._arrange(keys, self._slices)[2:]
 
     def forward(
         self, input: Input, offsets: MaybeInput = None, per_sample_weights: MaybeInput = None
@@ -132,9 +171,18 @@ class Stack(torch.nn.Module):
         - a dict of every feature, as `EmbeddingBagCollection` takes it, with dicts beside it;
         - a ``KeyedJaggedTensor``, whose keys have any order, and whose weights are used.
         """
+        if not torch.jit.is_scripting():  # noqa: SIM102  (or TorchScript compiles both)
+            if self._shard is not None or (torch.compiler.is_compiling() and self._admits_keys()):
+                return outside_graph(self._shard, self._look_up, input, offsets, per_sample_weights)
+        return self._look_up(input, offsets, per_sample_weights)
+
+    def _admits_keys(self) -> bool:
+        return self._has_keys and any(table._admits_keys() for table in self.tables.values())
+
+    def _look_up(self, input: Input, offsets: MaybeInput, per_sample_weights: MaybeInput) -> Tensor:
         if isinstance(input, Tensor):
             return self._pool(
-                self._layouts,
+                None,
                 input,
                 _as_tensor("offsets", offsets),
                 _as_tensor("per_sample_weights", per_sample_weights),
@@ -146,7 +194,7 @@ class Stack(torch.nn.Module):
             input, _as_dict("offsets", offsets), _as_dict("per_sample_weights", per_sample_weights)
         )
         ids, all_offsets, weights = join(features, self._names)
-        return self._pool(self._layouts, ids, all_offsets, weights)
+        return self._pool(None, ids, all_offsets, weights)
 
     def _parse_dict(
         self,
@@ -158,9 +206,8 @@ class Stack(torch.nn.Module):
         for i, name in enumerate(self._names):
             if name not in inputs:
                 raise ValueError(f"input lacks the feature '{name}'; it has {list(inputs.keys())}")
-            bags = Bags(
-                inputs[name], offsets.get(name), weights.get(name), "sum", self._with_last[i], None
-            )
+            given = feature_input(name, inputs, offsets, weights)
+            bags = Bags(given[0], given[1], given[2], "sum", self._with_last[i], None)
             if not torch.jit.is_scripting():
                 bags = plain_bags(bags)
             features.append(bags)
@@ -187,18 +234,56 @@ class Stack(torch.nn.Module):
                 f"input has the batch sizes {input.stride_per_key()}, but a stack takes one for "
                 "all keys; leave out stride_per_key_per_rank"
             )
-        keys = tuple(input.keys())
-        layouts = self._layouts_by_keys.get(keys)
-        if layouts is None:
-            layouts = self._layouts_for(keys)
-            if len(self._layouts_by_keys) < _MOST_KEY_ORDERS and not torch.compiler.is_compiling():
-                self._layouts_by_keys[keys] = layouts
-        return self._pool(layouts, input.values(), input.offsets(), input.weights_or_none())
+        return self._pool(input.keys(), input.values(), input.offsets(), input.weights_or_none())
 
     def _pool(
+        self, keys: list[str] | None, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+    ) -> Tensor:
+        """`keys` has the input's features, unless they are the stack's own in their order."""
+        layouts, indexes = self._layouts, self._feature_indexes
+        if not torch.jit.is_scripting():
+            pooled = self._pool_planned(keys, [ids, offsets, weights])
+            if pooled is not None:
+                return pooled
+            if keys is not None:
+                layouts, indexes = self._remembered(keys, self._for_public_ops)
+        if self._has_keys:
+            ids = self._find_keys(indexes, ids, offsets)
+        return self._public_op(layouts, ids, offsets, weights)
+
+    def _pool_planned(self, keys: list[str] | None, arrays: list[Tensor | None]) -> Tensor | None:
+        return None
+
+    def _find_keys(self, indexes: list[int], ids: Tensor, offsets: Tensor | None) -> Tensor:
+        words = [table._row_index.words for table in self.tables.values()]
+        return ops.find_keys(words, indexes, ids, offsets)
+
+    def _public_op(
         self, layouts: list[str], ids: Tensor, offsets: Tensor | None, weights: Tensor | None
     ) -> Tensor:
         raise NotImplementedError
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep: bool) -> None:
+        state_dict_notes(destination, prefix)["features"] = list(self._names)
+        super()._save_to_state_dict(destination, prefix, keep)
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, notes: dict[str, Any], *rest: Any
+    ) -> None:
+        """A strict load refuses an unexpected key, and any other reports it."""
+        if prefix and (why := order_difference(notes.get("features"), self._names)):
+            rest[2].append(f"{prefix}features: {why}")
+        super()._load_from_state_dict(state, prefix, notes, *rest)
+
+
+def order_difference(saved: list[str] | None, own: list[str]) -> str | None:
+    """Why the layers over a stack would not read the columns that they were trained on, if so."""
+    if saved is None or saved == own:
+        return None
+    return (
+        f"the features were saved as {saved}, but are {own} here, so the layers over the stack "
+        "would read other columns. Give the stack its features in the saved order"
+    )
 
 
 def _as_tensor(name: str, given: MaybeInput) -> Tensor | None:

@@ -1,47 +1,41 @@
 """One table of a stack: a window on a matrix that the stack holds."""
 
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter, ParameterList
+from typing_extensions import Self
 
-from .._base.bags import Bags
+from .._base.bags import HAS_HOLES, Bags
 from .._base.library import ops
+from .._base.limits import MAX_ROWS
+from .._base.reserved import sparing_unused_rows
+from .._base.shards import ShardRows, as_shard
 from .._base.torch_internals import is_transformed, no_torch_function, with_parameter
-from .._gradient.forms import announce_lookup, form_of
-from .._gradient.stack import look_up_stack
-from .._table import Table, is_eager
-from ._embedding_bag import EmbeddingBag
+from .._gradient.forms import announce_lookup
+from .._tables.lookup import is_planned, look_up
+from .._tables.plan import Plan
+from .._tables.table import Table
+from ._hashed import HashEmbeddingBag
 from ._named_tables import NamedTables
-from ._stack_input import Slice, join, layout_of
+from ._plain import EmbeddingBag
+from ._stack_input import Slice, join
 
 _FIXED = ("weight", "num_embeddings", "embedding_dim", "sparse", "fused", *Slice._fields[-3:])
-
-
-def pool_matrices(
-    matrices: list[Tensor],
-    kinds: list[tuple[bool, bool]],
-    layouts: list[str],
-    ids: Tensor,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-) -> Tensor:
-    """`kinds` says of each matrix whether its gradient is sparse, and whether it is fused."""
-    if not torch.jit.is_scripting():
-        if is_eager():
-            forms = [form_of(matrix, *kind) for matrix, kind in zip(matrices, kinds, strict=True)]
-            return look_up_stack(matrices, forms, layouts, ids, offsets, weights)
-        for matrix, kind in zip(matrices, kinds, strict=True):
-            announce_lookup(matrix, *kind)
-    return ops.embedding_stack(
-        matrices, layouts, ids, offsets, weights, [kind[0] for kind in kinds]
-    )
+_SHARES = (
+    "a stacked table shares a Parameter with others, so it cannot {} by itself. {}ive it a label "
+    "in groups, and use stack.parameter_of(name)"
+)
 
 
 class Matrices(ParameterList):
     """A stack's Parameters. Its state dict has their rows under the tables' names instead."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return super()._apply(sparing_unused_rows(fn), recurse)
 
     def _save_to_state_dict(self, *args: Any) -> None:
         pass
@@ -61,11 +55,19 @@ class FixedTables(NamedTables):
 
     __setitem__ = __delitem__ = clear = _refuse
 
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, *rest: Any, **kwargs: Any
+    ) -> Any:
+        """The stack's own, which torch would not find from here."""
+        matrices = vars(next(iter(self.values())))["_matrices"]
+        return matrices.named_parameters(prefix, *rest, **kwargs) if recurse else iter(())
+
 
 class Rows(Tensor):
-    """A view that refuses the two changes that would not reach the matrix."""
+    """A view of a matrix. It refuses whatever would not reach that matrix."""
 
     __torch_function__ = no_torch_function
+    _stacked_table: "Stacked"  # which lets `gather` give the matrix a gradient of its own kind
 
     @property
     def data(self) -> Tensor:
@@ -75,17 +77,35 @@ class Rows(Tensor):
     def data(self, other: Tensor) -> NoReturn:
         raise AttributeError("a stacked table's weight is a view; use weight.data.copy_(rows)")
 
-    def requires_grad_(self, mode: bool = True) -> "Rows":
-        _require_same_freezing(self, mode)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
+
+    def requires_grad_(self, mode: bool = True) -> Self:
+        self._stacked_table.requires_grad_(mode)
         return self
 
-
-def _require_same_freezing(rows: Tensor, requires_grad: bool) -> None:
-    if rows.requires_grad != requires_grad:
+    def register_hook(self, hook: Any) -> NoReturn:
         raise RuntimeError(
-            "a stacked table shares a Parameter with others. Freeze it before you stack it, or "
-            "give it a label in groups and use stack.parameter_of(name).requires_grad_()"
+            "a stacked table's weight is a view, which gets no gradient; put the hook on "
+            "stack.parameter_of(name)"
         )
+
+    register_post_accumulate_grad_hook = register_hook
+
+    @property
+    def retains_grad(self) -> NoReturn:  # type: ignore[override]
+        """An optimizer asks this of a tensor that is no leaf, before it refuses that."""
+        raise ValueError(_SHARES.format("be optimized", "G"))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Tensor.detach(self).__reduce_ex__(protocol)
+
+
+class _RowsOfShard(Rows, ShardRows):
+    """Its aliases are a shard's too."""
 
 
 # By address: the storages that own memory which a state dict may point into.
@@ -111,18 +131,20 @@ def _with_own_storage(matrix: Parameter, rows: Tensor) -> Tensor:
     return rows.new_empty(0).set_(owner[start : start + rows.nbytes], 0, rows.shape, rows.stride())
 
 
-class StackedTable(EmbeddingBag):
-    """It can be called alone, as the table that it replaced. The stack does not call it."""
+class Stacked(Table):
+    """It goes before a table's own class among the bases. The stack does not call it, but it can be
+    called alone, as the table that it replaced."""
 
-    __jit_unused_properties__ = ["weight"]  # noqa: RUF012
     __jit_ignored_attributes__ = ["_matrices", "_slice"]  # noqa: RUF012
 
-    def __init__(self, like: Table, matrices: Matrices, place: Slice) -> None:
+    def __init__(self, like: Table, matrices: Matrices, place: Slice, is_alone: bool) -> None:
         Table.__init__(self, place.rows, place.width, sparse=like.sparse, fused=like.fused)
-        self.mode, self.padding_idx, self.include_last_offset = place[-3:]
+        self.mode, self.padding_idx = place.mode, like.padding_idx
+        self.include_last_offset, self._row_index = place.include_last_offset, like._row_index
         self.max_norm, self.norm_type, self.scale_grad_by_freq = None, 2.0, False
-        self._slice = place
+        self._slice, self._first_row, self._is_alone = place, place.first_row, is_alone
         vars(self)["_matrices"] = matrices  # not as a child, or each table would list them all
+        self._mark_weight()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED and "_matrices" in vars(self):
@@ -133,17 +155,50 @@ class StackedTable(EmbeddingBag):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         rows = self._rows_in(self._parameter())
-        is_plain = not torch.compiler.is_compiling() and type(rows) is Tensor
-        return rows.as_subclass(Rows) if is_plain and not is_transformed() else rows
+        if torch.compiler.is_compiling() or type(rows) is not Tensor or is_transformed():
+            return rows
+        (rows := rows.as_subclass(Rows))._stacked_table = self
+        if self._peers().size > 1:
+            return as_shard(rows, _RowsOfShard, self._peers(), self.num_embeddings)
+        return rows
 
     def _parameter(self) -> Parameter:
         return vars(self)["_matrices"][self._slice.matrix]
 
-    def _rows_in(self, values: Tensor) -> Tensor:
-        return values[self._slice.first_row : self._slice.first_row + self._slice.rows]
+    def _first_id(self) -> int:
+        return self._slice.first_row
 
-    def requires_grad_(self, requires_grad: bool = True) -> "StackedTable":
-        _require_same_freezing(self._parameter(), requires_grad)
+    def _rows_in(self, values: Tensor) -> Tensor:
+        rows = len(self._own_rows()) if self._shard else self._slice.rows
+        return values[self._first_row : self._first_row + rows]
+
+    def _whole_rows(self) -> int:
+        return len(self._parameter()) * self._peers().size
+
+    def _routed_slice(self) -> Slice:
+        """Over all ranks, a sharded table starts at a multiple of their number. A hash table's ids
+        stand for places in a call's input instead."""
+        if self._shard is None:
+            return self._slice
+        if self._slice.padding_idx == HAS_HOLES:
+            return self._slice._replace(first_row=0, rows=MAX_ROWS)
+        return self._slice._replace(first_row=self._first_row * self._peers().size)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        """Whatever walks a model asks each module without `recurse`, and finds the stack's."""
+        if recurse:
+            with torch.enable_grad():  # or the view would pass for a leaf
+                weight = self._parameter() if self._is_alone else self.weight
+            yield f"{prefix}.weight".removeprefix("."), weight
+        yield from super().named_parameters(prefix, recurse, remove_duplicate)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if not self._is_alone and self._parameter().requires_grad != requires_grad:
+            cure = "Freeze it before you stack it, or g"
+            raise RuntimeError(_SHARES.format("be frozen or unfrozen", cure))
+        self._parameter().requires_grad_(requires_grad)
         return self
 
     @torch.jit.unused
@@ -151,9 +206,33 @@ class StackedTable(EmbeddingBag):
         return super().forward(*args, **kwargs)
 
     def _pool(self, bags: Bags) -> Tensor:
-        layout = layout_of(1, self.embedding_dim, [(self._slice, 0, 0, "input")])
-        kind = self.sparse, self.fused
-        return pool_matrices([self._parameter()], [kind], [layout], *join([bags], ["input"]))
+        return self._pool_slice(self._routed_slice(), *join([bags], ["input"]))
+
+    def _gather(self, indices: Tensor) -> Tensor:
+        """Rows by their numbers, whatever the table's padding or keys."""
+        place = self._slice._replace(mode="sum", padding_idx=None)
+        rows = self._pool_slice(place, indices.reshape(-1, 1), None, None)
+        return rows.view(*indices.shape, place.width)
+
+    def _pool_slice(self, place: Slice, ids: Tensor, *rest: Tensor | None) -> Tensor:
+        plan, matrix = (
+            Plan([place.feature(0, 0, 0, 0, "input")], [place.width], 1),
+            self._parameter(),
+        )
+        hash_tables = [self] * len(plan.hash_matrices)
+        if self._shard is not None or is_planned(matrix):
+            return look_up(plan, [self], [matrix], hash_tables, [ids, *rest])[0]
+        announce_lookup(matrix, self.sparse, self.fused)
+        rows = self._row_index(ids) if hash_tables else ids
+        return ops.embedding_stack([matrix], plan.layouts(), rows, *rest, [self.sparse])
+
+
+class StackedHashTable(Stacked, HashEmbeddingBag):
+    __jit_unused_properties__ = ["weight", *HashEmbeddingBag.__jit_unused_properties__]  # noqa: RUF012
+
+
+class StackedTable(Stacked, EmbeddingBag):  # type: ignore[misc]
+    __jit_unused_properties__ = ["weight"]  # noqa: RUF012
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep: bool) -> None:
         matrix = self._parameter()
@@ -161,10 +240,7 @@ class StackedTable(EmbeddingBag):
         destination[f"{prefix}weight"] = rows
         super()._save_to_state_dict(destination, prefix, keep)
 
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, options: dict[str, Any], *rest: Any
-    ) -> None:
-        rows = Parameter(self._rows_in(self._parameter().detach()), requires_grad=False)
-        with with_parameter(self, "weight", rows):
-            copying = options | {"assign_to_params_buffers": False}
-            super()._load_from_state_dict(state, prefix, copying, *rest)
+    def _load_rows(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        with with_parameter(self, "weight", Parameter(self._store().weight, requires_grad=False)):
+            copying = rest[0] | {"assign_to_params_buffers": False}
+            super()._load_rows(state, prefix, copying, *rest[1:])

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._base import deferral
-from .._base.bags import STACKED, Bags, listed
+from .._base.bags import Bags, Resolved, listed
 from .._base.commit import commit
+from .._base.formats import FORMAT_VERSION, migrations
 from .._base.library import ops
 from .._base.memory import raise_in_torchs_kind, sum_dtype
-from .._base.reserved import copy_rows, reservation_of
+from .._base.reserved import copy_rows, note_load, reservation_of, reserve
 from .._base.shards import require_local_state
 from .._base.torch_internals import (
     add_param_group,
@@ -24,9 +25,9 @@ from .._base.torch_internals import (
     is_profiling,
     lean_step,
 )
-from .._gradient.deferred import UNCHECKED, DeferredGradient
+from .._gradient.deferred import DeferredGradient
 from .._gradient.terms import term_of
-from .._table import require_float, require_in_use, stacked_away, tables_by_weight
+from .._tables.table import require_float, require_in_use, stacked_away, tables_by_weight
 from ._rule import Rule
 
 Group = dict[str, Any]
@@ -43,7 +44,7 @@ _guarded: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 def _refuse_state_of_shards(optimizer: Optimizer) -> None:
     known = tables_by_weight(sharded_only=True)
     for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-        if parameter in known and known[parameter]._own_rows().step > 1:
+        if parameter in known and known[parameter]._peers().size > 1:
             require_local_state(f"the state dict of {type(optimizer).__name__}")
 
 
@@ -62,14 +63,13 @@ class Batch(NamedTuple):
     settings: list[float]
     counters: list[int]
     grads: list[Tensor]
-    bags: list[tuple[int, Bags | None]]
-    stacks: list[str]
+    bags: list[tuple[int, Bags | Resolved | None]]
     trained_rows: list[Tensor | None]
     counted: list[State]  # not for the op: the states that count steps
 
     def run(self, rule: str, check_only: bool) -> None:
         arrays, layouts = listed(self.bags)
-        _update(rule, *self[:5], arrays, layouts, self.stacks, self.trained_rows, check_only)
+        _update(rule, *self[:5], arrays, layouts, self.trained_rows, check_only)
 
 
 class RowOptimizer(Optimizer):
@@ -92,13 +92,25 @@ class RowOptimizer(Optimizer):
         super().__init__(arguments["params"], settings)
         self._start()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_format": FORMAT_VERSION}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "defaults" in state and state.pop("_format", None) is None:  # loads end here too
+            migrations["pickle"](self, state)
         super().__setstate__(state)
         self._start()
         for group in self.param_groups:
             for parameter in group["params"]:
-                if reservation_of(parameter) and parameter in self.state:
-                    self._rule.follow(parameter, self.state[parameter], self._settings(group))
+                if parameter in self.state:
+                    self._follow_keys(parameter, group)
+
+    def _follow_keys(self, parameter: Tensor, group: Group) -> None:
+        """A hash table starts a row's state when it hands the row out."""
+        if reservation := reservation_of(parameter):
+            reservation.followers[self] = self._rule.initial_values(self._settings(group))
+            for slot in self._rule.slots:
+                reserve(self.state[parameter][slot.name]).indexes = reservation.indexes
 
     def _start(self) -> None:
         """Makes what a pickle lacks, and forgets what a load outdates."""
@@ -184,6 +196,8 @@ class RowOptimizer(Optimizer):
                 states[-1] |= {"step": 0, "seed": (group["seed"] * 1_000_003 + i) % _SEEDS}
         self.state.update(zip(group["params"], states, strict=True))
         self.param_groups.append(group)
+        for parameter in group["params"]:
+            self._follow_keys(parameter, group)
 
     def _check_group(self, group: Group) -> None:
         """Makes bad settings fail when they are given, and not at the next step."""
@@ -245,24 +259,21 @@ class RowOptimizer(Optimizer):
                 is_deferred = type(gradient) is DeferredGradient
                 terms = gradient.terms_to_apply() if is_deferred else [term_of(gradient)]
                 if (batch := batches.get(device := parameter.device)) is None:
-                    batch = batches[device] = Batch([], [], [], [], [], [], [], [], [])
-                params, slots, settings, counters, grads, all_bags, stacks, _, counted = batch
+                    batch = batches[device] = Batch([], [], [], [], [], [], [], [])
+                params, slots, settings, counters, grads, all_bags, _, counted = batch
                 for grad, bags in terms:
                     grads.append(grad)
                     all_bags.append((len(params), bags))
-                    if bags is not None and bags.mode.startswith(STACKED):
-                        stacks.append(bags.mode)
                 state = self.state[parameter]
                 params.append(parameter)
                 for slot in self._rule.slots:
                     slots.append(state[slot.name])
                 settings += group_settings
-                checked_rows = gradient.ledger.checked_rows if is_deferred else UNCHECKED
                 if "step" in state:
-                    counters += int(state["step"]) + 1, state["seed"], checked_rows
+                    counters += int(state["step"]) + 1, state["seed"]
                     counted.append(state)
                 else:
-                    counters += 0, 0, checked_rows
+                    counters += 0, 0
         return batches.values()
 
     def _check(self, batches: Collection[Batch]) -> None:
@@ -325,6 +336,7 @@ class RowOptimizer(Optimizer):
             for parameter, values in saved.items():
                 self._put_state(parameter, values)
             self.__setstate__({})
+            note_load(self)
 
         with (
             self.register_load_state_dict_pre_hook(take_state),

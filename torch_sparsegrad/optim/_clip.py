@@ -10,7 +10,7 @@ from .._base.memory import sum_dtype
 from .._base.shards import local_shards
 from .._gradient.deferred import DeferredGradient
 from .._gradient.terms import sum_to_coo, term_of
-from .._table import Table, tables_by_weight
+from .._tables.table import Table, tables_by_weight
 
 
 def _norm(values: Tensor, norm_type: float) -> Tensor:
@@ -39,8 +39,7 @@ def _writable(parameters: list[Tensor]) -> list[Tensor]:
 
 def _of_each_rank(tables: list[Table], norm_of: Callable[[list[Tensor]], Tensor]) -> list[Tensor]:
     """The norm of each rank's shards of these tables, which share a process group."""
-    peers, weights = tables[0]._peers, [table._parameter() for table in tables]
-    assert peers is not None
+    peers, weights = tables[0]._peers(), [table._parameter() for table in tables]
     doing = f"clip_grad_norm_ over sharded tables of {[t._whole_rows() for t in tables]} rows"
     peers.carrier(weights[0].device)
     own = peers.together(doing, lambda: norm_of(weights))
@@ -78,7 +77,7 @@ def clip_grad_norm_(
     known, whole = tables_by_weight(sharded_only=True), []
     shards: dict[str, list[Table]] = {}  # with a gradient or not, so all ranks make the same calls
     for parameter in parameters:
-        peers = known[parameter]._peers if parameter in known else None
+        peers = known[parameter]._peers() if parameter in known else None
         if peers is not None and peers.size > 1:
             shards.setdefault(peers.name, []).append(known[parameter])
         else:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from .._base.reserved import follow_keys
 from .._base.shards import ShardParameter
 from .._gradient.deferred import DeferredGradient
-from .._table import require_in_use, stacked_away
+from .._tables.table import require_in_use, stacked_away
 from ._base import RowOptimizer, guard_state_dict
 
 _TAKE_DEFERRED = ("SGD", "ASGD", "LBFGS")  # they only add the gradient, or read it
@@ -41,6 +42,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any
     base = _torchs_base(type(optimizer))  # type: ignore[arg-type]
     if stacked_away:
         require_in_use(optimizer.param_groups)
+    follow_keys(optimizer)
     if any(type(p) is ShardParameter for group in optimizer.param_groups for p in group["params"]):
         if base in _MIX_ROWS:
             raise RuntimeError(

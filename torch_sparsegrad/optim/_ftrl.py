@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from .._base.formats import migrations
 from .._base.reserved import in_use, reservation_of, zeros_on_demand
 from .._base.shards import ShardParameter
 from .._base.torch_internals import version_of
@@ -23,8 +24,8 @@ _FEWEST_ROWS_TO_MARK = 1 << 18  # the state of fewer is mostly in the cache
 
 def _has_non_zero(state: Tensor) -> bool:
     """This reduction, unlike `any` and `count_nonzero`, makes no copy on either device."""
-    rows = in_use(state)
-    return rows.numel() > 0 and not rows.is_meta and bool(torch.linalg.vector_norm(rows, math.inf))
+    parts = [rows for rows in in_use(state) if rows.numel() and not rows.is_meta]
+    return any(bool(torch.linalg.vector_norm(rows, math.inf)) for rows in parts)
 
 
 def _is_worth_marking(rows: Tensor) -> bool:
@@ -97,15 +98,8 @@ class FTRL(RowOptimizer):
     ) -> None:
         super().__init__(locals())
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_tells_none_from_false": True}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Loads end here too. They may have brought trained state without a history."""
-        if "defaults" in state and not state.pop("_tells_none_from_false", False):  # format 1
-            for settings in (state["defaults"], *state["param_groups"]):
-                settings.setdefault("l21", 0.0)
-                settings["multiply_linear_by_lr"] = settings["multiply_linear_by_lr"] or None
         super().__setstate__(state)
         if "param_groups" in state and "defaults" not in state:
             return  # torch's own call in load_state_dict, which comes before the state is back
@@ -132,8 +126,8 @@ class FTRL(RowOptimizer):
     def _merged_group(self, own: Group, saved: Group) -> Group:
         """A choice that the saved run left open does not undo one that was made for this run."""
         merged = own | saved
-        if saved and "history" not in saved:  # False was the default then, and so no choice
-            merged["multiply_linear_by_lr"] = merged["multiply_linear_by_lr"] or None
+        if saved and "history" not in saved:
+            merged = migrations["FTRL's settings"](merged)
             merged |= {"history": None, _SAVED_MODE: merged["multiply_linear_by_lr"]}
         return merged | {name: own[name] for name in _UNDECIDED if merged[name] is None}
 
@@ -196,7 +190,8 @@ class FTRL(RowOptimizer):
         for group, history in changed:
             if (factor := conversion_factor(group.get("history"), history)) is not None:
                 for parameter in group["params"]:
-                    in_use(self.state[parameter]["linear"]).mul_(factor)
+                    for rows in in_use(self.state[parameter]["linear"]):
+                        rows.mul_(factor)
                 group["history"] = history
         self._apply(batches)
         for group, history in changed:

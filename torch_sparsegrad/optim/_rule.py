@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._base.library import services
 from .._base.memory import empty_table, sum_dtype
-from .._base.reserved import reservation_of, zeros_on_demand
+from .._base.reserved import Reservation, in_use, reservation_of, zeros_on_demand
 
 
 class Slot(NamedTuple):
@@ -39,9 +39,8 @@ class Rule:
 
     def new_state(self, parameter: Tensor, values: list[float]) -> dict[str, Tensor]:
         """Each slot, at its initial value."""
-        settings = dict(zip(self.settings, values, strict=True))
-        state, is_reserved = {}, reservation_of(parameter) is not None
-        allocate = zeros_on_demand if is_reserved else empty_table
+        state, initial, reservation = {}, self.initial_values(values), reservation_of(parameter)
+        allocate = zeros_on_demand if reservation else empty_table
         for per_row in (False, True):
             if slots := [slot for slot in self.slots if slot.per_row == per_row]:
                 # A row's slots lie side by side, so that they share cache lines and pages.
@@ -50,14 +49,12 @@ class Rule:
                 memory = allocate(together, sum_dtype(parameter.dtype), parameter.device)
                 for i, slot in enumerate(slots):
                     state[slot.name] = memory.select(len(shape[:1]), i)
-                    if not is_reserved:
-                        state[slot.name].fill_(settings.get(slot.initial, 0))
-        self.follow(parameter, state, values)
+                    if reservation:
+                        Reservation(state[slot.name]).indexes = reservation.indexes
+                    for rows in in_use(state[slot.name]):
+                        rows.fill_(initial[slot.name])
         return state
 
-    def follow(self, parameter: Tensor, state: dict[str, Tensor], values: list[float]) -> None:
-        """A hash table starts a row's state when it hands the row out."""
+    def initial_values(self, values: list[float]) -> dict[str, float]:
         settings = dict(zip(self.settings, values, strict=True))
-        if reservation := reservation_of(parameter):
-            for slot in self.slots:
-                reservation.add_follower(state[slot.name], settings.get(slot.initial, 0))
+        return {slot.name: float(settings.get(slot.initial, 0)) for slot in self.slots}

@@ -18,9 +18,10 @@ from ..._base.torch_internals import after_backward, current_backward, gradient_
 from ..._gradient.deferred import DeferredGradient, Ledger, terms_of
 from ..._gradient.forms import Form, table_gradient
 from ..._gradient.terms import Term
-from .._parcels import Bytes, Parcel
-from .._peers import Peers
-from .lanes import FACTS, ROWS, Lane, Route, Table
+from ..._ranks.parcels import Bytes, Parcel
+from ..._ranks.peers import Peers
+from ..._tables.table import Table
+from .lanes import FACTS, ROWS, Lane, Route
 
 
 class Shipment(NamedTuple):
@@ -141,8 +142,8 @@ def _accumulate(arrived: dict[Tensor, tuple[Table, list[Term]]], overflowed: boo
     for weight, (table, _) in arrived.items():
         if overflowed and weight.grad is not None:
             _flag_overflow(weight)
-        if table._peers.size > 1:
-            table._witness.saw_gradient(weight.grad)
+        if table._shard.peers.size > 1:
+            table._shard.witness.saw_gradient(weight.grad)
             _flag_shard(weight.grad)
 
 

@@ -12,10 +12,9 @@ from torch import Tensor
 from ..._base.bags import HAS_HOLES, Bags
 from ..._base.library import ops
 from ..._gradient.terms import Term, sum_to_rows
-from .._parcels import Bytes, Parcel
-from .._peers import Peers, fingerprint
-
-Table = Any  # a ShardedTable, or a replicated one that is looked up together with such
+from ..._ranks.parcels import Bytes, Parcel
+from ..._ranks.peers import Peers, fingerprint
+from ..._tables.table import Table
 
 # What a lane's parcels hold. It is added to the lane's label.
 KEYS, LENGTHS, ROWS, FACTS = range(ROLES := 4)
@@ -88,9 +87,9 @@ def key_type(rows: int) -> torch.dtype:
 
 def kind_of(table: Table) -> tuple[object, ...]:
     """What the tables of a lane agree in."""
-    weight, averages = table._parameter(), table._peers and table.average_gradients
+    weight, averages = table._parameter(), table._shard and table.average_gradients
     layout = weight.shape[1], weight.dtype, weight.device, weight.requires_grad
-    return *layout, table._is_keyed, averages
+    return *layout, table._skipped_id() == HAS_HOLES, averages
 
 
 class Lane:
@@ -99,8 +98,8 @@ class Lane:
     def __init__(self, tables: Sequence[Table]) -> None:
         self.tables, first = tables, tables[0]
         self.weights: list[Tensor] = [table._parameter() for table in tables]
-        self.like, self.is_keyed = self.weights[0], first._is_keyed
-        self.peers: Peers | None = first._peers
+        self.like, self.is_keyed = self.weights[0], first._skipped_id() == HAS_HOLES
+        self.peers: Peers | None = first._shard and first._shard.peers
         self.shards = self.peers.size if self.peers else 1
         self.rows: list[int] = [table._whole_rows() for table in tables]
         own_rows = (-(-rows // self.shards) for rows in self.rows)
@@ -111,7 +110,7 @@ class Lane:
         self.may_pool = is_wide and self.shards > 1 and not self.is_keyed
         self.name, self.label = "", 0
         if self.peers:
-            numbers = [table._number for table in tables]
+            numbers = [table._shard.number for table in tables]
             names = ", ".join(f"#{n} ({r} rows)" for n, r in zip(numbers, self.rows, strict=True))
             self.name = f"table {names} of width {width} and {dtype}"
             self.label = ROLES * (1 + fingerprint(self.name))

@@ -4,19 +4,23 @@ All tables of a call share one exchange. The callers run inside `Peers.sharing_e
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
-from ..._base.bags import UNPOOLED, Bags, Feature, listed, stack_sizes
+from ..._base.bags import HAS_HOLES, UNPOOLED, Bags, listed
 from ..._base.library import ops
 from ..._gradient.modes import require_no_transform
-from .._parcels import Parcel
-from .._peers import Peers
+from ..._ranks.parcels import Parcel
+from ..._ranks.peers import Peers
+from ..._tables.plan import Plan
+from ..._tables.table import Table
 from .._tampering import audit_if_asked, header_notes
 from .keyed import KeyedRequest
-from .lanes import Lane, Route, Table, kind_of
-from .pooling import Answered, Output, pool
+from .lanes import Lane, Route, kind_of
+from .pooling import Answered, RoutedLookup
+
+Arrays = Sequence[Tensor | None]
 
 
 class Request(NamedTuple):
@@ -27,24 +31,27 @@ class Request(NamedTuple):
     keyed: KeyedRequest | None = None
 
 
-def _fetch(peers: Peers, requests: Sequence[Request]) -> list[Answered]:
+def _fetch(requests: Sequence[Request]) -> list[Answered]:
     """Two collectives: the header with the queries, and the answers."""
     shared = [request for request in requests if request.lane.peers]
+    peers = cast(Peers, shared[0].lane.peers)
     tables = [table for request in shared for table in request.lane.tables]
     names = [lane.name + (keyed.describe() if keyed else "") for lane, _, keyed in shared]
     questions = [
         parcel
         for lane, route, keyed in shared
-        for parcel in (keyed.parcels() if keyed else route.parcels(lane.label))
+        for parcel in (keyed.parcels(route) if keyed else route.parcels(lane.label))
     ]
     notes = header_notes(tables) if peers.size > 1 else ()
     doing, device = f"a lookup in {', and '.join(names)}", shared[0].lane.like.device
     opening = peers.meet(doing, None, notes, questions, device=device)
     if peers.size > 1:
         audit_if_asked(tables, peers, opening.notes)
+    for keyed in (request.keyed for request in shared if request.keyed):
+        keyed.decide(opening.arrived)
     replies, counts = [], []
     for lane, route, keyed in shared:
-        queries = keyed.resolve(opening.arrived) if keyed else lane.queries_in(opening.arrived)
+        queries = keyed.resolve() if keyed else lane.queries_in(opening.arrived)
         own = [lane.answer(queries.keys, queries.lengths), *([queries.keys] if keyed else [])]
         replies += [Parcel(lane.label, values, queries.counts) for values in own]
         counts += [route.num_queries] * len(own)
@@ -53,48 +60,45 @@ def _fetch(peers: Peers, requests: Sequence[Request]) -> list[Answered]:
         answers = next(received) if lane.peers else lane.answer(route.keys, route.lengths)
         if keyed:  # the gradients go to the rows that the keys have now
             route = route._replace(keys=next(received))
-            if keyed.error:
-                raise keyed.error
         answered.append(Answered(lane, route, answers))
     return answered
 
 
-def _check(tables: Sequence[Table], inputs: object) -> None:
-    weights = [table._parameter() for table in tables]
-    require_no_transform("a sharded table", (weights, inputs))
+def look_up(
+    plan: Plan, tables: Sequence[Table], hash_tables: Sequence[Table], arrays: Arrays
+) -> Sequence[Tensor]:
+    """The plan's results, where some of `tables`, which has one of each matrix, are sharded."""
+    require_no_transform("a sharded table", ([table._parameter() for table in tables], arrays))
+    if plan.widths:
+        return _look_up_stack(plan, tables, hash_tables, *arrays)
+    features = [
+        (each.matrix, Bags(*arrays[3 * i : 3 * i + 3], *each[1:4]))  # type: ignore[arg-type]
+        for i, each in enumerate(plan.features)
+    ]
+    return _look_up_features(tables, features)
 
 
-def look_up_features(
-    peers: Peers,
-    tables: Sequence[Table],
-    features: Sequence[Feature],
-    slots: Sequence[tuple[int, int | None]],
-) -> list[Tensor]:
-    """Each feature's result.
-
-    `slots` has the features that any rank may give: each one's table, and its place in `features`.
-    """
-    _check(tables, features)
-    by_kind: dict[object, list[int]] = {}
-    for i, table in enumerate(tables):
-        if table._peers:
+def _look_up_features(tables: Sequence[Table], features: list[tuple[int, Bags]]) -> list[Tensor]:
+    """Every table joins a lane, as another rank may have a feature that this one lacks."""
+    by_kind: dict[object, list[Table]] = {}
+    for table in dict.fromkeys(tables):
+        if table._shard:
             table._require_declared_shape()
-        by_kind.setdefault(kind_of(table), []).append(i)
-    requests, orders = [], []
-    for members in by_kind.values():
-        lane, within = Lane([tables[i] for i in members]), {t: i for i, t in enumerate(members)}
-        own_slots = [(within[table], place) for table, place in slots if table in within]
-        order = [place for _, place in own_slots if place is not None]
-        if not lane.is_keyed:
-            order.sort()  # so that an error counts the features as the caller does
-        own = [Feature(within[features[i].table], features[i].bags) for i in order]
-        requests.append(_request(lane, own, [(t, place is not None) for t, place in own_slots]))
-        orders.append((order, own))
+        by_kind.setdefault(kind_of(table), []).append(table)
+    requests, members = [], []
+    for lane in map(Lane, by_kind.values()):
+        within = {table: i for i, table in enumerate(lane.tables)}
+        own = {
+            i: (within[tables[t]], b) for i, (t, b) in enumerate(features) if tables[t] in within
+        }
+        requests.append(_request(lane, list(own.values())))
+        members.append(own)
     outputs: dict[int, Tensor] = {}
-    for answered, (order, own) in zip(_fetch(peers, requests), orders, strict=True):
+    for answered, own in zip(_fetch(requests), members, strict=True):
         if own:
             shape = sum(answered.route.parts), answered.lane.like.shape[1]
-            outputs.update(zip(order, pool([answered], Output(shape, own)), strict=True))
+            lookup = RoutedLookup([answered], shape, list(own.values()))
+            outputs.update(zip(own, lookup.record(answered.lane.weights), strict=True))
     return [
         outputs[i].view(*bags.ids.shape, outputs[i].shape[1])
         if bags.mode == UNPOOLED
@@ -103,38 +107,48 @@ def look_up_features(
     ]
 
 
-def _request(lane: Lane, features: list[Feature], slots: list[tuple[int, bool]]) -> Request:
+def _request(lane: Lane, features: list[tuple[int, Bags]]) -> Request:
     for _, bags in features:
         if bags.ids.device != lane.like.device:
             raise ValueError(
                 f"input is on {bags.ids.device}, but the table is on {lane.like.device}"
             )
-    if lane.is_keyed:
-        keyed = KeyedRequest(lane, features, slots)
-        return Request(lane, keyed.route, keyed)
     # Unpooled padding reads its stored row, so it is left out only of the gradient.
     read = [(t, b._replace(padding_idx=None) if b.mode == UNPOOLED else b) for t, b in features]
-    routed = ops._route_features(lane.like, lane.rows, *listed(read), lane.shards, lane.may_pool)
-    return Request(lane, Route.of(routed, lane.shards))
+    keyed, rows = None, lane.rows
+    if lane.is_keyed:  # to the route, each feature is a table of its own entries
+        keyed = KeyedRequest(lane, lane.tables, dict(enumerate(range(len(lane.tables)))))
+        rows = [bags.ids.numel() * lane.shards for _, bags in features]
+        for i, (t, bags) in enumerate(features):
+            ids = keyed.number([t], bags.ids.reshape(-1, 1), None).view(bags.ids.shape)
+            padding = None if lane.tables[t].padding_key is None else HAS_HOLES
+            read[i] = i, bags._replace(ids=ids, padding_idx=padding)
+    routed = ops._route_features(lane.like, rows, *listed(read), lane.shards, lane.may_pool)
+    return Request(lane, Route.of(routed, lane.shards), keyed)
 
 
-def look_up_stack(
-    peers: Peers,
-    tables: Sequence[Table],
-    layouts: Sequence[str],
-    ids: Tensor,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-) -> Tensor:
-    """`tables` has one of each matrix. In a sharded one's layout, tables start at shard 0."""
-    _check(tables, weights)
+def _look_up_stack(
+    plan: Plan, tables: Sequence[Table], hash_tables: Sequence[Table], *given: Any
+) -> Sequence[Tensor]:
     requests = []
-    for table, layout in zip(tables, layouts, strict=True):
-        lane = Lane([table])
+    for matrix, table in enumerate(tables):
+        lane, (ids, offsets, weights) = Lane([table]), given
+        keyed, rows = None, lane.rows[0]
+        if lane.is_keyed:
+            own = {
+                t: i for i, t in enumerate(t for t, m in plan.hash_matrices.items() if m == matrix)
+            }
+            keyed = KeyedRequest(
+                lane, [hash_tables[t] for t in own], dict.fromkeys(own.values(), 0)
+            )
+            by_position = {each.position: own.get(each.hash_table, -1) for each in plan.features}
+            feature_tables = [by_position.get(i, -1) for i in range(plan.num_inputs)]
+            ids, rows = keyed.number(feature_tables, ids, offsets), ids.numel() * lane.shards
+        arrays, handle = (ids, offsets, weights), plan.handle(lane.like)
         routed = ops._route_stack(
-            lane.like, lane.rows[0], layout, ids, offsets, weights, lane.shards, lane.may_pool
+            lane.like, rows, handle, matrix, *arrays, lane.shards, lane.may_pool
         )
-        requests.append(Request(lane, Route.of(routed, lane.shards)))
-    shape = requests[0].route.parts[0], stack_sizes(layouts[0])[1]
-    whole_input = Feature(0, Bags(ids, offsets, weights, layouts[0]))
-    return pool(_fetch(peers, requests), Output(shape, [whole_input]))[0]
+        requests.append(Request(lane, Route.of(routed, lane.shards), keyed))
+    shape = requests[0].route.parts[0], plan.num_columns
+    lookup = RoutedLookup(_fetch(requests), shape, [(0, Bags(*given, "sum"))])
+    return lookup.record([table._parameter() for table in tables])

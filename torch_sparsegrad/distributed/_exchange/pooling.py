@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._base.bags import UNPOOLED, Feature
+from ..._base.bags import UNPOOLED, Bags
 from ..._base.library import ops
 from ..._base.memory import empty_table
-from ..._base.torch_internals import direct_apply, fills_grad, keeps_graph
+from ..._base.torch_internals import fills_grad
 from ..._gradient.forms import Form, form_of, require_same_numbering
-from .._peers import attempt
+from ..._gradient.lookup import Grads, Lookup
+from ..._ranks.peers import attempt
 from .backward import BackwardPass, Shipment, gradient_of, hold_back_hooks
 from .lanes import Lane, Queries, Route
 
@@ -21,28 +22,6 @@ class Answered(NamedTuple):
     lane: Lane
     route: Route
     answers: Tensor | None
-
-
-class Output(NamedTuple):
-    """The matrix that some lanes fill: one lane's features end to end, or a stack's result."""
-
-    shape: tuple[int, int]
-    features: Sequence[Feature]
-
-
-class _Result(NamedTuple):
-    """What backward needs to know of a feature."""
-
-    table: int
-    unpadded: Tensor | None  # marks the ids that are no padding, if it is not pooled
-    weights_shape: torch.Size
-
-
-def _describe(feature: Feature) -> _Result:
-    table, bags = feature
-    padding = bags.padding_idx if bags.mode == UNPOOLED else None
-    unpadded = bags.ids.reshape(-1).ne(padding) if padding is not None else None
-    return _Result(table, unpadded, bags.ids.shape)
 
 
 def _wanted(lane: Lane, forms: Sequence[Form]) -> list[bool]:
@@ -63,35 +42,6 @@ def _wanted(lane: Lane, forms: Sequence[Form]) -> list[bool]:
         require_same_numbering(form)
         wanted.append(bool(fills))
     return wanted
-
-
-def _sum(
-    answered: Answered,
-    forms: Sequence[Form],
-    results: Sequence[_Result],
-    grads: Sequence[Tensor | None],
-    joined: Tensor,
-) -> Shipment | None:
-    (lane, route, _), used = answered, [False] * len(forms)
-    wanted = _wanted(lane, forms)
-    counts = [
-        grad is not None and wanted[each.table] for each, grad in zip(results, grads, strict=True)
-    ]
-    for result, own_counts in zip(results, counts, strict=True):
-        used[result.table] |= own_counts
-    if not any(used):
-        return None
-    if (rows := results[0].unpadded) is not None:  # whatever the gradient is there, even NaN
-        joined = joined.where(rows[:, None], 0)
-    elif not all(counts):  # a row of zeros would count as an update
-        flags, sizes = (
-            joined.new_tensor(each, dtype=torch.int64) for each in (counts, route.parts)
-        )
-        rows = flags.bool().repeat_interleave(sizes)
-    if rows is not None:
-        route = route._replace(keys=ops._drop_unused_keys(route.handle, route.keys, rows))
-    scale = 1 / lane.shards if lane.peers and lane.tables[0].average_gradients else 1.0
-    return Shipment(lane, route, used, *ops._sum_queries(route.handle, joined, scale))
 
 
 def _own_gradients(shipment: Shipment | None, forms: Sequence[Form]) -> list[Tensor | None]:
@@ -118,68 +68,79 @@ def _join(grads: Sequence[Tensor | None], parts: Sequence[int]) -> Tensor | None
     )
 
 
-class _Pool(torch.autograd.Function):
-    """Its inputs are each feature's weights, and then the tables."""
+class RoutedLookup(Lookup):
+    """Fills one matrix of this shape: a lane's features end to end, or a stack's result.
 
-    @staticmethod
-    def forward(
-        ctx: Any, answered: Sequence[Answered], output: Output, *inputs: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        like, parts = answered[0].lane.like, answered[0].route.parts
-        out = empty_table(output.shape, like.dtype, like.device)
-        for _, route, answers in answered:
+    Its matrices are the weights of all its lanes.
+    """
+
+    def __init__(
+        self, answered: list[Answered], shape: tuple[int, int], features: list[tuple[int, Bags]]
+    ) -> None:
+        self._answered, self._shape, self._sizes = answered, shape, answered[0].route.parts
+        self._read = [table for table, _ in features]
+        self.weights = [bags.weights for _, bags in features]
+        self.parts = [(table, i) for i, table in enumerate(self._read)]
+        lanes = [each.lane for each in answered]
+        pairs = (pair for lane in lanes for pair in zip(lane.tables, lane.weights, strict=True))
+        self.forms = [form_of(weight, table.sparse, table.fused) for table, weight in pairs]
+        ids, _, _, mode, _, padding = features[0][1]
+        self._unpadded = (
+            ids.reshape(-1) != padding if mode == UNPOOLED and padding is not None else None
+        )
+        self._entries = [bags.ids.numel() for _, bags in features]
+
+    def needed_for_weights(self, learned: Sequence[bool]) -> set[int]:
+        return set()  # it has the answers
+
+    def run(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
+        out = empty_table(self._shape, matrices[0].dtype, matrices[0].device)
+        for _, route, answers in self._answered:
             ops._pool_answers_(route.handle, answers, out)
-        if any(ctx.needs_input_grad):
-            # Not as saved tensors, as a hook that copied a handle would lose its route.
-            learns_weights = any(ctx.needs_input_grad[2:][: len(parts)])
-            ctx.answered = [
-                each if learns_weights else each._replace(answers=None) for each in answered
-            ]
-            ctx.results = list(map(_describe, output.features))
-            ctx.forms = [
-                [
-                    form_of(w, t.sparse, t.fused)
-                    for t, w in zip(lane.tables, lane.weights, strict=True)
-                ]
-                for lane, _, _ in answered
-            ]
-            ctx.set_materialize_grads(False)
-        return (out,) if len(parts) == 1 else tuple(out.unsafe_split_with_sizes(parts))
+        if not any(each is not None and each.requires_grad for each in self.weights):
+            self._answered = [each._replace(answers=None) for each in self._answered]
+        return [out] if len(self._sizes) == 1 else out.unsafe_split_with_sizes(self._sizes)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if (answered := ctx.answered) is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time, but a sharded lookup has "
-                "freed its ids; specify retain_graph=True"
-            )
-        ctx.answered = answered if keeps_graph() else None
-        joined, of_tables = _join(grads, answered[0].route.parts), []
-        for each, forms in zip(answered, ctx.forms, strict=True):
-            lane, own = each.lane, _own_gradients(None, forms)
+    def weights_gradients(self, grads: Grads, wanted: Sequence[bool], matrices: Any) -> Grads:
+        if (joined := _join(grads, self._sizes)) is None:
+            return grads
+        flat: Any = sum(ops._routed_weights_grad(r.handle, joined, a) for _, r, a in self._answered)
+        parts = flat.split(self._entries)
+        return [
+            p if w and g is not None else None for p, w, g in zip(parts, wanted, grads, strict=True)
+        ]
+
+    def matrix_gradients(self, grads: Grads, wanted: Sequence[bool]) -> Grads:
+        joined, of_tables = _join(grads, self._sizes), []
+        for lane, route, _ in self._answered:
+            forms = self.forms[len(of_tables) :][: len(lane.tables)]
+            own = _own_gradients(None, forms)
             if lane.peers:
                 hold_back_hooks(lane.weights)
             if joined is not None and lane.like.requires_grad:
-                summing = partial(_sum, each, forms, ctx.results, grads, joined)
+                summing = partial(self._sum, lane, route, forms, grads, joined)
                 if lane.peers:
                     BackwardPass.current().add(lane.peers, *attempt(summing))
                 else:
                     own = _own_gradients(summing(), forms)
             of_tables += own
-        of_weights: list[Tensor | None] = [None] * len(grads)
-        if joined is not None and answered[0].answers is not None:
-            flat: Any = sum(ops._routed_weights_grad(r.handle, joined, a) for _, r, a in answered)
-            shapes = [result.weights_shape for result in ctx.results]
-            for i, part in enumerate(flat.split([shape.numel() for shape in shapes])):
-                if ctx.needs_input_grad[2 + i] and grads[i] is not None:
-                    of_weights[i] = part.view(shapes[i])
-        return None, None, *of_weights, *of_tables
+        return of_tables
 
-
-_record = direct_apply(_Pool)
-
-
-def pool(answered: Sequence[Answered], output: Output) -> tuple[Tensor, ...]:
-    """Each feature's result."""
-    weights = [bags.weights for _, bags in output.features]
-    return _record(answered, output, *weights, *(w for each in answered for w in each.lane.weights))
+    def _sum(
+        self, lane: Lane, route: Route, forms: Sequence[Form], grads: Grads, joined: Tensor
+    ) -> Shipment | None:
+        wanted = _wanted(lane, forms)
+        counts = [g is not None and wanted[t] for t, g in zip(self._read, grads, strict=True)]
+        used = {table for table, own in zip(self._read, counts, strict=True) if own}
+        if not used:
+            return None
+        if (rows := self._unpadded) is not None:  # whatever the gradient is there, even NaN
+            joined = joined.where(rows[:, None], 0)
+        elif not all(counts):  # a row of zeros would count as an update
+            flags, sizes = (joined.new_tensor(e, dtype=torch.int64) for e in (counts, route.parts))
+            rows = flags.bool().repeat_interleave(sizes)
+        if rows is not None:
+            route = route._replace(keys=ops._drop_unused_keys(route.handle, route.keys, rows))
+        scale = 1 / lane.shards if lane.peers and lane.tables[0].average_gradients else 1.0
+        is_used = [table in used for table in range(len(forms))]
+        return Shipment(lane, route, is_used, *ops._sum_queries(route.handle, joined, scale))

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..._base.shards import local_shards
+from ..._checkpoint import load, save
+from ..._ranks.wrappers import is_wrapper, unwrapped
 from ...optim import clip_grad_norm_, clip_grad_value_
-from .._checkpoint import load, save
-from .._data_parallel import data_parallel, is_wrapper, unwrapped
-from .._sharded.shard import Model, shard
+from .._data_parallel import data_parallel
+from .._shard import Model, shard
 
 _Base: Any = Any if TYPE_CHECKING else object
 

@@ -15,14 +15,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..._base.shards import local_shards
 from ..._base.torch_internals import hide_from_ddp
-from ..._table import tables
+from ..._checkpoint import load, save
+from ..._checkpoint.loading import opened
+from ..._checkpoint.tensor_files import bytes_of
+from ..._ranks.peers import Peers
+from ..._tables.table import tables
 from ...optim import clip_grad_norm_, clip_grad_value_
-from .._checkpoint import load, save
-from .._checkpoint.contents import as_file
-from .._checkpoint.loading import load_extra
-from .._data_parallel import data_parallel
-from .._peers import Peers
-from .._sharded.shard import shard
+from .._data_parallel import data_parallel, own_to_each_rank
+from .._shard import shard
 
 _Base: Any = Any if TYPE_CHECKING else object
 _KEY = "lightning"  # in `extra`, for Lightning's own state, which may hold any object
@@ -84,10 +84,8 @@ class _WithShards(_Base):
         precision: Any = self.precision_plugin
         precision.clip_grad_by_norm = partial(_clip, clip_grad_norm_, precision)
         precision.clip_grad_by_value = partial(_clip, clip_grad_value_, precision)
-        shards = {table._parameter() for table in tables(module).values() if table._peers}
-        named = module.named_parameters(remove_duplicate=False)
         # Before it validates, tests or predicts, Lightning broadcasts what DDP would.
-        with hide_from_ddp(module, [name for name, each in named if each in shards]):
+        with hide_from_ddp(module, own_to_each_rank(module)):
             super().setup(trainer)
         self._read_tensors()
 
@@ -137,13 +135,16 @@ class _WithShards(_Base):
             self._unread = None
             chosen = {} if weights_only is None else {"weights_only": weights_only}  # new in 2.6
             return super().load_checkpoint(checkpoint_path, **chosen)
-        extra = load_extra(Path(checkpoint_path), Peers.of_model(self._module, None))
+        with opened(Path(checkpoint_path), Peers.of_model(self._module, None)) as checkpoint:
+            extra = checkpoint.extra
         if not isinstance(extra, dict) or _KEY not in extra:
             raise ValueError(
                 f"{checkpoint_path} has no Trainer's state; call tsg.distributed.load before fit"
             )
         try:
-            state = torch.load(as_file(extra[_KEY]), "cpu", weights_only=weights_only is not False)
+            state = torch.load(
+                io.BytesIO(bytes_of(extra[_KEY])), "cpu", weights_only=weights_only is not False
+            )
         except pickle.UnpicklingError as error:
             raise RuntimeError(
                 f"the Trainer's state in {checkpoint_path} holds objects whose loading could run "
@@ -168,7 +169,7 @@ class _WithShards(_Base):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if _KEY in checkpoint:
             return self._read_tensors()  # the Tuner restores without another setup
-        if self.world_size > 1 and any(table._peers for table in tables(self._module).values()):
+        if self.world_size > 1 and any(table._shard for table in tables(self._module).values()):
             raise ValueError(
                 "this checkpoint has optimizer state for whole tables. Resume it on one device "
                 "with this strategy and save it again, or load only its weights"

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ..._base.torch_internals import pytree
+from ..._checkpoint.folder import holds_checkpoint
 from ..._ragged.tensor import RaggedTensor
-from .._checkpoint.folder import holds_checkpoint
 
 LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 Function = Callable[..., Any]

@@ -1,0 +1,98 @@
+// One call's lookup of keys in hash tables: probing, counting, admission and new rows.
+//
+// It changes all its tables or none. Probing and counting write as they go, since a second pass
+// would slow every lookup, and keep what they overwrote if the call may yet be refused.
+#pragma once
+
+#include <span>
+
+#include "index/hash_index.h"
+
+namespace tsg {
+
+struct HashTable {
+  struct State {
+    Matrix rows;
+    double initial;
+  };
+
+  HashIndex index;
+  // The rest is for a training lookup.
+  bool admits = false;
+  int64_t* counters = nullptr;
+  Matrix weight = {};             // its own rows, from the first
+  std::vector<State> state = {};  // of the optimizers, which starts anew with each key
+  int64_t quota = INT64_MAX;      // the most keys to admit, if other shards share the room
+};
+
+// One feature's keys.
+struct KeyRequest {
+  int64_t table;
+  KeyColumn keys;
+  int32_t* rows;                    // gets each key's row, at the key's position
+  const int64_t* counts = nullptr;  // how often each has occurred, by position; null: once
+};
+
+class Admission {
+ public:
+  // Finds the keys that have rows, and decides which of the others are to get one.
+  Admission(const Context& context, std::span<HashTable> tables,
+            std::span<const KeyRequest> requests, bool is_trial = false);
+  Admission(const Admission&) = delete;
+  Admission& operator=(const Admission&) = delete;
+
+  // The distinct keys that have now occurred often enough, in the order in which they first occur.
+  Indices new_keys(int64_t table) const {
+    return {newcomers_[table].keys.get(), newcomers_[table].size};
+  }
+
+  // One of these two follows the constructor. If a table is full, `commit` undoes, and throws.
+  void undo();
+  void commit();
+
+  // After `commit`: whether each of the table's entries has a row, and none is padding.
+  bool is_complete(int64_t table) const {
+    return newcomers_[table].still_absent == 0 && tables_[table].index.facts.has_padding == 0;
+  }
+
+ private:
+  // What one table has for the entries without a row.
+  struct Newcomers {
+    std::vector<int64_t> requests;
+    int64_t entries = 0;  // of all its requests
+    int64_t absent = 0;
+    int64_t still_absent = 0;
+    bool may_be_undone = false;
+    Scratch<int64_t> absent_keys;
+    Scratch<int32_t*> absent_rows;  // where each absent entry's row goes
+    Scratch<int32_t> found_rows;
+    int64_t num_counted = 0;
+    Scratch<int64_t> counted;
+    Scratch<int64_t> counts_before;
+    int64_t size = 0;
+    Scratch<int64_t> keys;
+    Scratch<int64_t> counts;
+    int64_t refused = 0;
+    Scratch<KeySlot> added;
+    Scratch<KeySlot> old_slots;  // if the slots must grow
+  };
+
+  Probe probe_for(int64_t request) const;
+  int64_t room_in(int64_t table) const;
+  template <class Body>
+  void for_each_table(const Body& body);
+  void probe();
+  void find_newcomers(int64_t table);
+  void leave_out_largest(int64_t table);
+  void give_rows(int64_t table);
+
+  const Context* context_;
+  std::span<HashTable> tables_;
+  std::span<const KeyRequest> requests_;
+  std::vector<Newcomers> newcomers_;           // for each table
+  std::vector<int64_t> absent_;                // for each request
+  std::vector<Scratch<int32_t>> seen_before_;  // for each request, if it may be undone
+  Scratch<int64_t> counts_of_absent_;          // on the device: each request's, then each table's
+};
+
+}  // namespace tsg

@@ -1,0 +1,91 @@
+// A hash table's index: which key has which row, and which rows are free.
+//
+// It is one vector of int64 words, of a fixed size: the facts, room for the slots of a full table,
+// and the free rows. Only the slots and free rows in use are touched. Exported models hold this
+// layout, so it is frozen. torch_sparsegrad/_tables/hash_index.py writes the settings.
+#pragma once
+
+#include <bit>
+#include <vector>
+
+#include "index/key_counts.h"
+
+namespace tsg {
+
+struct IndexFacts {
+  // No arithmetic in floating point leaves this word as it is, so it shows an averaged index.
+  static constexpr int64_t kSeal = 0x7473672d68617301;
+
+  int64_t seal;
+  int64_t max_rows;
+  int64_t has_padding;
+  int64_t padding_key;
+  int64_t min_count;
+  int64_t seed;
+  double init_std;
+  int64_t skips_when_full;
+  int64_t lines;  // of counters, over all shards
+  int64_t shards;
+  // What lookups change.
+  int64_t num_slots;  // at most half of them are in use
+  int64_t end;        // no row from here on has a key
+  int64_t num_free;   // rows below `end` that have none
+  int64_t now;        // the count of training lookups
+  int64_t refused;    // entries whose keys found no room
+  int64_t renumberings;  // how often Python has taken rows from their keys
+
+  int64_t room() const { return max_rows - end + num_free; }
+};
+
+inline constexpr int64_t kFactWords = sizeof(IndexFacts) / sizeof(int64_t);
+inline constexpr int64_t kLastTime = INT32_MAX;  // a slot has 31 bits for it
+
+inline int64_t slots_for(int64_t keys) {
+  return larger<int64_t>(16, int64_t(std::bit_ceil(uint64_t(2 * keys))));
+}
+
+inline int64_t index_words(int64_t max_rows) {
+  return kFactWords + 2 * slots_for(max_rows) + max_rows;
+}
+
+struct HashIndex {
+  int64_t* words;
+  IndexFacts facts;  // the host's copy
+
+  KeySlots slots() const {
+    return {reinterpret_cast<KeySlot*>(words + kFactWords), uint64_t(facts.num_slots - 1)};
+  }
+  // They descend, so that the lowest is taken from the end.
+  int64_t* free_rows() const { return words + kFactWords + 2 * slots_for(facts.max_rows); }
+  std::optional<int64_t> padding_key() const {
+    return facts.has_padding != 0 ? std::optional(facts.padding_key) : std::nullopt;
+  }
+
+  void write_facts(const Context& context) const;
+
+  // Empties the slots, and sizes them for this many keys.
+  void clear_slots(const Context& context, int64_t keys);
+
+  // For each row below `end`: its key, and when that was last seen, which is -1 for a free row.
+  void list_keys(const Context& context, int64_t* keys, int64_t* last_seen) const;
+
+  // These become all its keys. They are distinct, and their rows ascend.
+  void replace_keys(const Context& context, Indices keys, Indices rows, Indices last_seen);
+
+  // Makes room on the clock. Ages of more than half its range become equal.
+  void turn_clock_back(const Context& context);
+};
+
+// Fills in the facts of each. On CUDA this waits for the stream.
+void read_facts(const Context& context, const std::vector<HashIndex*>& indexes);
+
+// Numbers one feature's keys as the ids of a sharded table: `shards` times the position of the
+// key's first entry, plus its owner. Padding becomes kSkippedId. `requests` has two words for each
+// position: the key, and `label` << 32 plus, at a first entry, the number of the key's entries.
+void number_keys(const Context& context, const HashIndex& index, const KeyColumn& keys,
+                 int64_t label, int64_t* ids, int64_t* requests);
+
+void find_owners(const Context& context, Indices keys, int64_t lines, int64_t shards,
+                 int64_t* owners);
+
+}  // namespace tsg

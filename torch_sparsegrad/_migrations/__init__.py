@@ -1,0 +1,8 @@
+"""Everything that opens what an earlier release stored. No other folder knows of an older format."""
+
+from .._base.formats import migrations
+from . import checkpoints, pickles
+
+migrations["checkpoint"] = checkpoints.CheckpointOfFormat1
+migrations["pickle"] = pickles.upgrade
+migrations["FTRL's settings"] = pickles.ftrl_settings

@@ -1,0 +1,25 @@
+"""The index of a hash table, and the checksums of rows."""
+
+import torch
+from torch import Tensor
+
+from .registration import fake, needs_data, outside_autograd
+
+fake("find_rows")(lambda slots, keys, padding_key: keys.new_empty(keys.shape, dtype=torch.int32))
+
+
+@fake("find_keys")
+def _(indexes: list[Tensor], feature_indexes: list[int], ids: Tensor, offsets: object) -> Tensor:
+    return ids.new_empty(ids.shape, dtype=torch.int64 if min(feature_indexes) < 0 else torch.int32)
+
+
+fake("_key_owners")(lambda keys, *rest: keys.new_empty(keys.shape, dtype=torch.int64))
+needs_data("_number_keys", "_admit_keys_", "_list_keys", "_replace_keys_")
+
+
+@fake("_row_checksums")
+def _(table: Tensor, *rest: object) -> Tensor:
+    return table.new_empty(table.shape[0], dtype=torch.int64)
+
+
+outside_autograd("_number_keys", "_admit_keys_", "_row_checksums")

@@ -1,0 +1,260 @@
+"""A table that gives each key a row of its own, and takes rows back."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import Self
+
+from .._base.bags import Bags
+from .._base.commit import commit
+from .._base.reserved import reserve, sparing_unused_rows, zeros_on_demand
+from .._base.torch_internals import is_exporting
+from .._gradient.deferred import terms_of
+from . import hash_state
+from .hash_index import MAX_KEYS, Entries, HashIndex, Settings, changing_keys, require_private
+from .hash_store import HashStore, non_zero_rows
+from .table import Table, require_count, require_float, require_matrix
+
+Optimizers = Optimizer | Sequence[Optimizer] | None
+_SETTABLE = ("min_count", "seed", "init_std", "when_full")
+
+
+def as_list(optimizers: Optimizers) -> list[Optimizer]:
+    listed = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
+    for each in listed if optimizers is not None else ():
+        if not isinstance(each, Optimizer):
+            raise TypeError(f"optimizers has {each!r}, but must be an optimizer, a list or None")
+    return [each for each in listed if isinstance(each, Optimizer)]
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name == "when_full" and value not in ("raise", "skip"):
+        raise ValueError(f"when_full is {value!r}, but must be 'raise' or 'skip'")
+    if name == "init_std" and not 0 <= value < math.inf:
+        raise ValueError(f"init_std is {value}, but must be finite, and at least 0")
+    if name == "seed":
+        return (require_count(name, value, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
+    return require_count(name, value, 1, MAX_KEYS) if name == "min_count" else value
+
+
+def require_rows_to_train(rows: Tensor, weight: Tensor, training: bool) -> None:
+    """For TorchScript, whose lookups only read."""
+    if training and torch.is_grad_enabled() and weight.requires_grad and bool((rows == -1).any()):
+        raise RuntimeError(
+            "a scripted hash table cannot give new keys rows, so they would not train. Train the "
+            "model before you script it, and call eval() to serve it"
+        )
+
+
+class HashTable(Table):
+    """The settings are the index's, and appear here as attributes."""
+
+    __jit_unused_properties__ = ["max_rows", "num_keys", "num_refused", "padding_key"]  # noqa: RUF012
+    _drops_zero_rows = False  # as a compacted one does
+    if TYPE_CHECKING:
+        _row_index: HashIndex
+
+    def _start(self, arguments: dict[str, Any]) -> None:
+        """Takes the `locals()` of a constructor."""
+        rows = require_count("max_rows", arguments["max_rows"], 0, MAX_KEYS)
+        options = {k: arguments[k] for k in ("mode", "include_last_offset") if k in arguments}
+        Table.__init__(self, rows, arguments["embedding_dim"], fused=arguments["fused"], **options)
+        require_float("dtype", arguments["dtype"])
+        if arguments["seed"] is None:
+            arguments["seed"] = int(torch.randint(2**63 - 1, (), device="cpu"))
+        named = {name: _checked(name, arguments[name]) for name in _SETTABLE}
+        if (padding := arguments["padding_key"]) is not None:
+            padding = require_count("padding_key", padding, -(2**63))
+        size, counts = arguments["counter_bytes"], named["min_count"] > 1
+        size = (
+            max(8 * rows, 64) if size is None else require_count("counter_bytes", size, 64 * counts)
+        )
+        weight = zeros_on_demand(
+            (rows, self.embedding_dim), arguments["dtype"], arguments["device"]
+        )
+        settings = Settings(rows, padding, lines=size // 64 * counts, **named)
+        self._row_index = HashIndex(settings, weight.device)
+        self.weight = torch.nn.Parameter(weight)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _SETTABLE:
+            return getattr(self._row_index.settings, name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTABLE:
+            return self._row_index.configure(**{name: _checked(name, value)})
+        return super().__setattr__(name, value)
+
+    @classmethod
+    def from_items(
+        cls,
+        keys: Tensor,
+        weights: Tensor,
+        *,
+        max_rows: int | None = None,
+        freeze: bool = True,
+        **options: Any,
+    ) -> Self:
+        """A table with a copy of these rows. ``options`` are the constructor's, all optional."""
+        require_matrix("weights", weights)
+        options = {"init_std": 0.0, "device": weights.device, "dtype": weights.dtype, **options}
+        table = cls(len(weights) if max_rows is None else max_rows, weights.shape[1], **options)
+        keys = torch.as_tensor(keys, device=table.weight.device)
+        rows = torch.arange(len(weights), device=keys.device)
+        hash_state.put(table, Entries(keys, rows, rows * 0), weights)
+        return table.requires_grad_(not freeze)
+
+    @property
+    def max_rows(self) -> int:
+        """The most keys that it can hold."""
+        return self.num_embeddings
+
+    @property
+    def num_keys(self) -> int:
+        """The keys that have a row."""
+        return self._store().facts()["keys"]
+
+    @property
+    def num_refused(self) -> int:
+        """The entries whose keys have found no room, under ``when_full="skip"``."""
+        return self._row_index.facts().refused
+
+    @num_refused.setter
+    def num_refused(self, count: int) -> None:
+        self._row_index.set_facts(refused=require_count("num_refused", count, 0, 2**61))
+
+    @property
+    def padding_key(self) -> int | None:
+        """The key that counts for nothing."""
+        return self._row_index.settings.padding_key
+
+    def items(self) -> tuple[Tensor, Tensor]:
+        """The keys, ascending, and a copy of their rows. On a sharded table it is a collective."""
+        keys, rows, _ = self._together("items()", self._row_index.entries)
+        keys, order = self._peers().concatenate(keys).sort()
+        if self._shard is None:
+            return keys, self._store().weight[rows[order]]
+        return keys, self._peers().concatenate(self._store().weight[rows])[order]
+
+    @torch.no_grad()
+    def evict(
+        self,
+        optimizers: Optimizers,
+        *,
+        idle_lookups: int | None = None,
+        zero: bool = False,
+        keep: int | None = None,
+    ) -> Tensor:
+        """Removes keys, and returns them in ascending order. A key that comes back is new.
+
+        They are those that none of the last ``idle_lookups`` training lookups saw, and with
+        ``zero`` those whose row is all zero. Then it removes all but the ``keep`` most recently
+        seen, where smaller keys go before larger ones. It resets their state in ``optimizers``,
+        which is one, a list or None, and clears all counts. On a sharded table it is a collective.
+        """
+
+        def check() -> list[Optimizer]:
+            for name, count in (("idle_lookups", idle_lookups), ("keep", keep)):
+                require_count(name, 0 if count is None else count)
+            self._require_no_gradient()
+            return as_list(optimizers)
+
+        with changing_keys:
+            listed = self._together(f"evict({idle_lookups=}, {zero=}, {keep=})", check)
+            entries, facts = self._row_index.entries(), self._row_index.facts()
+            kept = torch.ones_like(entries.keys, dtype=torch.bool)
+            if idle_lookups is not None:
+                kept &= entries.last_seen > facts.now - int(idle_lookups)
+            if zero:
+                kept &= non_zero_rows(self._store().weight[: facts.end])[entries.rows]
+            if keep is not None:
+                kept = self._most_recent(entries, kept, int(keep))
+            commit(self._keep_only, entries.select(kept), listed)
+        return self._peers().concatenate(entries.keys[~kept]).sort().values
+
+    def _require_no_gradient(self) -> None:
+        gradient = self._parameter().grad
+        if gradient is not None and any(len(term.grad) for term in terms_of(gradient)):
+            raise RuntimeError(
+                "the table has a gradient, which would reach the rows' next keys; call step() and "
+                "zero_grad() before evict"
+            )
+
+    def _keep_only(self, entries: Entries, optimizers: list[Optimizer]) -> None:
+        reserve(self._parameter()).just_loaded.clear()
+        self._store().replace(entries, optimizers)
+        self._row_index.clear_counts()
+
+    def _most_recent(self, entries: Entries, among: Tensor, count: int) -> Tensor:
+        """The ranks count their keys by time, and compare only those of the time at the edge."""
+        peers = self._peers()
+        times, counts = entries.last_seen[among].unique(return_counts=True)
+        times, counts = peers.concatenate(torch.stack([times, counts], 1)).unbind(1)
+        times, order = times.sort(descending=True)
+        if (counts := counts[order]).sum() <= count:
+            return among
+        edge = times[counts.cumsum(0) > count][0]
+        room, tied = count - int(counts[times > edge].sum()), among & (entries.last_seen == edge)
+        first_out = peers.concatenate(entries.keys[tied].sort().values[: room + 1]).sort().values
+        return among & (entries.last_seen > edge) | tied & (entries.keys < first_out[room])
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Forgets every key."""
+        if not (weight := self._store().weight).is_meta:
+            self._require_no_gradient()
+            commit(self._keep_only, self._row_index.entries().select(slice(0)), [])
+            if weight[:1].any() or weight[-1:].any():  # someone has written rows that had no key
+                weight.zero_()
+        self._trust_weight()
+
+    def _store(self) -> HashStore:
+        return HashStore(self)
+
+    def _own_rows(self) -> range:
+        return range(self._row_index.settings.rows)
+
+    def _whole_rows(self) -> int:
+        return len(self._parameter()) * self._peers().size
+
+    def _admits_keys(self) -> bool:
+        trains = self.training and torch.is_grad_enabled() and self._parameter().requires_grad
+        return trains and not is_exporting()
+
+    def _skipped_id(self) -> int | None:
+        return -0x80000000  # HAS_HOLES, which TorchScript cannot read
+
+    def _resolve(self, bags: Bags) -> Bags:
+        rows = self._row_index(bags.ids)
+        if torch.jit.is_scripting():
+            require_rows_to_train(rows, self.weight, self.training)
+        return Bags(rows, *bags[1:])
+
+    def _mark_weight(self) -> None:
+        super()._mark_weight()
+        if hasattr(self, "weight"):
+            reserve(self._parameter()).indexes[self._first_row] = self._row_index
+
+    def _require_movable(self, fn: Callable[[Tensor], Tensor]) -> None:
+        """Refuses share_memory() here, since the error of a forked worker may never be seen."""
+        if self.training and (weight := self._parameter()).requires_grad:
+            require_private(fn(weight.detach().new_empty(1)))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._require_movable(fn)
+        return super()._apply(sparing_unused_rows(fn), recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep)
+        hash_state.save(self, destination, prefix, keep)
+
+    _load_rows = hash_state.load  # type: ignore[assignment]
+
+    def extra_repr(self) -> str:
+        rows = f"{self.num_keys} of {self.max_rows} rows, {self.embedding_dim}"
+        return f"{rows}, mode={self.mode!r}, min_count={self.min_count}{self._describe_options()}"

@@ -1,0 +1,114 @@
+"""The one lookup of every module: a plan, its tables and the input go to one op."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.bags import HAS_HOLES, Bags, Resolved
+from .._base.library import ops
+from .._base.memory import raise_in_torchs_kind
+from .._base.torch_internals import (
+    any_requires_grad,
+    direct_call,
+    is_being_traced,
+    is_transformed,
+    tracing_state,
+)
+from .._gradient.forms import form_of
+from .._gradient.lookup import Lookup
+from .._gradient.terms import Term
+from .hash_index import changing_keys, hash_arguments
+from .plan import Plan, plan_for
+
+Table = Any  # table.py stands on this file
+_look_up = direct_call(ops._look_up.default)
+_NO_HASH_TABLES = ((),) * 5
+
+
+def is_planned(matrix: Tensor) -> bool:
+    """Whether no compiler, tracer or other mode of autograd needs to see a public op instead."""
+    return not (
+        torch.compiler.is_compiling()
+        or tracing_state() is not None
+        or is_transformed()
+        or matrix.is_meta
+        or is_being_traced(matrix)
+    )
+
+
+class _PlannedLookup(Lookup):
+    def __init__(self, plan: Plan, arrays: Sequence[Tensor | None], hashed: Sequence[Any]) -> None:
+        self._plan, self._arrays, self._hashed = plan, arrays, hashed
+        self.parts, self.weights = plan.parts, arrays[2::3]
+
+    def run(self, matrices: Sequence[Tensor], keeps_bags: bool = True) -> Sequence[Tensor]:
+        handle, arrays, hashed = self._plan.handle(matrices[0]), self._arrays, self._hashed
+        results, self._resolved = _look_up(handle, arrays, keeps_bags, matrices, *hashed)
+        self._arrays = self._hashed = ()
+        return results
+
+    def term(self, part: int, grad: Tensor) -> Term:
+        if grad.dim() != 2:  # of a row for each id
+            grad = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
+        return Term(grad, Resolved(self._resolved, part))
+
+    def weights_gradient(self, result: int, grad: Tensor, matrices: Sequence[Any]) -> Tensor:
+        saved = [grad if matrix is None else matrix for matrix in matrices]
+        return ops._resolved_weights_grad(grad, saved, self._resolved, result)
+
+
+def look_up(
+    plan: Plan,
+    tables: Sequence[Table],
+    matrices: Sequence[Tensor],
+    hash_tables: Sequence[Table],
+    arrays: Sequence[Tensor | None],
+) -> Sequence[Tensor]:
+    """The plan's results. `tables` has one table of each matrix.
+
+    `arrays` has the ids, offsets and weights of each feature, or of a whole stack.
+    """
+    for table in tables:
+        if table._shard is not None:
+            return table._shard.look_up(plan, tables, hash_tables, arrays)
+    if not hash_tables:
+        return _run(_PlannedLookup(plan, arrays, _NO_HASH_TABLES), tables, matrices)
+    hashed = hash_arguments(matrices, hash_tables, plan.hash_matrices)
+    if True not in hashed.admits:
+        return _run(_PlannedLookup(plan, arrays, hashed), tables, matrices)
+    with changing_keys:
+        return _run(_PlannedLookup(plan, arrays, hashed), tables, matrices)
+
+
+def _run(
+    lookup: _PlannedLookup, tables: Sequence[Table], matrices: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    if torch.is_grad_enabled() and any_requires_grad(*matrices, *lookup.weights):
+        pairs = zip(matrices, tables, strict=True)
+        lookup.forms = [form_of(matrix, table.sparse, table.fused) for matrix, table in pairs]
+        return lookup.record(matrices)
+    try:
+        return lookup.run(matrices, keeps_bags=False)
+    except RuntimeError as error:
+        raise_in_torchs_kind(error)
+
+
+def look_up_features(
+    tables: Sequence[Table], matrices: Sequence[Tensor], features: Sequence[tuple[int, Bags]]
+) -> Sequence[Tensor]:
+    """Each feature's result, from the position of its table and its parsed bags."""
+    described: list[tuple[Any, ...]] = []
+    arrays: list[Tensor | None] = []
+    hash_tables: dict[object, tuple[int, int]] = {}  # by index, as one table may have two names
+    for position, (ids, offsets, weights, mode, with_last, padding) in features:
+        index, number = tables[position]._row_index, -1
+        if padding == HAS_HOLES:
+            number, position = hash_tables.setdefault(index, (len(hash_tables), position))
+        elif index is not None:
+            ids = index(ids)
+        described.append((position, mode, with_last, padding, number))
+        arrays += ids, offsets, weights
+    hashed = [tables[position] for _, position in hash_tables.values()]
+    return look_up(plan_for(*described), tables, matrices, hashed, arrays)

@@ -1,0 +1,340 @@
+"""What every kind of table is, and the one walk that finds a model's tables."""
+
+import operator
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._base.bags import UNPOOLED, Bags, require_mode
+from .._base.formats import Versioned
+from .._base.library import ops
+from .._base.limits import MAX_ROWS
+from .._base.memory import Device, empty_table
+from .._base.reserved import reservation_of
+from .._base.torch_internals import outside_compiler
+from .._gradient.forms import announce_lookup
+from .._gradient.lookup import look_up_transformed
+from .._ragged.as_bags import map_ids, plain_bags
+from .._ragged.tensor import MaybeRagged
+from .._ranks.peers import Peers
+from .lookup import is_planned, look_up_features
+from .store import Store
+
+_ALONE = Peers.alone()
+_LACKING = {"max_norm": None, "scale_grad_by_freq": False}  # with the value that turns each off
+_FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+# For the optimizers, which see no modules. A mark on the parameter would be lost whenever torch
+# replaces it.
+_alive: "weakref.WeakSet[Table]" = weakref.WeakSet()
+
+# Set while a checkpoint takes a state dict, of which it will not use the tables.
+rows_are_saved_apart = ContextVar("rows_are_saved_apart", default=False)
+
+# By id: the Parameters whose rows a stack has taken over, for as long as anyone still holds them.
+stacked_away: dict[int, object] = {}
+
+
+def mark_stacked_away(weight: Tensor) -> None:
+    stacked_away[id(weight)] = weakref.finalize(weight, stacked_away.pop, id(weight))
+
+
+def require_in_use(groups: list[dict[str, Any]]) -> None:
+    """For an optimizer's groups."""
+    for parameter in (each for group in groups for each in group["params"]):
+        if id(parameter) in stacked_away:
+            raise RuntimeError(
+                f"the optimizer has a weight of shape {list(parameter.shape)} that an "
+                "EmbeddingStack has since copied, so the stack would not train. Build the "
+                "optimizer after the stack, and stack no table that is tied to another layer"
+            )
+
+
+@outside_compiler
+def outside_graph(shard: Any, lookup: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs a lookup that no compiler can trace, as it is a collective or gives keys rows."""
+    return lookup(*arguments) if shard is None else shard.run(lookup, *arguments)
+
+
+def require_count(name: str, value: int, least: int = 0, most: int = 2**63 - 1) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r}, but must be an int")
+    if not least <= operator.index(value) <= most:
+        raise ValueError(f"{name} is {value}, but must be in [{least}, {most}]")
+    return operator.index(value)
+
+
+def require_matrix(name: str, table: Tensor) -> None:
+    if table.dim() != 2:
+        raise ValueError(f"{name} has shape {list(table.shape)}, but must have 2 dimensions")
+
+
+def require_float(name: str, dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in _FLOAT_TYPES:
+        raise TypeError(f"{name} is {dtype}, but must be float32, float64, float16 or bfloat16")
+
+
+class Table(Versioned, torch.nn.Module):
+    """Rows of one width: an index that turns ids into rows, and a store that holds those.
+
+    A kind of table whose ids are not its rows sets `_row_index` to a module that turns a tensor of
+    ids into one of rows. One that keeps its rows in another form overrides `_store` and `_pool`.
+    """
+
+    if TYPE_CHECKING:  # TorchScript would try to compile these
+        weight: Tensor
+        _row_index: Any
+        _shard: Any
+    else:
+        _shard = None  # or this rank's part of the table: see distributed/_shard.py
+    _first_row = 0  # of `weight`, within `_parameter()`
+
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        table = super().__new__(cls)
+        _alive.add(table)  # here, as copies and unpickled tables skip __init__
+        return table
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        mode: str = "mean",
+        padding_idx: int | None = None,
+        include_last_offset: bool = False,
+        sparse: bool = True,
+        fused: bool = False,
+    ) -> None:
+        torch.nn.Module.__init__(self)  # and not torch's own tables', which would allocate
+        require_count("num_embeddings", num_embeddings, 0, MAX_ROWS)
+        require_count("embedding_dim", embedding_dim, 0, MAX_ROWS)
+        require_mode(mode)
+        if padding_idx is not None:
+            if not -num_embeddings <= operator.index(padding_idx) < num_embeddings:
+                raise ValueError(
+                    f"padding_idx is {padding_idx}, but the table has {num_embeddings} rows"
+                )
+            padding_idx = operator.index(padding_idx) % num_embeddings
+        if fused and not sparse:
+            raise ValueError(
+                "fused is True and sparse is False, but a fused gradient is never dense"
+            )
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.mode, self.padding_idx = mode, padding_idx
+        self.include_last_offset, self.sparse, self.fused = include_last_offset, sparse, fused
+        self._row_index = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._shard is not None:
+            self._shard.enlist(self)  # a copy is another table
+        self._mark_weight()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _LACKING and value != _LACKING[name]:
+            raise ValueError(f"{name} is {value!r}, but {type(self).__name__} has no such option")
+        if name == "mode" and getattr(self, name, None) == UNPOOLED != value:
+            raise ValueError(f"mode is {value!r}, but {type(self).__name__} does not pool")
+        if name == "mode" and not (value == UNPOOLED and isinstance(self, UnpooledTable)):
+            require_mode(value)
+        if name == "weight" and isinstance(value, Tensor) and (marks := reservation_of(value)):
+            if any(index is not self._row_index for index in marks.indexes.values()):
+                raise ValueError(
+                    "weight is a hash table's, whose rows belong to that table's keys, so it "
+                    "cannot be tied; use the one table in both places"
+                )
+        super().__setattr__(name, value)
+        if name == "weight":
+            self._mark_weight()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._mark_weight()
+        return self
+
+    def _mark_weight(self) -> None:
+        """Runs whenever torch or the user may have put another Parameter in place of the weight."""
+        if self._shard is not None:
+            self._shard.mark(self)
+
+    def _allocate(self, device: Device = None, dtype: torch.dtype | None = None) -> None:
+        """Makes `weight`, uninitialised."""
+        require_float("dtype", dtype)
+        shape = (len(self._own_rows()), self.embedding_dim)
+        self.weight = torch.nn.Parameter(empty_table(shape, dtype, device))
+
+    def forward(
+        self,
+        input: MaybeRagged,
+        offsets: Tensor | None = None,
+        per_sample_weights: MaybeRagged | None = None,
+    ) -> Tensor:
+        """Returns ``[bags, embedding_dim]``.
+
+        ``input`` is a vector of ids with ``offsets``, a matrix with one bag a row, or a one-level
+        ragged or jagged tensor. ``per_sample_weights`` is shaped like it, and has a gradient.
+        """
+        if not torch.jit.is_scripting():  # noqa: SIM102  (or TorchScript compiles both)
+            if self._shard is not None or (torch.compiler.is_compiling() and self._admits_keys()):
+                return outside_graph(self._shard, self._look_up, input, offsets, per_sample_weights)
+        return self._pool(self._parse(input, offsets, per_sample_weights))
+
+    def _look_up(self, input: Any, offsets: Tensor | None, weights: Any) -> Tensor:
+        return self._pool(self._parse(input, offsets, weights))
+
+    def _parse(
+        self, input: MaybeRagged, offsets: Tensor | None, weights: MaybeRagged | None
+    ) -> Bags:
+        bags = Bags(
+            input, offsets, weights, self.mode, self.include_last_offset, self._skipped_id()
+        )
+        if not torch.jit.is_scripting():
+            is_plain = type(input) is Tensor and weights is None
+            bags = bags if is_plain else plain_bags(bags)
+        return bags
+
+    def _skipped_id(self) -> int | None:
+        return self.padding_idx
+
+    def _admits_keys(self) -> bool:
+        """Whether a lookup would now change the table."""
+        return False
+
+    def _resolve(self, bags: Bags) -> Bags:
+        """The result's ids are rows."""
+        if self._row_index is not None:
+            bags = Bags(self._row_index(bags.ids), *bags[1:])
+        return bags
+
+    def _pool(self, bags: Bags) -> Tensor:
+        weight = self.weight
+        if not torch.jit.is_scripting():
+            if self._shard is not None or is_planned(weight):
+                return look_up_features([self], [weight], [(0, bags)])[0]
+        bags = self._resolve(bags)
+        if not torch.jit.is_scripting():
+            announce_lookup(weight, self.sparse, self.fused)
+            transformed = look_up_transformed(weight, bags)
+            if transformed is not None:
+                return transformed
+        return self._public_op(weight, bags)
+
+    def _public_op(self, weight: Tensor, bags: Bags) -> Tensor:
+        """What a scripted, exported or compiled model holds."""
+        return ops.embedding_bag(weight, *bags, self.sparse)
+
+    def _store(self) -> Store:
+        return Store(self)
+
+    def _peers(self) -> Peers:
+        """The ranks that share out the rows."""
+        return _ALONE if self._shard is None else self._shard.peers
+
+    def _together(self, doing: str, work: Callable[[], Any]) -> Any:
+        """Opens a collective: if `work` raises on one of the table's ranks, it does on all."""
+        return work() if self._shard is None else self._shard.together(self, doing, work)
+
+    def _own_rows(self) -> range:
+        """Which rows of the whole table `weight` holds."""
+        return range(self._peers().rank, self.num_embeddings, self._peers().size)
+
+    def _parameter(self) -> Tensor:
+        """What an optimizer trains, of which `weight` may be a part."""
+        return self.weight
+
+    def _first_id(self) -> int:
+        """`_first_row`, as it would be if nothing were sharded."""
+        return 0
+
+    def _rows_in(self, values: Tensor) -> Tensor:
+        """This table's part of `_parameter()`, or of state that has its rows."""
+        return values
+
+    def _whole_rows(self) -> int:
+        """The rows of `_parameter()`, over all ranks."""
+        return self.num_embeddings if self._shard else len(self._parameter())
+
+    def _trust_weight(self) -> None:
+        """We have just written the whole of `weight`."""
+        if self._shard is not None:
+            self._shard.trust(self)
+
+    def _require_declared_shape(self) -> None:
+        """For whatever goes by `num_embeddings`, and would drop the rows of a replaced weight."""
+        declared = [len(self._own_rows()), self.embedding_dim]
+        if list(self.weight.shape) != declared:
+            raise ValueError(
+                f"a table's weight has shape {list(self.weight.shape)}, but its num_embeddings and "
+                f"embedding_dim make that {declared}; set them when you replace the weight"
+            )
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep: bool) -> None:
+        if self._shard is not None and not rows_are_saved_apart.get():
+            destination[f"{prefix}_extra_state"] = self._shard.label_to_save(self)
+        super()._save_to_state_dict(destination, prefix, keep)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if self._shard is not None and (has_rows := f"{prefix}weight" in state):
+            self._shard.require_label(self, state.pop(f"{prefix}_extra_state", None), prefix)
+        self._load_rows(state, prefix, *rest)
+        if self._shard is not None and has_rows:
+            self._trust_weight()
+
+    def _load_rows(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def __prepare_scriptable__(self) -> Self:
+        if self._shard is not None:
+            self._shard.refuse_export()
+        return self
+
+    def _describe_options(self) -> str:
+        peers, fused = self._peers(), ", fused=True" if self.fused else ""
+        return fused + (f", shard {peers.rank} of {peers.size}" if self._shard else "")
+
+
+class UnpooledTable(Table):
+    """A table whose lookup gives a row for each id."""
+
+    def forward(self, input: MaybeRagged) -> MaybeRagged:  # type: ignore[override]
+        """Takes ids of any shape, or ragged or jagged, and returns the same with a row for each."""
+        if not torch.jit.is_scripting():
+            if self._shard is not None or (torch.compiler.is_compiling() and self._admits_keys()):
+                return outside_graph(self._shard, map_ids, input, self._rows_of)
+            return map_ids(input, self._rows_of)
+        return self._rows_of(input)
+
+    def _rows_of(self, ids: Tensor) -> Tensor:
+        """As bags of one id, which any kind of table can pool."""
+        rows = self._pool(Bags(ids.reshape(-1, 1), None, None, "sum", False, self._skipped_id()))
+        return rows.view(list(ids.shape) + [self.embedding_dim])  # noqa: RUF005
+
+
+class TorchTable(Table):
+    """How one of torch's own tables appears in `tables`. It shares that module's weight."""
+
+    def __init__(self, module: torch.nn.Embedding | torch.nn.EmbeddingBag) -> None:
+        super().__init__(len(module.weight), module.weight.shape[1], sparse=module.sparse)
+        self.weight = module.weight
+
+
+def tables(model: torch.nn.Module) -> dict[str, Table]:
+    """The tables that have a `weight`, by their path in the model. A shared one has several."""
+    found: dict[str, Table] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Table):
+            if hasattr(module, "weight"):
+                found[path] = module
+        elif isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)):
+            found[path] = TorchTable(module)
+    return found
+
+
+def tables_by_weight(sharded_only: bool = False) -> dict[Tensor, Table]:
+    """Every table in this process, or one of those that share a Parameter."""
+    found = [table for table in list(_alive) if table._shard or not sharded_only]
+    return {table._parameter(): table for table in found if hasattr(table, "weight")}
