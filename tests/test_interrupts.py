@@ -2,53 +2,18 @@
 
 import copy
 import itertools
-import os
 import signal
-import sys
 import threading
 
 import pytest
 import torch
+from interrupts import interrupted
 from torch.utils._pytree import tree_leaves
 
 import torch_sparsegrad as tsg
 from torch_sparsegrad._base.commit import commit
 
 pytestmark = pytest.mark.cpu_only
-
-# torch's part of a load runs within ours, and changes state too.
-TRACED = (os.path.dirname(tsg.__file__), torch.optim.Optimizer.step.__code__.co_filename)
-
-
-@pytest.fixture(autouse=True)
-def pythons_own_handler():
-    """A run in the background ignores SIGINT."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
-def interrupted(action, position):
-    """Sends SIGINT just before the line at this position. Returns whether there is such a line."""
-    lines, sent, tracer = itertools.count(), [], sys.gettrace()
-
-    def on_line(frame, event, argument):
-        if event == "line" and next(lines) == position:
-            sent.append(frame.f_lineno)
-            signal.raise_signal(signal.SIGINT)
-        return on_line
-
-    sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.startswith(TRACED) else None)
-    try:
-        action()
-        assert not sent, "the interrupt was lost"
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.settrace(tracer)
-        torch.set_grad_enabled(True)  # torch's own context manager may have been cut short
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    return bool(sent)
 
 
 def state_of(*owners):
@@ -104,6 +69,22 @@ def test_a_step(name):
         return model, optimizer
 
     require_old_or_new(make, lambda model, optimizer: optimizer.step())
+
+
+@pytest.mark.parametrize("kind", [tsg.nn.EmbeddingStack, tsg.nn.EmbeddingBagCollection, None])
+@pytest.mark.parametrize("min_count", [1, 2])
+def test_a_training_lookup(kind, min_count):
+    keys = torch.tensor([[5, 6, 5, 7, 7]])
+    given = {"a": keys, "b": -keys} if kind else keys
+
+    def make():
+        options = {"init_std": 1, "seed": 1, "min_count": min_count}
+        tables = {name: tsg.nn.HashEmbeddingBag(8, 2, **options) for name in "ab"}
+        model = kind(tables) if kind else tables["a"]
+        model.eval()(given), model.train()  # a stack's first call also makes its plan
+        return model, tsg.optim.FTRL(model.parameters())
+
+    require_old_or_new(make, lambda model, _: model(given))
 
 
 def test_a_load(tmp_path):

@@ -7,12 +7,14 @@ import contextlib
 import copy
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
 import pytest
 import reference
 import torch
+from interrupts import interrupted
 from ranks import on_ranks
 
 import torch_sparsegrad as tsg
@@ -43,6 +45,15 @@ def pool_in_two(module, ids):
     return sum(module({"x": ids[:, :1], "y": ids[:, 1:]}).values())
 
 
+def pool_stack_in_two(module, ids):
+    return sum(module({"x": ids[:, :1], "y": ids[:, 1:]}).split(WIDTH, 1))
+
+
+def hashed(rows, **gradient):
+    options = {"mode": "sum", "freeze": False, "padding_key": PADDING}
+    return tsg.nn.HashEmbeddingBag.from_items(range(ROWS), rows, **options, **gradient)
+
+
 KINDS = {
     "bag": Kind(bag),
     "embedding": Kind(
@@ -54,17 +65,15 @@ KINDS = {
     ),
     "stack": Kind(
         partial(collection, tsg.nn.EmbeddingStack, tsg.nn.EmbeddingBag),
-        lambda module, ids: sum(module({"x": ids[:, :1], "y": ids[:, 1:]}).split(WIDTH, 1)),
+        pool_stack_in_two,
     ),
-    "hash": Kind(
-        partial(
-            tsg.nn.HashEmbeddingBag.from_items,
-            range(ROWS),
-            mode="sum",
-            freeze=False,
-            padding_key=PADDING,
+    "hash": Kind(hashed, takes=lambda world, gradient: world == 1 and "sparse" not in gradient),
+    "hash stack": Kind(
+        lambda rows, **gradient: tsg.nn.EmbeddingStack(
+            {"t": hashed(rows, **gradient)}, {"x": "t", "y": "t"}
         ),
-        takes=lambda world, gradient: world == 1 and "sparse" not in gradient,
+        pool_stack_in_two,
+        lambda world, gradient: world == 1 and "sparse" not in gradient,
     ),
     "sharded": Kind(partial(bag, kind=ShardedEmbeddingBag)),
     "sharded collection": Kind(
@@ -182,6 +191,20 @@ class Run:
             got = self._parallel(*ids)
         with torch.no_grad():
             assert_close(got, self._stock(*ids))
+
+    def look_up_in_threads(self):
+        """With gradients on, so that these are training lookups."""
+        if self._world == 1:
+            batches = [self._batches()[0] for _ in range(4)]
+            with ThreadPoolExecutor(4) as pool:
+                results = list(pool.map(lambda ids: self._model(*ids).detach(), batches))
+            with torch.no_grad():
+                assert_close(results, [self._stock(*ids) for ids in batches])
+
+    def interrupt_a_lookup(self):
+        ids, line = self._batches()[0], self._random.randrange(200)
+        if self._world == 1:
+            interrupted(lambda: self._model(*ids), line)
 
     def backward(self, scale=lambda loss: loss, factor=1):
         batches, call = self._batches(), self._random.choice([self._parallel, self._model])

@@ -9,7 +9,7 @@ from test_sharded import Model, full_state, ids_of, make_optimizer
 from torch.testing import assert_close
 
 import torch_sparsegrad as tsg
-from torch_sparsegrad import _table
+from torch_sparsegrad._tables import store
 from torch_sparsegrad.distributed import data_parallel, load, load_for_serving, save
 
 
@@ -35,11 +35,11 @@ def everything(parallel, optimizer):
 
 
 def train_and_save(rank, world, path, sharded=True):
-    _table._BLOCK_ELEMENTS, before = 8, _table._BLOCK_ELEMENTS  # several blocks a shard
+    store._BLOCK_ELEMENTS, before = 8, store._BLOCK_ELEMENTS  # several blocks a shard
     parallel, optimizer = trained(rank, sharded)
     optimizer.param_groups[0]["l2"] = 0.25
     save(path, parallel, optimizer, extra={"step": 2})
-    _table._BLOCK_ELEMENTS = before
+    store._BLOCK_ELEMENTS = before
     return everything(parallel, optimizer)
 
 
@@ -117,7 +117,7 @@ def flip_a_bit(file):
     file.write_bytes(data)
 
 
-@pytest.mark.parametrize("pattern", ["data-*/*_7.distcp", "data-*/.metadata", "manifest.json"])
+@pytest.mark.parametrize("pattern", ["data-*/rank-0.safetensors", "manifest.json"])
 @pytest.mark.parametrize("damage", [flip_a_bit, os.remove, lambda file: os.truncate(file, 20)])
 def test_a_damaged_checkpoint_is_refused_by_name(tmp_path, pattern, damage):
     train_and_save(0, 1, tmp_path)
@@ -144,8 +144,8 @@ def test_a_checkpoint_that_does_not_fit_is_refused_by_name(tmp_path):
         save(tmp_path, model, make_optimizer(model, "adagrad"))
         refuses(0, 1, tmp_path, ValueError, message)
     manifest = tmp_path / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    refuses(0, 1, tmp_path, RuntimeError, "format 2.*upgrade")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
+    refuses(0, 1, tmp_path, RuntimeError, "format 3.*upgrade")
 
 
 def test_extra_that_could_not_be_loaded_is_refused(tmp_path):

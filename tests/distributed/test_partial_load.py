@@ -109,7 +109,7 @@ def load_keys(rank, world, folder, want):
     for rows, options in ((3000, {}), (50_000, {"counter_bytes": 640})):
         load(folder, table := shard(hash_table(rows, **options)))
         assert same_bits(table.items(), want) and table.num_keys < 0.6 * 3000
-    with pytest.raises(ValueError, match="has 3000 keys there, but max_rows is 2999"):
+    with pytest.raises(ValueError, match="has 3000 keys, but max_rows is 2999"):
         load(folder, shard(hash_table(2999)))
 
 

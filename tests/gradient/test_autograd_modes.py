@@ -73,7 +73,7 @@ def right_or_refused(mode, f, x):
 
 CONSTANT = ("convert_to_csr", "join_features", "ragged_row_splits", "ragged_take_rows")
 CONSTANT += ("ragged_index",)
-CONSTANT += ("cross", "find_rows", "fingerprint", "hash_bucket", "to_number")
+CONSTANT += ("cross", "find_keys", "find_rows", "fingerprint", "hash_bucket", "to_number")
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -77,7 +77,9 @@ def _(draw, sample):
         return whole if dense else (values, rows)
 
     if "weights" in sample.name:
-        sample.given(lambda: stack.weights_gradient(tables, grad), grad=grad, matrices=tables, output=0)
+        sample.given(
+            lambda: stack.weights_gradient(tables, grad), grad=grad, matrices=tables, output=0
+        )
         sample.spoil_length("matrices").spoil_value("output", 1)
     else:
         sample.given(of_table, grad=grad, part=0, dense=dense, keep_precision=draw.flag())

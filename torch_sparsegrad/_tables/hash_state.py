@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from .._base.commit import commit
 from .._base.torch_internals import pytree, without_subclass_functions
@@ -100,7 +101,7 @@ def load(table: Table, state: dict[str, Any], prefix: str, options: Any, *rest: 
     saved = {name: state[prefix + name] for name in NAMES if prefix + name in state}
     others = {key: value for key, value in state.items() if key.removeprefix(prefix) not in saved}
     lacking: list[str] = []
-    torch.nn.Module._load_from_state_dict(table, others, prefix, options, True, lacking, *rest[2:])
+    Module._load_from_state_dict(table, others, prefix, options, True, lacking, *rest[2:])
     missing += [key for key in lacking if key != f"{prefix}weight"]
     missing += [prefix + name for name in NAMES if name not in saved]
     if len(saved) == len(NAMES):

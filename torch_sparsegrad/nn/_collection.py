@@ -238,9 +238,9 @@ class EmbeddingBagCollection(Versioned, torch.nn.Module):
             [bags[name].ids for name in names],
             own_offsets,
             own_weights,
-            [table.mode for table in self.tables.values()],
+            [each.mode for each in self.tables.values()],
             [bags[name].include_last_offset for name in names],
-            [_listed(table._skipped_id()) for table in self.tables.values()],
+            [_listed(each._skipped_id()) for each in self.tables.values()],
         )
 
     def _look_up_compacted(
