@@ -123,7 +123,8 @@ def collisions(settings: Settings) -> list[Row]:
         options = {"min_count": min_count, "counter_bytes": 2**18}
         table = tsg.nn.HashEmbeddingBag(2**20, 1, init_std=0, mode="sum", **options)  # type: ignore[arg-type]
         loss = _test_loss(table, keys, labels, 1, evicts)
-        size = 12 * table.num_keys + table._row_index.slots.nbytes + table._counters.nbytes
+        index = table._row_index
+        size = 12 * table.num_keys + 16 * index.facts().num_slots + index.counters.nbytes
         name = f"hash, min_count={min_count}" + ", zeros evicted" * evicts
         rows.append(
             {"table": name, "kB": size / 1000, "test loss": f"{loss:.4f}", "keys": table.num_keys}

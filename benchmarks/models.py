@@ -51,6 +51,12 @@ class Model:
     def stack(self, device: str) -> tsg.nn.EmbeddingStack:
         return tsg.nn.EmbeddingStack({t.name: ours.make_table(t, device) for t in self.tables()})
 
+    def hash_stack(self, device: str) -> tsg.nn.EmbeddingStack:
+        options = {"init_std": 1.0, "mode": "sum", "fused": True, "device": device}
+        return tsg.nn.EmbeddingStack(
+            {t.name: tsg.nn.HashEmbeddingBag(t.rows, t.width, **options) for t in self.tables()}
+        )
+
 
 CRITEO = Model("criteo", tuple(min(rows, 2**20) for rows in ROWS), (1,) * 26, 16, 512)
 FEATURES = Model("features", (2**14,) * 300, (1, 1, 3) * 100, 8, 512)
@@ -73,6 +79,24 @@ def _keyed_step(stack: Any, optimizer: Any, batches: list[Batch], kind: Any) -> 
     def step(index: int) -> None:
         ids, _, grad = batches[index]
         stack(kind(keys, ids, lengths=lengths[index])).backward(grad)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _collection_step(model: Model, batches: list[Batch]) -> Contender:
+    """Its results are joined into the matrix that the others return."""
+    tables = {t.name: ours.make_table(t, str(batches[0].ids.device)) for t in model.tables()}
+    collection, optimizer = rowwise(tsg.nn.EmbeddingBagCollection(tables))
+    sizes = [model.batch * size for size in model.ids_a_bag]
+    inputs = [
+        {name: ids.view(model.batch, -1) for name, ids in zip(tables, parts, strict=True)}
+        for parts in (batch.ids.split(sizes) for batch in batches)
+    ]
+
+    def step(index: int) -> None:
+        torch.cat(list(collection(inputs[index]).values()), 1).backward(batches[index].grad)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -108,6 +132,30 @@ def models(settings: Settings) -> list[Row]:
         row["stack / one table"] = times["stack"] / times["one table"]
         if "keyed" in times:
             row["keyed / stack"] = times["keyed"] / times["stack"]
+        rows.append(row)
+    return rows
+
+
+def kinds(settings: Settings) -> list[Row]:
+    """The same step in ms: a stack of hash tables that know their keys, and a collection."""
+    rows: list[Row] = []
+    for model in chosen(settings):
+        batches = model.batches(settings.device)[0]
+        keyed = [batch._replace(ids=tsg.features.fingerprint(batch.ids)) for batch in batches]
+        contenders = {
+            "stack": ours.training_step(*rowwise(model.stack(settings.device)), batches),
+            "hash stack": ours.training_step(*rowwise(model.hash_stack(settings.device)), keyed),
+            "collection": _collection_step(model, batches),
+        }
+        peer = "FBGEMM row-wise"
+        if tables := peers.fbgemm_tables(model.tables(), FBGEMM_RULES[peer], batches[0].ids.device):
+            contenders[peer] = peers.fbgemm_step(tables, batches)
+        times = race(contenders, settings.device)
+        del contenders, tables
+        row: Row = {"model": model.name, **times}
+        row["hash stack / stack"] = times["hash stack"] / times["stack"]
+        if peer in times:
+            row["collection's speed-up"] = times[peer] / times["collection"]
         rows.append(row)
     return rows
 

@@ -28,7 +28,7 @@ from timing import Row, Settings, markdown
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(models.models, models.more_tables, models.adagrad, card.card),
+        *(models.models, models.kinds, models.more_tables, models.adagrad, card.card),
         *(steps.ftrl, steps.lookup, steps.grad_v2, steps.collection),
         *(raw_logs.hashing, raw_logs.raw_log),
         *(growing.hash_table, growing.collisions, growing.tracker),

@@ -25,13 +25,32 @@ void sum_chunk(const Pooling& pooling, const Chunk& chunk, char* out) {
   }
 }
 
+// The distance between the block's targets, if that is one and the same, and otherwise 0. It is
+// within one of a stack's features.
+int64_t even_step(Indices targets, const Block& block) {
+  return targets.typed([&](const auto* all) -> int64_t {
+    const auto* rows = all + block.first_bag;
+    const auto step = block.bags > 1 ? rows[1] - rows[0] : 1;
+    bool is_even = true;
+    for (int64_t i = 2; i < block.bags; ++i) {
+      is_even &= rows[i] - rows[i - 1] == step;
+    }
+    return is_even ? step : 0;
+  });
+}
+
 template <class T>
 void write_through_tiles(const Context& context, const Pooling& pooling, const Matrix& out) {
   for_each_tile(context, pooling, [&](const Block& block) {
     alignas(64) Sum<T> tile[kTileCells];
     const Sum<T>* sums = tile;
     const char* starts[kMaxBlockBags];
-    sum_bags(pooling, block, tile, block.columns, next_rows(out, pooling.targets, block, starts));
+    const NextRows next = next_rows(out, pooling.targets, block, starts);
+    if (const int64_t step = std::is_same_v<T, Sum<T>> ? even_step(pooling.targets, block) : 0) {
+      T* first = out.row<T>(pooling.targets[block.first_bag]) + block.first_column;
+      return sum_bags(pooling, block, first, step * out.row_stride, next);
+    }
+    sum_bags(pooling, block, tile, block.columns, next);
     vectorized([sums, block, out, targets = pooling.targets]<int>() {
       for (int64_t i = 0; i < block.bags; ++i) {
         T* row = out.row<T>(targets.or_position(block.first_bag + i)) + block.first_column;

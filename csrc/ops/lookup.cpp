@@ -324,14 +324,22 @@ const char* name_in_errors(const Plan& plan) {
   return plan.features[0].mode ? "embedding_bag: " : "embedding: ";
 }
 
+template <class List>
+const List& or_empty(const std::optional<List>& list) {
+  static const List kEmpty;
+  return list ? *list : kEmpty;
+}
+
 // With `keeps_bags`, it also returns a handle of the ResolvedBags. See HashArguments for the rest.
 std::tuple<Tensors, OptionalTensor> look_up_plan(
     const Tensor& handle, const std::vector<OptionalTensor>& arrays, bool keeps_bags,
-    const Tensors& matrices, const Tensors& indexes, const std::vector<int64_t>& places,
-    const std::vector<bool>& admits, const Tensors& states, const std::vector<double>& starts) {
+    const Tensors& matrices, const std::optional<Tensors>& indexes,
+    const std::optional<std::vector<int64_t>>& places,
+    const std::optional<std::vector<bool>>& admits, const std::optional<Tensors>& states,
+    const std::optional<std::vector<double>>& starts) {
   const Plan& plan = Handles<Plan>::find("plan", handle);
   try {
-    const HashArguments hashed{matrices, indexes, places, admits, states, starts};
+    const HashArguments hashed{matrices, or_empty(indexes), or_empty(places), or_empty(admits), or_empty(states), or_empty(starts)};
     auto kept = keeps_bags ? std::make_shared<ResolvedBags>() : nullptr;
     Tensors outputs = look_up({plan, matrices, arrays, &hashed, kept.get()});
     return {std::move(outputs),

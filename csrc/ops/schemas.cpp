@@ -54,8 +54,10 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   define(
       "_make_plan(Tensor like, int[] fields, str[] names, int[] widths, int num_inputs, "
       "int num_columns) -> Tensor");
-  define("_look_up(Tensor plan, Tensor?[] arrays, bool keeps_bags, " + hashed +
-         ") -> (Tensor[] outputs, Tensor? resolved)");
+  define(  // even an empty list costs time, so those of hash tables are optional
+      "_look_up(Tensor plan, Tensor?[] arrays, bool keeps_bags, Tensor(a!)[] matrices, "
+      "Tensor(b!)[]? indexes=None, int[]? places=None, bool[]? admits=None, "
+      "Tensor(c!)[]? states=None, float[]? starts=None) -> (Tensor[] outputs, Tensor? resolved)");
   define(
       "_resolved_grad(Tensor grad, Tensor resolved, int part, bool dense, bool keep_precision) "
       "-> (Tensor values, Tensor? rows)");

@@ -50,7 +50,9 @@ def batch_of(seed, size=6, ragged=True):
 
 def ragged(bags):
     lengths = T([0, *map(len, bags)])
-    return tsg.RaggedTensor.from_row_splits(T([key for bag in bags for key in bag]).long(), lengths.cumsum(0))
+    return tsg.RaggedTensor.from_row_splits(
+        T([key for bag in bags for key in bag]).long(), lengths.cumsum(0)
+    )
 
 
 def as_input(batch, form):

@@ -8,11 +8,10 @@ from .sample import maker
 from .stack import DrawnStack
 
 ops = torch.ops.torch_sparsegrad
-NO_HASH_TABLES = {name: [] for name in ("indexes", "places", "admits", "states", "starts")}
 
 
 def _look_up(plan, arrays, matrices):
-    return ops._look_up(plan, list(arrays), True, matrices, **NO_HASH_TABLES)
+    return ops._look_up(plan, list(arrays), True, matrices)
 
 
 @maker("_look_up")
@@ -32,7 +31,7 @@ def _(draw, sample):
         outputs = [Entries.of_bags(**bags).lookup(tables[t]) for bags, t in pooled]
         return tables[0][unpooled["ids"].long()], outputs
 
-    sample.given(expected, matrices=tables, keeps_bags=draw.flag(), **arguments, **NO_HASH_TABLES)
+    sample.given(expected, matrices=tables, keeps_bags=draw.flag(), **arguments)
     sample.pack = lambda rest: pack_bags(rest) | {"plan": plan}
     sample.run = lambda: sample.op(**sample.pack(sample.arguments))[0]
     return spoil_bags(draw, sample, features[-1], sizes[owners[-1]])
@@ -41,7 +40,7 @@ def _(draw, sample):
 @maker("_look_up a stack")
 def _(draw, sample):
     tables = (stack := DrawnStack(draw)).matrices()
-    given = {"keeps_bags": draw.flag(), **stack.input, **NO_HASH_TABLES}
+    given = {"keeps_bags": draw.flag(), **stack.input}
     sample.given(lambda: stack.lookup(tables), matrices=tables, **given)
     sample.pack = lambda rest: (
         {key: value for key, value in rest.items() if key not in ARRAYS}

@@ -24,7 +24,6 @@ from .plan import Plan, plan_for
 
 Table = Any  # table.py stands on this file
 _look_up = direct_call(ops._look_up.default)
-_NO_HASH_TABLES = ((),) * 5
 
 
 def is_planned(matrix: Tensor) -> bool:
@@ -74,7 +73,7 @@ def look_up(
         if table._shard is not None:
             return table._shard.look_up(plan, tables, hash_tables, arrays)
     if not hash_tables:
-        return _run(_PlannedLookup(plan, arrays, _NO_HASH_TABLES), tables, matrices)
+        return _run(_PlannedLookup(plan, arrays, ()), tables, matrices)
     hashed = hash_arguments(matrices, hash_tables, plan.hash_matrices)
     if True not in hashed.admits:
         return _run(_PlannedLookup(plan, arrays, hashed), tables, matrices)
