@@ -1,6 +1,7 @@
 """Whole models: a stack beside FBGEMM, and beside one table of all its rows."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import ours
@@ -52,10 +53,8 @@ class Model:
         return tsg.nn.EmbeddingStack({t.name: ours.make_table(t, device) for t in self.tables()})
 
     def hash_stack(self, device: str) -> tsg.nn.EmbeddingStack:
-        options = {"init_std": 1.0, "mode": "sum", "fused": True, "device": device}
-        return tsg.nn.EmbeddingStack(
-            {t.name: tsg.nn.HashEmbeddingBag(t.rows, t.width, **options) for t in self.tables()}
-        )
+        make = partial(tsg.nn.HashEmbeddingBag, init_std=1.0, mode="sum", fused=True, device=device)
+        return tsg.nn.EmbeddingStack({t.name: make(t.rows, t.width) for t in self.tables()})
 
 
 CRITEO = Model("criteo", tuple(min(rows, 2**20) for rows in ROWS), (1,) * 26, 16, 512)

@@ -257,7 +257,11 @@ void update_rows(const Context& context, const Pooling& pooling, const Update& u
           updater.fetch_first_lines(block, 0, kLinesAhead);
         }
         if (needs_sums) {
-          sum_bags(pooling, block, gradients, block.columns);
+          // Measuring is too quick to hide the wait for the weights, so summing does that.
+          const char* starts[kMaxBlockBags];
+          const bool fetches = kPass == Pass::kMeasure && width >= kNarrow;
+          sum_bags(pooling, block, gradients, block.columns,
+                   fetches ? next_rows(update.table, pooling.targets, block, starts) : NextRows{});
         }
         updater.template pass<kPass>(block, gradients, by_row);
       }

@@ -268,12 +268,11 @@ void Admission::commit() {
     const IndexFacts& facts = tables_[t].index.facts;
     if (facts.skips_when_full == 0 && newcomers_[t].size > room_in(t)) {
       undo();
-      throw std::runtime_error(
-          join("a hash table is full: ", newcomers_[t].size,
-               " new key(s) need a row, but max_rows is ", facts.max_rows, ", of which ",
-               room_in(t),
-               " are free. Call evict, or raise max_rows or min_count, or pass when_full='skip' "
-               "to leave such keys untrained"));
+      throw std::runtime_error(join(
+          "a hash table is full: ", newcomers_[t].size, " new key(s) need a row, but max_rows is ",
+          facts.max_rows, ", of which ", room_in(t),
+          " are free. Call evict, or raise max_rows or min_count, or pass when_full='skip' "
+          "to leave such keys untrained"));
     }
   }
   for_each_table([&](int64_t t) {  // all memory is taken before any key gets a row

@@ -27,11 +27,11 @@ struct IndexFacts {
   int64_t lines;  // of counters, over all shards
   int64_t shards;
   // What lookups change.
-  int64_t num_slots;  // at most half of them are in use
-  int64_t end;        // no row from here on has a key
-  int64_t num_free;   // rows below `end` that have none
-  int64_t now;        // the count of training lookups
-  int64_t refused;    // entries whose keys found no room
+  int64_t num_slots;     // at most half of them are in use
+  int64_t end;           // no row from here on has a key
+  int64_t num_free;      // rows below `end` that have none
+  int64_t now;           // the count of training lookups
+  int64_t refused;       // entries whose keys found no room
   int64_t renumberings;  // how often Python has taken rows from their keys
 
   int64_t room() const { return max_rows - end + num_free; }

@@ -76,7 +76,8 @@ bool has_values_at_ends(const Context& context, const Matrix& table) {
     return false;
   }
   const auto found = zeroed<int64_t>(context, 1);
-  with_float_type(table.dtype, [&]<class T>() { find_value_at_ends<T>(context, table, found.get()); });
+  with_float_type(table.dtype,
+                  [&]<class T>() { find_value_at_ends<T>(context, table, found.get()); });
   return read_value(context, found.get()) != 0;
 }
 

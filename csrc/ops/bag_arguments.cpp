@@ -15,7 +15,8 @@ Mode parse_mode(Name name, const std::string& text) {
   return Mode::kSqrtN;
 }
 
-Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows, DType dtype) const {
+Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows,
+                                       DType dtype) const {
   const Name ids_name("ids", index, key);
   const Name offsets_name("offsets", index, key);
   require_count("the number of rows", num_rows, kMaxRows);

@@ -12,7 +12,6 @@ namespace {
 
 using PaddingId = std::optional<int64_t>;
 
-
 Matrix read_table(Call& call, Name name, const Tensor& table) {
   const Matrix matrix = call.table(name, table);
   require_dims(name, table, 2);
@@ -48,8 +47,8 @@ std::vector<Tensor> embedding_bag_collection(
   std::vector<OptionalTensor> arrays;
   for (int64_t i = 0; i < std::ssize(ids); ++i) {
     const int64_t t = feature_tables[i];
-    plan.features.push_back(
-        {t, parse_mode({"modes", t}, modes[t]), include_last_offset[i], listed_padding(padding[t])});
+    plan.features.push_back({t, parse_mode({"modes", t}, modes[t]), include_last_offset[i],
+                             listed_padding(padding[t])});
     arrays.insert(arrays.end(), {ids[i], offsets[i], weights[i]});
   }
   return look_up({plan, tables, arrays});

@@ -25,8 +25,8 @@ class Handles {
       const std::scoped_lock lock(all().mutex_);
       all().held_.emplace(byte, std::move(object));
     }
-    return torch::stable::from_blob(byte, {1}, {1},
-                                    {torch::headeronly::DeviceType::CPU}, ScalarType::Byte, +forget);
+    return torch::stable::from_blob(byte, {1}, {1}, {torch::headeronly::DeviceType::CPU},
+                                    ScalarType::Byte, +forget);
   }
 
   static const Object& find(Name name, const Tensor& handle) {

@@ -114,7 +114,8 @@ std::tuple<Tensor, Tensor> number(const Tensors& matrices, const Tensors& indexe
 }
 
 // The owner's side. The first `sizes[0]` keys are for the first table, and so on, and a table with
-// a negative size takes no part. A trial changes nothing, and returns the keys that would need rows.
+// a negative size takes no part. A trial changes nothing, and returns the keys that would need
+// rows.
 std::tuple<Tensor, Tensors> admit(const Tensors& matrices, const Tensors& indexes,
                                   const std::vector<int64_t>& places,
                                   const std::vector<bool>& admits, const Tensors& states,

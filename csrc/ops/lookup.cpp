@@ -25,9 +25,9 @@ class PlanRun {
       const int64_t tables = given_.hashed != nullptr ? std::ssize(given_.hashed->admits) : 0;
       require(feature.hash_table < tables, "the plan reads hash table ", feature.hash_table,
               ", but the call has ", tables);
-      require(feature.hash_table < 0 || (std::ssize(given_.hashed->places) == kPlaceFields * tables &&
-                                         given_.hashed->places[kPlaceFields * feature.hash_table] ==
-                                             feature.matrix),
+      require(feature.hash_table < 0 ||
+                  (std::ssize(given_.hashed->places) == kPlaceFields * tables &&
+                   given_.hashed->places[kPlaceFields * feature.hash_table] == feature.matrix),
               "places disagrees with the plan");
     }
   }
@@ -136,13 +136,10 @@ class FeatureLookup : PlanRun {
     const Matrix table = read_matrix(feature.matrix);
     checks_.concern(table.data);
     const int64_t position = features_.size() == 1 ? -1 : i;
-    const BagArguments arguments{ids_of(i),
-                                 given_.arrays[3 * i + 1],
-                                 given_.arrays[3 * i + 2],
-                                 feature.mode,
-                                 feature.include_last_offset,
-                                 feature.padding_idx,
-                                 position};
+    const BagArguments arguments{
+        ids_of(i),    given_.arrays[3 * i + 1],    given_.arrays[3 * i + 2],
+        feature.mode, feature.include_last_offset, feature.padding_idx,
+        position};
     Bags& bags = arguments.read_but_trust_ids(call_, checks_, table.rows, table.dtype);
     if (feature.hash_table < 0) {
       const Indices copy =
@@ -331,15 +328,18 @@ const List& or_empty(const std::optional<List>& list) {
 }
 
 // With `keeps_bags`, it also returns a handle of the ResolvedBags. See HashArguments for the rest.
-std::tuple<Tensors, OptionalTensor> look_up_plan(
-    const Tensor& handle, const std::vector<OptionalTensor>& arrays, bool keeps_bags,
-    const Tensors& matrices, const std::optional<Tensors>& indexes,
-    const std::optional<std::vector<int64_t>>& places,
-    const std::optional<std::vector<bool>>& admits, const std::optional<Tensors>& states,
-    const std::optional<std::vector<double>>& starts) {
+std::tuple<Tensors, OptionalTensor> look_up_plan(const Tensor& handle,
+                                                 const std::vector<OptionalTensor>& arrays,
+                                                 bool keeps_bags, const Tensors& matrices,
+                                                 const std::optional<Tensors>& indexes,
+                                                 const std::optional<std::vector<int64_t>>& places,
+                                                 const std::optional<std::vector<bool>>& admits,
+                                                 const std::optional<Tensors>& states,
+                                                 const std::optional<std::vector<double>>& starts) {
   const Plan& plan = Handles<Plan>::find("plan", handle);
   try {
-    const HashArguments hashed{matrices, or_empty(indexes), or_empty(places), or_empty(admits), or_empty(states), or_empty(starts)};
+    const HashArguments hashed{matrices,         or_empty(indexes), or_empty(places),
+                               or_empty(admits), or_empty(states),  or_empty(starts)};
     auto kept = keeps_bags ? std::make_shared<ResolvedBags>() : nullptr;
     Tensors outputs = look_up({plan, matrices, arrays, &hashed, kept.get()});
     return {std::move(outputs),

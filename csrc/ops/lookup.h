@@ -7,8 +7,8 @@
 namespace tsg {
 
 // Writes the sums of one matrix's bags to the places of `term`, for rows that are stored otherwise.
-using PoolStored = std::function<void(const Call& call, int64_t matrix, const Matrix& rows,
-                                      const Term& term)>;
+using PoolStored =
+    std::function<void(const Call& call, int64_t matrix, const Matrix& rows, const Term& term)>;
 
 struct LookupArguments {
   const Plan& plan;

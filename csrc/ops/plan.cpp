@@ -39,7 +39,8 @@ Tensor make_plan(const Tensor& /*like*/, const std::vector<int64_t>& fields,
     const auto [matrix, mode, with_last, padding, hash_table, first_row, rows, position, column] =
         std::to_array({own[0], own[1], own[2], own[3], own[4], own[5], own[6], own[7], own[8]});
     require_count("a feature's mode", mode, kUnpooledMode - (widths.empty() ? 0 : 1));
-    require_count("a feature's matrix", matrix, widths.empty() ? kMaxParts : std::ssize(widths) - 1);
+    require_count("a feature's matrix", matrix,
+                  widths.empty() ? kMaxParts : std::ssize(widths) - 1);
     const auto pooling = mode == kUnpooledMode ? std::nullopt : std::optional(Mode(mode));
     require(hash_table < 0 || (pooling && padding == kHasHoles),
             "a hash table's feature must pool, and have holes");
@@ -52,7 +53,8 @@ Tensor make_plan(const Tensor& /*like*/, const std::vector<int64_t>& fields,
   for (size_t m = 0; m < widths.size(); ++m) {
     std::ranges::stable_sort(stacked[m], {},
                              [](const WideFeature& f) { return std::pair(f.first_row, f.rows); });
-    plan->layouts.push_back(make_layout("the plan", num_inputs, num_columns, widths[m], stacked[m]));
+    plan->layouts.push_back(
+        make_layout("the plan", num_inputs, num_columns, widths[m], stacked[m]));
   }
   if (!widths.empty()) {
     require_whole_output(plan->layouts);
@@ -88,7 +90,8 @@ Tensor resolved_weights_grad(const Tensor& grad, const Tensors& matrices, const 
   require_count("output", output, is_stack ? 0 : count - 1);
   const Shape shape = is_stack ? resolved.stack_input : Shape{resolved.parts[output].bags.num_ids};
   Tensor out = call.empty(shape, sum_type(grad.scalar_type()));
-  zero_bytes(call, out.mutable_data_ptr(), is_stack ? out.numel() * int64_t(out.element_size()) : 0);
+  zero_bytes(call, out.mutable_data_ptr(),
+             is_stack ? out.numel() * int64_t(out.element_size()) : 0);
   std::vector<std::shared_ptr<void>> memory;
   for (int64_t i = output; i < (is_stack ? count : output + 1); ++i) {
     const ResolvedBags::Part& part = resolved.parts[i];

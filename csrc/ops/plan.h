@@ -24,7 +24,8 @@ struct Plan {
   char byte = 0;
 };
 
-// The bags of one lookup: checked, copied, and with rows for ids. Its gradients use them as they are.
+// The bags of one lookup: checked, copied, and with rows for ids. Its gradients use them as they
+// are.
 struct ResolvedBags {
   // Those of one feature, or of one of a stack's matrices.
   struct Part {

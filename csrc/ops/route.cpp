@@ -117,17 +117,17 @@ Routed route_features(const Tensor& like, const std::vector<int64_t>& table_rows
 }
 
 // The output is the whole stack's, of which this matrix has some columns.
-Routed route_stack(const Tensor& like, int64_t num_rows, const Tensor& plan, int64_t matrix, const Tensor& ids,
-                   const OptionalTensor& offsets, const OptionalTensor& weights, int64_t shards,
-                   bool may_pool) {
+Routed route_stack(const Tensor& like, int64_t num_rows, const Tensor& plan, int64_t matrix,
+                   const Tensor& ids, const OptionalTensor& offsets, const OptionalTensor& weights,
+                   int64_t shards, bool may_pool) {
   Router router("the table", like, shards);
   Call& call = router.call;
   const auto& layouts = Handles<Plan>::find("plan", plan).layouts;
   require_count("matrix", matrix, std::ssize(layouts) - 1);
   const SharedLayout layout = fit_layout("the plan", layouts[matrix], num_rows, router.rows.width);
   Checks checks(call);
-  const StackInput input =
-      StackArguments{ids, offsets, weights}.read(call, layout->num_inputs, router.rows.dtype, checks);
+  const StackInput input = StackArguments{ids, offsets, weights}.read(call, layout->num_inputs,
+                                                                      router.rows.dtype, checks);
   Matrix out = router.rows;
   out.rows = input.batch;
   out.width = out.row_stride = layout->num_columns;

@@ -121,7 +121,8 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
 
   // hash_index.cpp
   define("find_rows(Tensor slots, Tensor keys, int? padding_key=None) -> Tensor");
-  define("find_keys(Tensor[] indexes, int[] feature_indexes, Tensor ids, Tensor? offsets) -> Tensor");
+  define(
+      "find_keys(Tensor[] indexes, int[] feature_indexes, Tensor ids, Tensor? offsets) -> Tensor");
   define("_number_keys(" + hashed +
          ", int[] feature_indexes, Tensor ids, Tensor? offsets) -> (Tensor ids, Tensor requests)");
   define("_admit_keys_(" + hashed +

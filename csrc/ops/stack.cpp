@@ -66,8 +66,14 @@ Tensor compact_embedding_stack(const Tensors& rows, const Tensors& coarse, const
     pool_compact(own, indices[i].value(), stored, bags, term.grad, missed.get() + i,
                  term.grad_rows);
   };
-  const Tensors out = look_up({plan_of(layouts, rows.size()), rows, {ids, offsets, weights}, nullptr,
-                               nullptr, "rows", &num_embeddings, pool});
+  const Tensors out = look_up({plan_of(layouts, rows.size()),
+                               rows,
+                               {ids, offsets, weights},
+                               nullptr,
+                               nullptr,
+                               "rows",
+                               &num_embeddings,
+                               pool});
   if (const auto first = first_to_miss(call, missed.get(), std::ssize(rows))) {
     fail_damaged(indices[*first].value());
   }

@@ -49,8 +49,13 @@ SharedLayout make_layout(Name name, int64_t num_inputs, int64_t num_columns, int
     const bool shares_table = next.first_row == last.first_row && next.rows == last.rows;
     require(shares_table || next.first_row >= last.first_row + last.rows, name, " puts feature ",
             next.name, " at row ", next.first_row, ", inside or before an earlier table");
-    last = {lasting(next.name), int32_t(next.position), int32_t(next.column), next.first_row,
-            next.rows,          next.padding_id,        next.mode};
+    last = {lasting(next.name),
+            int32_t(next.position),
+            int32_t(next.column),
+            next.first_row,
+            next.rows,
+            next.padding_id,
+            next.mode};
     layout->features.push_back(last);
   }
   return layout;

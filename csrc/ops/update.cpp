@@ -161,7 +161,8 @@ class Step {
     const int64_t i = listed.table(t);
     Job& job = jobs_[i];
     const bool alone = job.terms.size() == 1;
-    const Matrix source = call_.float_rows({"grads", t}, grad, smaller<int64_t>(params_[i].dim(), 1));
+    const Matrix source =
+        call_.float_rows({"grads", t}, grad, smaller<int64_t>(params_[i].dim(), 1));
     if (!listed.has_ids(t)) {
       require(alone, Name("grads", t), " is dense, but is not its parameter's only term");
       require_shape({"grads", t}, grad, shape_of(params_[i]));
@@ -208,8 +209,8 @@ class Step {
 void update(const std::string& rule, const Tensors& params, const Tensors& slots,
             const std::vector<double>& settings, const std::vector<int64_t>& counters,
             const Tensors& grads, const std::vector<OptionalTensor>& arrays,
-            const std::vector<int64_t>& layouts,
-            const std::vector<OptionalTensor>& trained_rows, bool check_only) {
+            const std::vector<int64_t>& layouts, const std::vector<OptionalTensor>& trained_rows,
+            bool check_only) {
   require(!params.empty(), "params is empty");
   Step step(find_rule(rule), params);
   step.read_state(slots, settings, counters);

@@ -295,7 +295,8 @@ def test_a_hash_embedding_trains_as_an_embedding_does(fused):
     for table, key_of in ((hashed, lambda ids: ids * 2**50 - 7), (plain, lambda ids: ids)):
         optimizer = optimizer_for(table.parameters())
         for ids in (T([[[1, 0], [2, 2]]]), T(5), T([8, 1, 0])):
-            assert (out := table(key_of(ids))).shape == (*ids.shape, 3)
+            out = table(key_of(ids))
+            assert out.shape == (*ids.shape, 3)
             step(out.mul_(2), optimizer)
     assert_close(hashed.items(), (T([1, 2, 5, 8]) * 2**50 - 7, plain.weight[[1, 2, 5, 8]]))
     bags = [[1, 3], [], [0, 8]]

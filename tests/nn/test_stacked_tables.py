@@ -147,8 +147,9 @@ def test_loading_a_state_dict_is_linear_in_the_tables(kind):
 def test_a_load_that_fails_leaves_nothing_for_the_next():
     stack = EmbeddingStack(tables_of("ab"))
     zeros = {name: 0 * rows for name, rows in stack.state_dict().items()}
-    with stack.tables["a"].register_load_state_dict_pre_hook(lambda *arguments: 1 / 0):
-        pytest.raises(ZeroDivisionError, stack.load_state_dict, zeros)
+    failing = stack.tables["a"].register_load_state_dict_pre_hook(lambda *arguments: 1 / 0)
+    with failing, pytest.raises(ZeroDivisionError):
+        stack.load_state_dict(zeros)
     stack.tables["b"].load_state_dict({"weight": torch.full((3, 2), 7.0)})
     assert flat(stack(T([[0, 0]]))) == [1, 1, 7, 7]
     with pytest.raises(RuntimeError, match=r"(?s)Missing.*tables.b.weight.*Unexpected.*b.wait"):

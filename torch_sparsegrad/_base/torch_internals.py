@@ -35,13 +35,14 @@ increment_versions: Any = torch._C._increment_version
 in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_tracked_by_torch_func: Callable[[Tensor], bool] = torch._C._functorch.is_gradtrackingtensor
 copy_on_write: Callable[[Tensor], Tensor] = torch._lazy_clone
+any_tensor_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 _aten = torch.library.Library("aten", "IMPL")
 amp_unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_
 
 
 def any_requires_grad(*arguments: Any) -> bool:
     """torch's own function skips a list that holds a None."""
-    search = torch._C._any_requires_grad
+    search = any_tensor_requires_grad
     return search(*arguments) or any(search(*each) for each in arguments if type(each) is list)
 
 

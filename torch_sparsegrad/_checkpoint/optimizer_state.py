@@ -62,10 +62,8 @@ def _require_plain_state(optimizer: Optimizer) -> None:
     """Some wrappers, such as ZeroRedundancyOptimizer, keep their state where we do not look."""
     if type(optimizer).__module__.startswith("torch_sparsegrad."):
         return  # state_dict() would import the compiler
-    whole, by_parameter = (
-        optimizer.state_dict(),
-        all(isinstance(p, Tensor) for p in optimizer.state),
-    )
+    whole = optimizer.state_dict()
+    by_parameter = all(isinstance(key, Tensor) for key in optimizer.state)
     if (
         not by_parameter
         or whole.keys() != {"state", "param_groups"}
@@ -100,12 +98,10 @@ def describe(inventory: Inventory, optimizer: Optimizer) -> tuple[dict[str, Any]
 def pair_with_saved(
     checkpoint: Checkpoint, inventory: Inventory, optimizers: list[Optimizer], strict: bool
 ) -> list[tuple[int, dict[str, Any]]]:
-    """For each optimizer, the saved one of its type that trained most of the same, and its place."""
+    """For each, the saved one of its type that trained most of the same, and its place."""
     unpaired = dict(enumerate(checkpoint.optimizers(inventory) if optimizers else ()))
-    saved_kinds, kinds = (
-        [s["type"] for s in unpaired.values()],
-        [type(o).__name__ for o in optimizers],
-    )
+    saved_kinds = [saved["type"] for saved in unpaired.values()]
+    kinds = [type(optimizer).__name__ for optimizer in optimizers]
     checkpoint.require_same("the list of optimizers", sorted(saved_kinds), sorted(kinds))
     trained = {i: {n for g in s["groups"] for n in g["params"]} for i, s in unpaired.items()}
     paired = []
@@ -158,7 +154,7 @@ class Restoration:
             names = inventory.names_in(own_group)
             found = {name: group_of[name] for name in names if name in group_of}
             self._note_mix("settings", {name: settings[id(each)] for name, each in found.items()})
-            first = next(iter(found.values() if names else saved["groups"][i : i + 1]), {})
+            first: Group = next(iter(found.values() if names else saved["groups"][i : i + 1]), {})
             merge = optimizer._merged_group if isinstance(optimizer, RowOptimizer) else operator.or_
             self._groups.append(group := merge(own_group, first) | {"params": own_group["params"]})
             for parameter in group["params"]:

@@ -102,4 +102,4 @@ def save(
         file = path / peers.gather(draft.folder.name if draft else "")[0] / file_name(peers.rank)
         written = peers.together("writing a checkpoint", lambda: share.write(file))
         files = {file_name(rank): each for rank, each in enumerate(peers.gather(written))}
-        peers.together("committing a checkpoint", lambda: draft and draft.commit(files, contents))
+        peers.together("committing", lambda: draft.commit(files, contents) if draft else None)

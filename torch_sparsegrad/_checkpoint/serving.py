@@ -62,7 +62,7 @@ def load_for_serving(
     at a time, so the whole ones need not fit in memory. The result scripts and exports.
     """
     inventory = Inventory(_outline(unwrapped(model)))
-    name_of = {table._parameter(): name for name, table in inventory.tables.items()}
+    name_of: dict[Any, str] = {table._parameter(): name for name, table in inventory.tables.items()}
     name_of |= {table: name for name, table in inventory.tables.items()}
     with opened(Path(path), Peers.alone()) as checkpoint:
         checkpoint.check_model(inventory)

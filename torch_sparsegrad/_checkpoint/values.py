@@ -1,7 +1,7 @@
 """Tensors and plain Python values as JSON, with the tensors apart. Reading it can run no code.
 
-Lists, strings, finite numbers, flags and None stay as they are. Anything else becomes an object with
-one key, which names its type.
+Lists, strings, finite numbers, flags and None stay as they are. Anything else becomes an object
+with one key, which names its type.
 """
 
 import base64
@@ -19,16 +19,15 @@ from .tensor_files import CODES
 
 _MAPPINGS = {k.__name__: k for k in (dict, collections.OrderedDict, collections.Counter)}
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
-_BYTES = {kind.__name__: kind for kind in (bytes, bytearray)}
 _WRITTEN_AS_TEXT = {kind.__name__: kind for kind in (float, complex, torch.device)}
+_DTYPES = {str(each): each for each in vars(torch).values() if type(each) is torch.dtype}
 _BUILDERS: dict[str, Callable[[Any], object]] = {
     **_MAPPINGS,
     **_SEQUENCES,
     **_WRITTEN_AS_TEXT,
-    **{name: lambda text, kind=kind: kind(base64.b64decode(text)) for name, kind in _BYTES.items()},  # type: ignore[misc]
-    "dtype": {
-        str(each): each for each in vars(torch).values() if type(each) is torch.dtype
-    }.__getitem__,
+    "bytes": base64.b64decode,
+    "bytearray": lambda text: bytearray(base64.b64decode(text)),
+    "dtype": _DTYPES.__getitem__,
     "complex tensor": torch.view_as_complex,
     "sparse tensor": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
 }
@@ -55,7 +54,7 @@ class Encoder:
         if kind is list or kind in _SEQUENCES.values():
             items = [self.encode(each, f"{path}/{i}") for i, each in enumerate(value)]
             return items if kind is list else {name: items}
-        if kind in _BYTES.values():
+        if kind in (bytes, bytearray):
             return {name: base64.b64encode(value).decode()}
         if kind in _WRITTEN_AS_TEXT.values() or kind is torch.dtype:
             return {name: str(value)}

@@ -5,7 +5,7 @@ both travel as a `TracedGradient`, which takes its final form as it leaves.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,10 +38,11 @@ def _numbering(table: Tensor) -> tuple[Reservation, int] | None:
     return None if reservation is None else (reservation, reservation.renumberings)
 
 
-def form_of(table: Tensor, sparse: bool, fused: bool) -> Form:
+def form_of(weight: Tensor, table: Any) -> Form:
     """Only a leaf can take a gradient that is not dense."""
-    numbering = _numbering(table) if vars(table) else None
-    return Form(table.shape, table.dtype, sparse and table.is_leaf, fused, False, numbering)
+    sparse = table.sparse and weight.is_leaf
+    numbering = _numbering(weight) if vars(weight) else None
+    return Form(weight.shape, weight.dtype, sparse, table.fused, False, numbering)
 
 
 def require_same_numbering(form: Form) -> None:
@@ -107,7 +108,7 @@ def gradients_of_lookups(
 class _Facts(NamedTuple):
     """What a TracedGradient holds beside its tensors."""
 
-    bag_options: tuple[tuple[str, bool, int | None] | None, ...]  # for each term
+    bag_options: tuple[Any, ...]  # for each term, the fields of its bags that are no tensors
     dtype: torch.dtype
     ends_sparse: bool
 

@@ -117,7 +117,7 @@ def _clone_first(grad: Tensor, weights: Tensor) -> Tensor:
 def _own_copy(bags: Bags) -> Bags:
     """The caller may refill its tensors before backward, through NumPy too, which no check sees."""
     arrays = [each if each is None else each.detach().clone() for each in bags[:3]]
-    return Bags(*arrays, *bags[3:])  # type: ignore[arg-type]
+    return Bags._make((*arrays, *bags[3:]))
 
 
 def _term(grad: Tensor, bags: Bags) -> Term:

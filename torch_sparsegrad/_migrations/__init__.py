@@ -1,4 +1,4 @@
-"""Everything that opens what an earlier release stored. No other folder knows of an older format."""
+"""All that opens what an earlier release stored. No other folder knows of an older format."""
 
 from .._base.formats import migrations
 from . import checkpoints, pickles

@@ -31,7 +31,8 @@ class CheckpointOfFormat1(Checkpoint):
         self.tables, self.stacks, self._stored = {}, {}, {}
         for name, stored in contents["tables"].items():
             _, rows, width, dtype, shards, _ = stored
-            arrays, facts = {"weight": stored}, [{}] * shards
+            arrays = {"weight": stored}
+            facts: list[dict[str, int]] = [{}] * shards
             for i, slots in enumerate(self._slots):
                 arrays |= {f"optimizer{i}/{key}": s for key, s in slots.get(name, {}).items()}
             if keyed := contents.get("keyed", {}).get(name):

@@ -1,7 +1,8 @@
 """A table for serving that keeps only its non-zero rows, which a bitmap finds."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,7 +63,11 @@ class CompactStore(Store):
 
     def prepare_change(self, change: Change) -> Write:
         buffers = self.buffers_for(*change.applied_to(self._ids(), self.weight))
-        return lambda: [setattr(self.table, name, buffer) for name, buffer in buffers.items()]
+        return partial(self.set_buffers, buffers)
+
+    def set_buffers(self, buffers: Mapping[str, Tensor]) -> None:
+        for name, buffer in buffers.items():
+            setattr(self.table, name, buffer)
 
 
 class CompactEmbeddingBag(Table):
@@ -107,8 +112,7 @@ class CompactEmbeddingBag(Table):
         resized = {name: own[name].new_zeros(saved[name]) for name in saved if name != "coarse"}
 
         def load() -> None:
-            for name, buffer in resized.items():
-                setattr(self, name, buffer)
+            self._store().set_buffers(resized)
             Table._load_rows(self, state, prefix, *rest)
 
         commit(load)

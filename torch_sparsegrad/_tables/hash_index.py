@@ -48,7 +48,7 @@ class Entries(NamedTuple):
     rows: Tensor
     last_seen: Tensor  # by the count of training lookups
 
-    def select(self, which: Tensor) -> "Entries":
+    def select(self, which: Tensor | slice) -> "Entries":
         return Entries(*(each[which] for each in self))
 
 

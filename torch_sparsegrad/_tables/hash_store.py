@@ -87,10 +87,8 @@ class HashStore(Store):
 
     def _place(self, contents: Contents, has_same_lines: bool, keeps_rows: bool) -> Entries:
         """Finds this rank's keys. `_sources` gets their positions in each shard that has any."""
-        (rank, world), none = (
-            (self.peers.rank, self.peers.size),
-            torch.empty(0, device="cpu").long(),
-        )
+        rank, world = self.peers.rank, self.peers.size
+        none = torch.empty(0, dtype=torch.int64, device="cpu")
         parts, self._sources = [Entries(none, none, none)], {}
         for shard in contents.shards_for(rank, world if has_same_lines else 1):
             blocks = zip(*(contents.read(name, shard) for name in Entries._fields), strict=True)

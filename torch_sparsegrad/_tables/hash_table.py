@@ -70,12 +70,9 @@ class HashTable(Table):
         if (padding := arguments["padding_key"]) is not None:
             padding = require_count("padding_key", padding, -(2**63))
         size, counts = arguments["counter_bytes"], named["min_count"] > 1
-        size = (
-            max(8 * rows, 64) if size is None else require_count("counter_bytes", size, 64 * counts)
-        )
-        weight = zeros_on_demand(
-            (rows, self.embedding_dim), arguments["dtype"], arguments["device"]
-        )
+        size = max(8 * rows, 64) if size is None else size
+        size, shape = require_count("counter_bytes", size, 64 * counts), (rows, self.embedding_dim)
+        weight = zeros_on_demand(shape, arguments["dtype"], arguments["device"])
         settings = Settings(rows, padding, lines=size // 64 * counts, **named)
         self._row_index = HashIndex(settings, weight.device)
         self.weight = torch.nn.Parameter(weight)
@@ -253,7 +250,7 @@ class HashTable(Table):
         super()._save_to_state_dict(destination, prefix, keep)
         hash_state.save(self, destination, prefix, keep)
 
-    _load_rows = hash_state.load  # type: ignore[assignment]
+    _load_rows = hash_state.load
 
     def extra_repr(self) -> str:
         rows = f"{self.num_keys} of {self.max_rows} rows, {self.embedding_dim}"

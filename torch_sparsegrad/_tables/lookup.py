@@ -10,7 +10,7 @@ from .._base.bags import HAS_HOLES, Bags, Resolved
 from .._base.library import ops
 from .._base.memory import raise_in_torchs_kind
 from .._base.torch_internals import (
-    any_requires_grad,
+    any_tensor_requires_grad,
     direct_call,
     is_being_traced,
     is_transformed,
@@ -39,13 +39,13 @@ def is_planned(matrix: Tensor) -> bool:
 
 class _PlannedLookup(Lookup):
     def __init__(self, plan: Plan, arrays: Sequence[Tensor | None], hashed: Sequence[Any]) -> None:
-        self._plan, self._arrays, self._hashed = plan, arrays, hashed
+        self._call: Any = plan, arrays, hashed
         self.parts, self.weights = plan.parts, arrays[2::3]
 
     def run(self, matrices: Sequence[Tensor], keeps_bags: bool = True) -> Sequence[Tensor]:
-        handle, arrays, hashed = self._plan.handle(matrices[0]), self._arrays, self._hashed
+        (plan, arrays, hashed), self._call = self._call, None
+        handle = plan.handle(matrices[0])
         results, self._resolved = _look_up(handle, arrays, keeps_bags, matrices, *hashed)
-        self._arrays = self._hashed = ()
         return results
 
     def term(self, part: int, grad: Tensor) -> Term:
@@ -84,9 +84,8 @@ def look_up(
 def _run(
     lookup: _PlannedLookup, tables: Sequence[Table], matrices: Sequence[Tensor]
 ) -> Sequence[Tensor]:
-    if torch.is_grad_enabled() and any_requires_grad(*matrices, *lookup.weights):
-        pairs = zip(matrices, tables, strict=True)
-        lookup.forms = [form_of(matrix, table.sparse, table.fused) for matrix, table in pairs]
+    if torch.is_grad_enabled() and any_tensor_requires_grad(*matrices, *lookup.weights):
+        lookup.forms = list(map(form_of, matrices, tables))
         return lookup.record(matrices)
     try:
         return lookup.run(matrices, keeps_bags=False)

@@ -141,12 +141,12 @@ class Table(Versioned, torch.nn.Module):
             raise ValueError(f"mode is {value!r}, but {type(self).__name__} does not pool")
         if name == "mode" and not (value == UNPOOLED and isinstance(self, UnpooledTable)):
             require_mode(value)
-        if name == "weight" and isinstance(value, Tensor) and (marks := reservation_of(value)):
-            if any(index is not self._row_index for index in marks.indexes.values()):
-                raise ValueError(
-                    "weight is a hash table's, whose rows belong to that table's keys, so it "
-                    "cannot be tied; use the one table in both places"
-                )
+        reserved = name == "weight" and isinstance(value, Tensor) and reservation_of(value)
+        if reserved and any(index is not self._row_index for index in reserved.indexes.values()):
+            raise ValueError(
+                "weight is a hash table's, whose rows belong to that table's keys, so it cannot be "
+                "tied; use the one table in both places"
+            )
         super().__setattr__(name, value)
         if name == "weight":
             self._mark_weight()
@@ -179,7 +179,7 @@ class Table(Versioned, torch.nn.Module):
         ragged or jagged tensor. ``per_sample_weights`` is shaped like it, and has a gradient.
         """
         if not torch.jit.is_scripting():  # noqa: SIM102  (or TorchScript compiles both)
-            if self._shard is not None or (torch.compiler.is_compiling() and self._admits_keys()):
+            if self._shard is not None or (self._admits_keys() and torch.compiler.is_compiling()):
                 return outside_graph(self._shard, self._look_up, input, offsets, per_sample_weights)
         return self._pool(self._parse(input, offsets, per_sample_weights))
 
@@ -212,7 +212,7 @@ class Table(Versioned, torch.nn.Module):
 
     def _pool(self, bags: Bags) -> Tensor:
         weight = self.weight
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # noqa: SIM102  (or TorchScript compiles both)
             if self._shard is not None or is_planned(weight):
                 return look_up_features([self], [weight], [(0, bags)])[0]
         bags = self._resolve(bags)
@@ -303,7 +303,7 @@ class UnpooledTable(Table):
     def forward(self, input: MaybeRagged) -> MaybeRagged:  # type: ignore[override]
         """Takes ids of any shape, or ragged or jagged, and returns the same with a row for each."""
         if not torch.jit.is_scripting():
-            if self._shard is not None or (torch.compiler.is_compiling() and self._admits_keys()):
+            if self._shard is not None or (self._admits_keys() and torch.compiler.is_compiling()):
                 return outside_graph(self._shard, map_ids, input, self._rows_of)
             return map_ids(input, self._rows_of)
         return self._rows_of(input)

@@ -129,13 +129,14 @@ def _initialise(table: Any, peers: Peers) -> None:
     """A subclass's own way would draw the same values on every rank."""
     reset = getattr(type(table), "reset_parameters", PlainTable.reset_parameters)
     if reset in (PlainTable.reset_parameters, HashTable.reset_parameters):
-        return reset(table)
+        reset(table)
+        return
     seed, device = int(torch.randint(1 << 62, (), device="cpu")), table._parameter().device
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed + peers.rank)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed + peers.rank)
-        return reset(table)
+        reset(table)
 
 
 def _replicate(unit: _Unit, has_rows: bool, peers: Peers, device: torch.device) -> None:

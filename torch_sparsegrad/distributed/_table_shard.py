@@ -17,7 +17,7 @@ from ._tampering import Witness, audit
 
 
 class Shard:
-    """A table's `_shard`. Its lookups are collectives, and a bad input on one rank raises on all."""
+    """A table's `_shard`. Its lookups are collectives: bad input on one rank raises on all."""
 
     look_up = staticmethod(look_up)
 

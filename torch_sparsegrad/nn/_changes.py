@@ -65,10 +65,8 @@ class _Parts:
     def _add_table(self, name: str, stores: list[Store], pooling: str) -> None:
         size = "hashed" if stores[0].size is None else sum(each.size or 0 for each in stores)
         like = stores[0].weight
-        self.tables[name], self.outlines[name] = (
-            stores,
-            f"{size} x {like.shape[1]} {like.dtype}{pooling}",
-        )
+        self.tables[name] = stores
+        self.outlines[name] = f"{size} x {like.shape[1]} {like.dtype}{pooling}"
 
     def _add_rows(self, path: str, module: Any) -> Sequence[str]:
         """Returns the names of the module's own tensors that hold rows."""
@@ -76,13 +74,12 @@ class _Parts:
             self._add_stack(path, module)
         if not isinstance(module, (Table, torch.nn.Embedding, torch.nn.EmbeddingBag)):
             return ()
-        if isinstance(weight := getattr(module, "weight", None), Tensor) and not isinstance(
-            weight, torch.nn.Parameter
-        ):
+        weight = getattr(module, "weight", None)
+        if isinstance(weight, Tensor) and not isinstance(weight, torch.nn.Parameter):
             raise TypeError(f"the weight of {path or 'model'} is computed, but must be a Parameter")
-        is_ours = isinstance(module, Table)
-        store = (module if is_ours else TorchTable(module))._store()
-        self._add_table(path, [store], f" {module.mode}" if is_ours else "")
+        table = module if isinstance(module, Table) else TorchTable(module)
+        store = table._store()
+        self._add_table(path, [store], f" {table.mode}" if table is module else "")
         return store.tensor_names
 
     def _add_stack(self, path: str, stack: Any) -> None:
@@ -115,7 +112,7 @@ class _Parts:
         for name, stores in sorted(self.tables.items()):
             snapshots[name] = stores[0].table._together(
                 f"tracking the changes of {name}",
-                lambda own=stores: [store.snapshot() for store in own],  # type: ignore[misc]
+                lambda own=stores: [store.snapshot() for store in own],
             )
             sums = torch.stack([checksums.sum() for checksums, *_ in snapshots[name]])
             totals.append((name, self.outlines[name], int(stores[0].peers.concatenate(sums).sum())))

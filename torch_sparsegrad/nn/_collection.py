@@ -139,7 +139,8 @@ class EmbeddingBagCollection(Versioned, torch.nn.Module):
     ) -> dict[str, Tensor]:
         """Each argument maps features to what `EmbeddingBag` takes. Features may be left out.
 
-        A vector without offsets has one id a bag. In an error, ``ids[2]`` is the third entry of ``inputs``.
+        A vector without offsets has one id a bag. In an error, ``ids[2]`` is the third entry of
+        ``inputs``.
         """
         if not torch.jit.is_scripting():
             return self._forward(inputs, offsets, per_sample_weights)

@@ -45,7 +45,7 @@ class HashEmbeddingBag(HashTable):
         self._start(locals())
 
 
-class HashEmbedding(UnpooledTable, HashTable):  # type: ignore[misc]
+class HashEmbedding(UnpooledTable, HashTable):
     """An `Embedding` for any int64 keys, with the options and methods of `HashEmbeddingBag`.
 
     A key without a row reads as zeros, and so does ``padding_key``.

@@ -55,8 +55,8 @@ class NamedTables(ModuleDict):
         keys_of: dict[Module, list[dict[str, Any]]] = {}  # a table may have several names
         for key, table in super().items():
             keys_of.setdefault(table, []).append(own[key])
-        for table, entries in keys_of.items():
-            vars(table)["_load_from_state_dict"] = partial(_load_own, table, entries, rest[2])
+        for table, shares in keys_of.items():
+            vars(table)["_load_from_state_dict"] = partial(_load_own, table, shares, rest[2])
 
 
 def _load_own(table: Module, entries: list[Any], missing: object, state: Any, *rest: Any) -> None:

@@ -56,7 +56,7 @@ def _arrange(
     for name in groups:
         if name not in tables:
             raise ValueError(f"groups has {name!r}, but the tables are {list(tables)}")
-    matrix_of: dict[Hashable, int] = {}
+    matrix_of: dict[object, int] = {}
     placed: dict[Tensor, tuple[int, int, str]] = {}
     slices: dict[str, Slice] = {}
     sizes: list[int] = []
@@ -152,7 +152,7 @@ class EmbeddingStack(Stack):
                     freed += rows.nbytes
                 mark_stacked_away(weight)
                 table.weight = Parameter(weight.to("meta"), weight.requires_grad)
-                weight = rows = table.weight
+                weight = rows = table.weight  # or these names would keep the old memory
             if table._row_index:
                 table._row_index = HashIndex(table._row_index.settings, "meta")
                 table._mark_weight()

@@ -215,11 +215,8 @@ class Stacked(Table):
         return rows.view(*indices.shape, place.width)
 
     def _pool_slice(self, place: Slice, ids: Tensor, *rest: Tensor | None) -> Tensor:
-        plan, matrix = (
-            Plan([place.feature(0, 0, 0, 0, "input")], [place.width], 1),
-            self._parameter(),
-        )
-        hash_tables = [self] * len(plan.hash_matrices)
+        plan = Plan([place.feature(0, 0, 0, 0, "input")], [place.width], 1)
+        matrix, hash_tables = self._parameter(), [self] * len(plan.hash_matrices)
         if self._shard is not None or is_planned(matrix):
             return look_up(plan, [self], [matrix], hash_tables, [ids, *rest])[0]
         announce_lookup(matrix, self.sparse, self.fused)
@@ -231,7 +228,7 @@ class StackedHashTable(Stacked, HashEmbeddingBag):
     __jit_unused_properties__ = ["weight", *HashEmbeddingBag.__jit_unused_properties__]  # noqa: RUF012
 
 
-class StackedTable(Stacked, EmbeddingBag):  # type: ignore[misc]
+class StackedTable(Stacked, EmbeddingBag):  # type: ignore[misc, override]
     __jit_unused_properties__ = ["weight"]  # noqa: RUF012
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep: bool) -> None:

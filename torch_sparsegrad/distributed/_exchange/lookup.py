@@ -47,8 +47,9 @@ def _fetch(requests: Sequence[Request]) -> list[Answered]:
     opening = peers.meet(doing, None, notes, questions, device=device)
     if peers.size > 1:
         audit_if_asked(tables, peers, opening.notes)
-    for keyed in (request.keyed for request in shared if request.keyed):
-        keyed.decide(opening.arrived)
+    for _, _, keyed in shared:
+        if keyed:
+            keyed.decide(opening.arrived)
     replies, counts = [], []
     for lane, route, keyed in shared:
         queries = keyed.resolve() if keyed else lane.queries_in(opening.arrived)
@@ -72,7 +73,7 @@ def look_up(
     if plan.widths:
         return _look_up_stack(plan, tables, hash_tables, *arrays)
     features = [
-        (each.matrix, Bags(*arrays[3 * i : 3 * i + 3], *each[1:4]))  # type: ignore[arg-type]
+        (each.matrix, Bags._make((*arrays[3 * i : 3 * i + 3], *each[1:4])))
         for i, each in enumerate(plan.features)
     ]
     return _look_up_features(tables, features)
@@ -150,5 +151,5 @@ def _look_up_stack(
         )
         requests.append(Request(lane, Route.of(routed, lane.shards), keyed))
     shape = requests[0].route.parts[0], plan.num_columns
-    lookup = RoutedLookup(_fetch(requests), shape, [(0, Bags(*given, "sum"))])
+    lookup = RoutedLookup(_fetch(requests), shape, [(0, Bags._make((*given, "sum", False, None)))])
     return lookup.record([table._parameter() for table in tables])

@@ -83,7 +83,7 @@ class RoutedLookup(Lookup):
         self.parts = [(table, i) for i, table in enumerate(self._read)]
         lanes = [each.lane for each in answered]
         pairs = (pair for lane in lanes for pair in zip(lane.tables, lane.weights, strict=True))
-        self.forms = [form_of(weight, table.sparse, table.fused) for table, weight in pairs]
+        self.forms = [form_of(weight, table) for table, weight in pairs]
         ids, _, _, mode, _, padding = features[0][1]
         self._unpadded = (
             ids.reshape(-1) != padding if mode == UNPOOLED and padding is not None else None
@@ -111,7 +111,8 @@ class RoutedLookup(Lookup):
         ]
 
     def matrix_gradients(self, grads: Grads, wanted: Sequence[bool]) -> Grads:
-        joined, of_tables = _join(grads, self._sizes), []
+        joined = _join(grads, self._sizes)
+        of_tables: list[Tensor | None] = []
         for lane, route, _ in self._answered:
             forms = self.forms[len(of_tables) :][: len(lane.tables)]
             own = _own_gradients(None, forms)
