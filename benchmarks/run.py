@@ -17,6 +17,7 @@ import models
 import predictions
 import ragged_ops
 import raw_logs
+import release
 import rules
 import sequences
 import sharded_models
@@ -28,7 +29,8 @@ from timing import Row, Settings, markdown
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(models.models, models.kinds, models.more_tables, models.adagrad, card.card),
+        *(models.models, models.kinds, release.release),
+        *(models.more_tables, models.adagrad, card.card),
         *(steps.ftrl, steps.lookup, steps.grad_v2, steps.collection),
         *(raw_logs.hashing, raw_logs.raw_log),
         *(growing.hash_table, growing.collisions, growing.tracker),

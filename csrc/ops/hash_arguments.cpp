@@ -103,7 +103,8 @@ HashTables::HashTables(Call& call, const HashArguments& arguments)
             "after evict or a load");
     require_count("the matrix in places", m, std::ssize(matrices) - 1);
     const Name name("matrices", m);
-    if ((table.admits = admits[t]) && !written[m]) {
+    table.admits = admits[t];
+    if (table.admits && !written[m]) {
       written[m] = writes_.target(name, matrices[m]);
     }
     const Matrix whole = written[m] ? *written[m] : call.table(name, matrices[m]);

@@ -59,11 +59,11 @@ STEPS = {  # the model, then the launches and waits of a step, and its launches 
     "one table, twice": (lambda: one_table(2), 16, 2, 22),
     "an Embedding": (embedding, 11, 1, 15),
     "a collection of 26": (lambda: collection(26), 19, 1, 24),
-    "a stack of 26": (lambda: stack(26), 29, 1, 31),
-    "a stack of 26, of 3 widths": (lambda: stack(26, (4, 8, 16)), 35, 1, 37),
-    "a stack of 26, from a matrix": (lambda: stack(26, form="matrix"), 23, 1, 25),
-    "a stack of 26, from a dict": (lambda: stack(26, form="dict"), 32, 1, 34),
-    "a stack of 300": (lambda: stack(300), 37, 1, 39),
+    "a stack of 26": (lambda: stack(26), 23, 1, 25),
+    "a stack of 26, of 3 widths": (lambda: stack(26, (4, 8, 16)), 26, 1, 28),
+    "a stack of 26, from a matrix": (lambda: stack(26, form="matrix"), 18, 1, 20),
+    "a stack of 26, from a dict": (lambda: stack(26, form="dict"), 26, 1, 28),
+    "a stack of 300": (lambda: stack(300), 28, 1, 30),
 }
 
 
@@ -102,7 +102,7 @@ def test_an_unfused_step():
     table = tables(1, fused=False)["t0"]
     optimizer, outputs = tsg.optim.Adagrad(table.parameters()), []
     assert counted(lambda: outputs.append(table(IDS).sum()))[1] == 1
-    assert counted(outputs[0].backward)[1] == 2
+    assert counted(outputs[0].backward)[1] == 1
     assert counted(optimizer.step)[1] == 1
 
 
@@ -119,3 +119,10 @@ def test_ftrls_default_adds_three_launches_and_a_wait_for_26_tables():
         torch.nn.init.zeros_(weight)
     optimizer = tsg.optim.FTRL(model.parameters())
     assert counts_of_a_step(look_up, optimizer) == ((19 + 3, 1 + 1, 0), (24 + 3, 0, 0))
+
+
+def test_a_hash_stack_that_knows_its_keys_waits_twice():
+    hashed = {f"t{i}": tsg.nn.HashEmbeddingBag(1000, 4, init_std=0) for i in range(26)}
+    model, keys = tsg.nn.EmbeddingStack(hashed), IDS[:, :1].repeat(1, 26)
+    assert counted(lambda: model(keys))[1] == 2 + 3 * 26
+    assert counted(lambda: model(keys)) == (10, 2, 0)
