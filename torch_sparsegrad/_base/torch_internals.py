@@ -100,6 +100,22 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or in_torch_func()
 
 
+def is_eager(tensor: Tensor) -> bool:
+    """Whether an op on it would just run: no compiler, tracer or other mode of autograd watches.
+
+    Every lookup asks, so the functions above are written out here.
+    """
+    return not (
+        torch.compiler.is_compiling()
+        or tracing_state() is not None
+        or forward_ad._current_level >= 0
+        or in_torch_func()
+        or tensor.is_meta
+        or type(tensor) is FakeTensor
+        or type(tensor) is FunctionalTensor
+    )
+
+
 def autograd_kernel(
     op: Any, backward: Callable[..., Any], setup_context: Callable[..., None] | None
 ) -> Callable[..., Any]:

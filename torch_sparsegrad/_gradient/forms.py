@@ -89,8 +89,6 @@ def gradients_of_lookups(
     forms: Sequence[Form], terms: Sequence[Sequence[Term]]
 ) -> list[Tensor | None]:
     """For the tables of one call. One without terms has no gradient."""
-    if len(forms) == 1:
-        return [table_gradient(forms[0], terms[0]) if terms[0] else None]
     copy_together = not _may_be_differentiated()
     tables = [
         (form, own, copy_together and form.sparse and form.fused and not form.traced)

@@ -15,7 +15,7 @@ from .._base.torch_internals import (
     is_tracked_by_torch_func,
     keeps_graph,
 )
-from .forms import Form, gradients_of_lookups
+from .forms import Form, gradients_of_lookups, table_gradient
 from .modes import ReverseOnly, last_derivative
 from .terms import Term, sum_to_dense
 
@@ -49,6 +49,10 @@ class Lookup:
         ]
 
     def matrix_gradients(self, grads: Grads, wanted: Sequence[bool]) -> Grads:
+        if len(self.parts) == len(self.forms) == 1:  # a table or a stack: spare it the loops
+            if (grad := grads[0]) is None or not wanted[0]:
+                return [None]
+            return [table_gradient(self.forms[0], [self.term(0, grad)])]
         terms: list[list[Term]] = [[] for _ in self.forms]
         for part, (matrix, result) in enumerate(self.parts):
             if wanted[matrix] and (grad := grads[result]) is not None:
@@ -62,7 +66,7 @@ class Lookup:
     def record(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
         """The results, whose backward pass gives each matrix a gradient of its form."""
         try:
-            return _record(self, *matrices, *self.weights)
+            return record(self, *matrices, *self.weights)
         except RuntimeError as error:
             raise_in_torchs_kind(error)
 
@@ -107,7 +111,7 @@ class _Lookup(torch.autograd.Function):
         return None, *lookup.matrix_gradients(grads, needs[1:]), *of_weights
 
 
-_record = direct_apply(_Lookup)
+record = direct_apply(_Lookup)
 
 
 def _clone_first(grad: Tensor, weights: Tensor) -> Tensor:

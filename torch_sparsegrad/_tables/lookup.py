@@ -9,15 +9,9 @@ from torch import Tensor
 from .._base.bags import HAS_HOLES, Bags, Resolved
 from .._base.library import ops
 from .._base.memory import raise_in_torchs_kind
-from .._base.torch_internals import (
-    any_tensor_requires_grad,
-    direct_call,
-    is_being_traced,
-    is_transformed,
-    tracing_state,
-)
+from .._base.torch_internals import any_tensor_requires_grad, direct_call
 from .._gradient.forms import form_of
-from .._gradient.lookup import Lookup
+from .._gradient.lookup import Lookup, record
 from .._gradient.terms import Term
 from .hash_index import changing_keys, hash_arguments
 from .plan import Plan, plan_for
@@ -26,26 +20,15 @@ Table = Any  # table.py stands on this file
 _look_up = direct_call(ops._look_up.default)
 
 
-def is_planned(matrix: Tensor) -> bool:
-    """Whether no compiler, tracer or other mode of autograd needs to see a public op instead."""
-    return not (
-        torch.compiler.is_compiling()
-        or tracing_state() is not None
-        or is_transformed()
-        or matrix.is_meta
-        or is_being_traced(matrix)
-    )
-
-
 class _PlannedLookup(Lookup):
     def __init__(self, plan: Plan, arrays: Sequence[Tensor | None], hashed: Sequence[Any]) -> None:
         self._call: Any = plan, arrays, hashed
         self.parts, self.weights = plan.parts, arrays[2::3]
 
-    def run(self, matrices: Sequence[Tensor], keeps_bags: bool = True) -> Sequence[Tensor]:
+    def run(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
         (plan, arrays, hashed), self._call = self._call, None
         handle = plan.handle(matrices[0])
-        results, self._resolved = _look_up(handle, arrays, keeps_bags, matrices, *hashed)
+        results, self._resolved = _look_up(handle, arrays, True, matrices, *hashed)
         return results
 
     def term(self, part: int, grad: Tensor) -> Term:
@@ -72,23 +55,16 @@ def look_up(
     for table in tables:
         if table._shard is not None:
             return table._shard.look_up(plan, tables, hash_tables, arrays)
-    if not hash_tables:
-        return _run(_PlannedLookup(plan, arrays, ()), tables, matrices)
-    hashed = hash_arguments(matrices, hash_tables, plan.hash_matrices)
-    if True not in hashed.admits:
-        return _run(_PlannedLookup(plan, arrays, hashed), tables, matrices)
-    with changing_keys:
-        return _run(_PlannedLookup(plan, arrays, hashed), tables, matrices)
-
-
-def _run(
-    lookup: _PlannedLookup, tables: Sequence[Table], matrices: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    if torch.is_grad_enabled() and any_tensor_requires_grad(*matrices, *lookup.weights):
-        lookup.forms = list(map(form_of, matrices, tables))
-        return lookup.record(matrices)
+    hashed: Any = hash_arguments(matrices, hash_tables, plan.hash_matrices) if hash_tables else ()
     try:
-        return lookup.run(matrices, keeps_bags=False)
+        if not (torch.is_grad_enabled() and any_tensor_requires_grad(*matrices, *arrays[2::3])):
+            return _look_up(plan.handle(matrices[0]), arrays, False, matrices, *hashed)[0]
+        lookup = _PlannedLookup(plan, arrays, hashed)
+        lookup.forms = list(map(form_of, matrices, tables))
+        if not hashed or True not in hashed.admits:
+            return record(lookup, *matrices, *lookup.weights)
+        with changing_keys:
+            return record(lookup, *matrices, *lookup.weights)
     except RuntimeError as error:
         raise_in_torchs_kind(error)
 

@@ -16,13 +16,14 @@ from .._base.library import ops
 from .._base.limits import MAX_ROWS
 from .._base.memory import Device, empty_table
 from .._base.reserved import reservation_of
-from .._base.torch_internals import outside_compiler
+from .._base.torch_internals import is_eager, outside_compiler
 from .._gradient.forms import announce_lookup
 from .._gradient.lookup import look_up_transformed
 from .._ragged.as_bags import map_ids, plain_bags
 from .._ragged.tensor import MaybeRagged
 from .._ranks.peers import Peers
-from .lookup import is_planned, look_up_features
+from .lookup import look_up, look_up_features
+from .plan import plan_for
 from .store import Store
 
 _ALONE = Peers.alone()
@@ -213,7 +214,9 @@ class Table(Versioned, torch.nn.Module):
     def _pool(self, bags: Bags) -> Tensor:
         weight = self.weight
         if not torch.jit.is_scripting():  # noqa: SIM102  (or TorchScript compiles both)
-            if self._shard is not None or is_planned(weight):
+            if self._shard is not None or is_eager(weight):
+                if self._row_index is None:  # the same as below, in fewer steps
+                    return look_up(plan_for((0, *bags[3:])), (self,), (weight,), (), bags[:3])[0]
                 return look_up_features([self], [weight], [(0, bags)])[0]
         bags = self._resolve(bags)
         if not torch.jit.is_scripting():

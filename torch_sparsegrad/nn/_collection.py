@@ -9,11 +9,11 @@ from torch import Tensor
 from .._base.bags import Bags
 from .._base.formats import Versioned
 from .._base.library import ops
-from .._base.torch_internals import in_torch_func
+from .._base.torch_internals import in_torch_func, is_eager
 from .._gradient.forms import announce_lookup
 from .._ragged.tensor import MaybeRagged
 from .._tables.compact_table import CompactEmbeddingBag
-from .._tables.lookup import is_planned, look_up_features
+from .._tables.lookup import look_up_features
 from .._tables.table import Table, UnpooledTable, outside_graph
 from ._named_tables import NamedTables
 from ._rewriting import must_be_called
@@ -169,7 +169,7 @@ class EmbeddingBagCollection(Versioned, torch.nn.Module):
         if kernel == "compact":
             return self._look_up_compacted(inputs, *rest)
         weights = [table.weight for table in tables]
-        if not (shards or (inputs and is_planned(weights[0]))):
+        if not (shards or (inputs and is_eager(weights[0]))):
             for table, weight in zip(tables, weights, strict=True):
                 announce_lookup(weight, table.sparse, table.fused)
             return self._look_up_plain(inputs, *rest)

@@ -12,11 +12,11 @@ from .._base.bags import require_mode
 from .._base.library import ops, services
 from .._base.memory import empty_table
 from .._base.reserved import in_use, reservation_of, zeros_on_demand
-from .._base.torch_internals import call_hooks
+from .._base.torch_internals import call_hooks, is_eager
 from .._gradient.forms import announce_lookup
 from .._tables.hash_index import HashIndex
 from .._tables.hash_table import require_rows_to_train
-from .._tables.lookup import is_planned, look_up
+from .._tables.lookup import look_up
 from .._tables.table import Table, mark_stacked_away
 from ._collection import check_features, check_tables
 from ._hashed import HashEmbeddingBag
@@ -187,7 +187,7 @@ class EmbeddingStack(Stack):
     def _pool_planned(self, keys: list[str] | None, arrays: list[Tensor | None]) -> Tensor | None:
         holder = self.weights
         matrices = [getattr(holder, str(i)) for i in self._read]
-        if self._shard is None and not is_planned(matrices[0]):
+        if self._shard is None and not is_eager(matrices[0]):
             self._require_no_hooks(any(any(call_hooks(each)) for each in self.tables.values()))
             for matrix, kind in zip(matrices, self._kinds, strict=True):
                 announce_lookup(matrix, *kind)

@@ -14,9 +14,9 @@ from .._base.library import ops
 from .._base.limits import MAX_ROWS
 from .._base.reserved import sparing_unused_rows
 from .._base.shards import ShardRows, as_shard
-from .._base.torch_internals import is_transformed, no_torch_function, with_parameter
+from .._base.torch_internals import is_eager, is_transformed, no_torch_function, with_parameter
 from .._gradient.forms import announce_lookup
-from .._tables.lookup import is_planned, look_up
+from .._tables.lookup import look_up
 from .._tables.plan import Plan
 from .._tables.table import Table
 from ._hashed import HashEmbeddingBag
@@ -217,7 +217,7 @@ class Stacked(Table):
     def _pool_slice(self, place: Slice, ids: Tensor, *rest: Tensor | None) -> Tensor:
         plan = Plan([place.feature(0, 0, 0, 0, "input")], [place.width], 1)
         matrix, hash_tables = self._parameter(), [self] * len(plan.hash_matrices)
-        if self._shard is not None or is_planned(matrix):
+        if self._shard is not None or is_eager(matrix):
             return look_up(plan, [self], [matrix], hash_tables, [ids, *rest])[0]
         announce_lookup(matrix, self.sparse, self.fused)
         rows = self._row_index(ids) if hash_tables else ids
