@@ -63,8 +63,8 @@ def bytes_moved(action):
 def test_a_save_writes_each_byte_once_and_a_load_reads_it_twice_at_most(tmp_path):
     run = (model := model_of(300_000)), tsg.optim.Adagrad(model.parameters())
     save(tmp_path, *run), load(tmp_path, *run)  # these import modules
-    size = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
     read, written = bytes_moved(lambda: save(tmp_path, *run))
+    size = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
     assert size > 20e6 and written == size and read < 10_000  # the old manifest
     assert size <= bytes_moved(lambda: load(tmp_path, *run))[0] <= 2 * size + 10_000
 
