@@ -8,6 +8,8 @@ from typing import Any
 
 import torch_sparsegrad as tsg
 
+_MODULES: tuple[Any, ...] = (tsg, tsg.data, tsg.features, tsg.nn, tsg.optim, tsg.metrics)
+_MODULES += (tsg.sparsecore, tsg.distributed)
 _HOOKS = {"extra_repr", "get_extra_state", "set_extra_state", "add_param_group", "count", "index"}
 
 
@@ -23,7 +25,7 @@ def members(cls: type) -> Iterator[tuple[str, Any]]:
 
 
 def public_objects() -> Iterator[tuple[str, Any]]:
-    for module in (tsg, tsg.nn, tsg.optim, tsg.features, tsg.sparsecore, tsg.distributed):
+    for module in _MODULES:
         prefix = module.__name__.replace("torch_sparsegrad", "tsg")
         for name in module.__all__:
             if not inspect.ismodule(found := getattr(module, name)):

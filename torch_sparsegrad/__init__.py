@@ -2,7 +2,7 @@
 
 from ._base.library import library_path  # isort: skip  (it checks torch's version first)
 
-from . import _migrations, distributed, features, nn, optim, sparsecore  # noqa: F401
+from . import _migrations, data, distributed, features, metrics, nn, optim, sparsecore  # noqa: F401
 from ._errors import check_errors, deferred_errors
 from ._functional.csr import (
     sparse_dense_matmul_grad_with_adagrad_and_csr_input,
@@ -41,12 +41,14 @@ __all__ = [
     "IndexedSlices",
     "RaggedTensor",
     "check_errors",
+    "data",
     "deferred_errors",
     "distributed",
     "features",
     "gather",
     "library_path",
     "map_rows",
+    "metrics",
     "nn",
     "optim",
     "ragged_tensor_from_variant",

@@ -1,18 +1,18 @@
-"""Tells a C++ build where things are: `python -m torch_sparsegrad library`."""
+"""The command `torch-sparsegrad`, which is also `python -m torch_sparsegrad`."""
 
-import argparse
-from pathlib import Path
+import gc
 
 import torch
 
-from . import library_path
+from . import _command
+
+
+def main(words: list[str] | None = None) -> None:
+    """Runs the command as this process's whole job. `words` are by default its arguments."""
+    torch.set_num_threads(max(1, torch.get_num_threads() - 2))  # reading and encoding need cores
+    gc.freeze()  # or each collection, and the exit, goes through all that was imported
+    _command.run(words)
+
 
 if __name__ == "__main__":
-    _answers = {
-        "library": library_path("cpu"),
-        "cuda-library": library_path("cuda"),
-        "torch-root": Path(torch.__file__).parent,
-    }
-    _parser = argparse.ArgumentParser("python -m torch_sparsegrad", description=__doc__)
-    _parser.add_argument("what", choices=list(_answers))
-    print(_answers[_parser.parse_args().what])
+    main()

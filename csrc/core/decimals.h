@@ -9,12 +9,13 @@ namespace tsg {
 
 class Digits {
  public:
-  TSG_HOST_DEVICE explicit Digits(int64_t value) {
-    uint64_t rest = value < 0 ? 0 - static_cast<uint64_t>(value) : value;
+  TSG_HOST_DEVICE explicit Digits(int64_t value, bool is_unsigned = false) {
+    const bool is_negative = value < 0 && !is_unsigned;
+    uint64_t rest = is_negative ? 0 - static_cast<uint64_t>(value) : value;
     for (; rest > 0 || first_ == kLongest; rest /= 10) {
       bytes_[--first_] = '0' + rest % 10;
     }
-    if (value < 0) {
+    if (is_negative) {
       bytes_[--first_] = '-';
     }
   }

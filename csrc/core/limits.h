@@ -16,6 +16,10 @@ inline constexpr int64_t kMaxRaggedRank = 64;
 // Variant encoding makes a tensor for each part, at some hundreds of bytes each.
 inline constexpr int64_t kMaxParts = 1 << 24;
 
+// The encoder's: the bytes of one cell, and the ids of one cross in one row.
+inline constexpr int64_t kMaxCellBytes = 1 << 22;
+inline constexpr int64_t kMaxCrossIds = 1 << 20;
+
 // Replicas times cores, or ranks.
 inline constexpr int64_t kMaxShards = 1 << 16;
 

@@ -6,6 +6,7 @@
 #include "core/limits.h"
 #include "device/device.h"
 #include "device/runs.h"
+#include "features/modulus.h"
 #include "launch.h"
 #include "lookup/indexing.h"
 
@@ -14,24 +15,6 @@ namespace {
 
 constexpr int64_t kHashWork = 8;   // of one value, for sharing out
 constexpr int64_t kHashRun = 256;  // values that one team takes
-
-// A division would take as long as a short string's hash. With no divisor, a hash stays whole.
-struct Modulus {
-  uint64_t divisor;
-  uint64_t inverse;
-
-  explicit Modulus(uint64_t bins) : divisor(bins), inverse(bins == 0 ? 0 : UINT64_MAX / bins) {}
-
-  TSG_HOST_DEVICE uint64_t operator()(uint64_t hash) const {
-#ifdef __CUDA_ARCH__
-    const uint64_t quotient = __umul64hi(hash, inverse);
-#else
-    const auto quotient = static_cast<uint64_t>(__uint128_t{hash} * inverse >> 64);
-#endif
-    const uint64_t rest = hash - quotient * divisor;  // the quotient is at most one short
-    return smaller(rest, rest - divisor);
-  }
-};
 
 TSG_HOST_DEVICE Text text_at(const Column& strings, int64_t i) {
   return {strings.bytes + strings.splits[i], strings.splits[i + 1] - strings.splits[i]};
@@ -74,8 +57,9 @@ struct HashValue {
   int64_t* out;
 
   TSG_HOST_DEVICE void operator()(int64_t i) const {
-    out[i] = column.integers.present() ? bucket(Digits(column.integers[i]).text())
-                                       : bucket(text_at(column, i));
+    out[i] = column.integers.present()
+                 ? bucket(Digits(column.integers[i], column.is_unsigned).text())
+                 : bucket(text_at(column, i));
   }
 };
 

@@ -17,6 +17,7 @@ struct Column {
   const uint8_t* bytes = nullptr;
   Indices splits;    // of the bytes
   Indices integers;  // present in place of both
+  bool is_unsigned = false;
 };
 
 struct Hashing {

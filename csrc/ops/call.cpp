@@ -35,7 +35,7 @@ void Call::require_usable(Name name, const Tensor& tensor) const {
 
 Tensor Call::contiguous(Name name, const Tensor& tensor) {
   require_usable(name, tensor);
-  return tensor.is_contiguous() ? tensor : copies_.emplace_back(copy(tensor, tensor.scalar_type()));
+  return tensor.is_contiguous() ? tensor : converted(tensor, tensor.scalar_type());
 }
 
 Indices Call::indices(Name name, const Tensor& tensor) {
@@ -83,7 +83,7 @@ const void* Call::gains(Name name, const Tensor& tensor, DType dtype) {
   if (tensor.scalar_type() == type) {
     return contiguous(name, tensor).const_data_ptr();
   }
-  return copies_.emplace_back(copy(tensor, type)).const_data_ptr();
+  return converted(tensor, type).const_data_ptr();
 }
 
 Tensor Call::empty(const Shape& shape, ScalarType type) const {
@@ -123,6 +123,10 @@ Tensor Call::copy(const Tensor& tensor, ScalarType type) const {
   Tensor result = empty(shape_of(tensor), type);
   copy_into(result, tensor);
   return result;
+}
+
+Tensor Call::converted(const Tensor& tensor, ScalarType type) {
+  return copies_.emplace_back(copy(tensor, type));
 }
 
 std::shared_ptr<void> Call::obtain(int64_t count, int64_t element_bytes) const {

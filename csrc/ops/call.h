@@ -25,6 +25,7 @@ class Call final : public Context {
 
   Tensor empty(const Shape& shape, ScalarType type) const;
   Tensor copy(const Tensor& tensor, ScalarType type) const;
+  Tensor converted(const Tensor& tensor, ScalarType type);  // a copy that lasts as long as the call
 
   int64_t num_threads() const override;
   void run_workers(int64_t count, const std::function<void(int64_t)>& worker) const override;

@@ -8,9 +8,26 @@
 namespace tsg {
 namespace {
 
+// Integers of any type. A uint64 keeps its bits.
+Indices read_integers(Call& call, Name name, const Tensor& values) {
+  call.require_usable(name, values);
+  switch (values.scalar_type()) {
+    case ScalarType::Byte:
+    case ScalarType::Char:
+    case ScalarType::Short:
+    case ScalarType::UInt16:
+    case ScalarType::UInt32:
+    case ScalarType::UInt64:
+      return call.indices(name, call.converted(values, ScalarType::Long));
+    default:
+      return call.indices(name, values);
+  }
+}
+
 Column read_column(Call& call, const Tensor& values, const OptionalTensor& row_splits) {
   if (!row_splits) {
-    return {values.numel(), nullptr, {}, call.indices("values", values)};
+    const Indices integers = read_integers(call, "values", values);
+    return {values.numel(), nullptr, {}, integers, values.scalar_type() == ScalarType::UInt64};
   }
   require_type("values", values, ScalarType::Byte);
   require_dims("values", values, 1);
@@ -67,7 +84,8 @@ std::tuple<Tensor, Tensor> cross(const std::vector<Tensor>& values,
   Checks checks(call);
   std::vector<Bags> columns;
   for (int64_t i = 0; i < std::ssize(values); ++i) {
-    const Indices ids = call.index_vector({"values", i}, values[i]);
+    const Indices ids = read_integers(call, {"values", i}, values[i]);
+    require_dims({"values", i}, values[i], 1);
     Bags& column = columns.emplace_back(single_entry_bags(ids.size, ids));
     if (const OptionalTensor& splits = row_splits[i]) {
       column.offsets = call.index_vector({"row_splits", i}, *splits);

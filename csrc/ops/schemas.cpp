@@ -119,6 +119,12 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   define(
       "to_number(Tensor values, Tensor row_splits, str decimal='.', float? empty=None) -> Tensor");
 
+  // encoder.cpp
+  define(
+      "encode(str plan, Tensor[] fitted, Tensor[] values, Tensor?[] row_splits, int[] positions, "
+      "int cells_a_row, bool omits_even_splits=False) -> (Tensor ids, Tensor splits, "
+      "Tensor weights)");
+
   // hash_index.cpp
   define("find_rows(Tensor slots, Tensor keys, int? padding_key=None) -> Tensor");
   define(

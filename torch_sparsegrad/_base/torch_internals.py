@@ -146,8 +146,14 @@ def jagged_like(nested: Any, values: Tensor) -> Tensor:
     )
 
 
-def register_container(kind: type, fields: Sequence[str], context: Any = None) -> None:
-    """For torch.load and tracing. `kind` takes its fields, any context, and whether to validate."""
+def register_container(
+    kind: type, fields: Sequence[str], context: Any = None, validates: bool = True
+) -> None:
+    """For torch.load and tracing. `kind` takes its fields, any context, and if it `validates`,
+    whether to do that."""
+
+    def unflatten(parts: Iterable[object], facts: object) -> object:
+        return kind(*parts, *([facts] if context else []), *([False] if validates else []))
 
     def flatten(value: object, keyed: bool = False) -> tuple[list[object], object]:
         parts = [(pytree.GetAttrKey(name), getattr(value, name)) for name in fields]
@@ -157,7 +163,7 @@ def register_container(kind: type, fields: Sequence[str], context: Any = None) -
     pytree.register_pytree_node(
         kind,
         flatten,
-        lambda parts, facts: kind(*parts, facts, False) if context else kind(*parts, False),
+        unflatten,
         serialized_type_name=f"torch_sparsegrad.{kind.__name__}",
         flatten_with_keys_fn=functools.partial(flatten, keyed=True),
     )

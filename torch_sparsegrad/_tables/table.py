@@ -4,7 +4,7 @@ import operator
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Union
 
 import torch
 from torch import Tensor
@@ -20,11 +20,17 @@ from .._base.torch_internals import is_eager, outside_compiler
 from .._gradient.forms import announce_lookup
 from .._gradient.lookup import look_up_transformed
 from .._ragged.as_bags import map_ids, plain_bags
+from .._ragged.ids import Ids, require_alone
 from .._ragged.tensor import MaybeRagged
 from .._ranks.peers import Peers
 from .lookup import look_up, look_up_features
 from .plan import plan_for
 from .store import Store
+
+if TYPE_CHECKING:
+    BagInput = Any
+else:  # as TorchScript takes it
+    BagInput = Union[Tensor, Ids]  # noqa: UP007
 
 _ALONE = Peers.alone()
 _LACKING = {"max_norm": None, "scale_grad_by_freq": False}  # with the value that turns each off
@@ -170,7 +176,7 @@ class Table(Versioned, torch.nn.Module):
 
     def forward(
         self,
-        input: MaybeRagged,
+        input: BagInput,
         offsets: Tensor | None = None,
         per_sample_weights: MaybeRagged | None = None,
     ) -> Tensor:
@@ -178,6 +184,7 @@ class Table(Versioned, torch.nn.Module):
 
         ``input`` is a vector of ids with ``offsets``, a matrix with one bag a row, or a one-level
         ragged or jagged tensor. ``per_sample_weights`` is shaped like it, and has a gradient.
+        The result of a `features.Encoder` is one bag an example, of all its ids.
         """
         if not torch.jit.is_scripting():  # noqa: SIM102  (or TorchScript compiles both)
             if self._shard is not None or (self._admits_keys() and torch.compiler.is_compiling()):
@@ -187,9 +194,10 @@ class Table(Versioned, torch.nn.Module):
     def _look_up(self, input: Any, offsets: Tensor | None, weights: Any) -> Tensor:
         return self._pool(self._parse(input, offsets, weights))
 
-    def _parse(
-        self, input: MaybeRagged, offsets: Tensor | None, weights: MaybeRagged | None
-    ) -> Bags:
+    def _parse(self, input: BagInput, offsets: Tensor | None, weights: MaybeRagged | None) -> Bags:
+        if isinstance(input, Ids):
+            require_alone(offsets is not None, weights is not None)
+            return Bags(*input._by_example(), self.mode, True, self._skipped_id())
         bags = Bags(
             input, offsets, weights, self.mode, self.include_last_offset, self._skipped_id()
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._ragged.layout import splits_from_lengths
 from ._column import Column, Piece, refuse_type
 
-_LISTS = (
+LISTS = (
     pa.ListType,
     pa.LargeListType,
     pa.FixedSizeListType,
@@ -29,12 +29,12 @@ class _Memory:
         self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
 
 
-def _tensor(array: Any) -> Tensor:
+def tensor_over(array: Any) -> Tensor:
     usable = array.size and array.flags.aligned
     return torch.from_numpy(np.asarray(_Memory(array)) if usable else array.copy())
 
 
-def _checked_binary(array: Any) -> Any:
+def as_binary(array: Any) -> Any:
     """Arrow's own kernels trust offsets. Its full check would also ask a string for valid UTF-8."""
     bytes_of = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
     bytes_of[pa.string_view()] = pa.binary_view()
@@ -43,41 +43,62 @@ def _checked_binary(array: Any) -> Any:
     return array.cast(pa.large_binary())
 
 
-def _text(name: str, array: Any) -> Piece:
-    if array.type not in _OFFSETS or array.null_count:
-        array = _checked_binary(array).fill_null(b"")
-    if len(array) == 0:
-        return Piece(_tensor(np.empty(0, "u1")), _tensor(np.zeros(1, "i8")))
-    _, offsets, data = array.buffers()
+def _splits(array: Any) -> Any:
     kind = np.dtype(_OFFSETS[array.type])
-    splits = np.frombuffer(offsets, kind, len(array) + 1, array.offset * kind.itemsize)
+    return np.frombuffer(array.buffers()[1], kind, len(array) + 1, array.offset * kind.itemsize)
+
+
+def text_piece(name: str, array: Any) -> Piece:
+    if array.type not in _OFFSETS or array.null_count:
+        array = as_binary(array).fill_null(b"")
+    if len(array) == 0:
+        return Piece(tensor_over(np.empty(0, "u1")), tensor_over(np.zeros(1, "i8")))
+    splits, data = _splits(array), array.buffers()[2]
     first, last, text = int(splits[0]), int(splits[-1]), np.frombuffer(data or b"", "u1")
     if not 0 <= first <= last <= len(text):
         raise ValueError(f"{name} has offsets from {first} to {last}, but {len(text)} bytes")
-    return Piece(_tensor(text[first:last]), _tensor(splits - first if first else splits))
+    return Piece(tensor_over(text[first:last]), tensor_over(splits - first if first else splits))
 
 
-def _is_text(kind: Any) -> bool:
+def is_text(kind: Any) -> bool:
     views = kind in (pa.string_view(), pa.binary_view(), pa.null())
     return kind in _OFFSETS or views or pa.types.is_fixed_size_binary(kind)
 
 
+def decoded(array: Any) -> Any:
+    """The values of a dictionary-coded array, at a cost that follows its own length.
+
+    Arrow's `take` trusts a dictionary's offsets, so those that it will read are checked first.
+    """
+    if not pa.types.is_dictionary(array.type):
+        return array
+    values = array.dictionary
+    if values.type in _OFFSETS and len(values):
+        used, splits = array.indices.drop_null().to_numpy().astype("i8"), _splits(values)
+        used = used[(used >= 0) & (used < len(values))]  # `take` refuses the others
+        begins, ends, size = splits[used], splits[used + 1], len(values.buffers()[2] or b"")
+        if ((begins < 0) | (begins > ends) | (ends > size)).any():
+            raise ValueError(f"a dictionary has offsets that descend, or pass its {size} bytes")
+    elif is_text(values.type):
+        values = as_binary(values)
+    return values.take(array.indices)
+
+
 def _piece(name: str, array: Any) -> Piece:
     if pa.types.is_dictionary(array.type):
-        if array.null_count or array.dictionary.null_count or len(array.dictionary) > len(array):
-            values = array.dictionary
-            values = _checked_binary(values) if _is_text(values.type) else values
-            return _piece(name, values.take(array.indices))
-        codes = _tensor(array.indices.cast(pa.int64()).to_numpy())
+        if array.null_count or len(array.dictionary) > len(array) or array.dictionary.null_count:
+            return _piece(name, decoded(array))
+        codes = tensor_over(array.indices.cast(pa.int64()).to_numpy())
         return _piece(name, array.dictionary)._replace(codes=codes)
-    if _is_text(array.type):
-        return _text(name, array)
+    if is_text(array.type):
+        return text_piece(name, array)
     if not pa.types.is_integer(array.type):
         raise refuse_type(name, array.type)
     if array.null_count:
         position = pc.index(array.is_null(), True).as_py()
         raise ValueError(f"{name} has a null integer at position {position}; fill it in first")
-    return Piece(_tensor(array.cast(pa.int64()).to_numpy()))
+    array = array if array.type == pa.uint64() else array.cast(pa.int64())
+    return Piece(tensor_over(array.to_numpy()))
 
 
 def read_arrow(name: str, values: Any) -> Column:
@@ -85,9 +106,9 @@ def read_arrow(name: str, values: Any) -> Column:
     if not isinstance(values, (pa.Array, pa.ChunkedArray)):
         values = values.to_arrow() if hasattr(values, "to_arrow") else pa.array(values)
     levels = []
-    while isinstance(values.type, _LISTS):
+    while isinstance(values.type, LISTS):
         lengths = pc.list_value_length(values).fill_null(0).cast(pa.int64())
-        levels.append(splits_from_lengths(_tensor(lengths.to_numpy())))
+        levels.append(splits_from_lengths(tensor_over(lengths.to_numpy())))
         values = pc.list_flatten(values)
     chunks = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
     return Column([_piece(name, c) for c in chunks or [pa.array([], values.type)]], tuple(levels))

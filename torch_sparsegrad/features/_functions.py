@@ -23,7 +23,7 @@ def _scripts(function: Function) -> Function:
     return function
 
 
-def _word(name: str, value: Any, limit: int = 2**64) -> int:
+def as_word(name: str, value: Any, limit: int = 2**64) -> int:
     """As the ops take 64 bits."""
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} is {value!r}, but must be an int")
@@ -96,14 +96,14 @@ def hash_bucket(
     >>> tsg.features.hash_bucket([["A", "B"], [], ["C"]], 3).to_list()
     [[1, 0], [], [1]]
     """
-    bins = _word("num_bins", num_bins, 2**63)
+    bins = as_word("num_bins", num_bins, 2**63)
     if mask_value is not None and not isinstance(mask_value, (str, bytes)):
-        mask_value = str(_word("mask_value", mask_value, 2**63))
+        mask_value = str(as_word("mask_value", mask_value, 2**63))
     if isinstance(mask_value, bytes) and mask_value.isascii():  # torch.export saves no bytes
         mask_value = mask_value.decode()
     if salt is not None:
         salt = [
-            _word("salt", each) for each in (salt if isinstance(salt, Sequence) else [salt] * 2)
+            as_word("salt", each) for each in (salt if isinstance(salt, Sequence) else [salt] * 2)
         ]
     column = read_column("values", values)
     return column.map(lambda flat, splits: ops.hash_bucket(flat, splits, bins, mask_value, salt))
@@ -125,7 +125,7 @@ def to_number(values: Any, *, decimal: str = ".", empty: float | None = None) ->
 
 def _rows_to_cross(name: str, values: Any) -> tuple[Tensor, Tensor | None]:
     column = read_column(name, values)
-    ids = column.map(ops.fingerprint if column.is_text() else lambda integers, _: integers)
+    ids = column.map(ops.fingerprint if column.is_text() else lambda integers, _: integers.long())
     dims = len(ids.shape)
     if dims not in (1, 2):
         raise ValueError(f"{name} has {dims} dimensions, but must have a value or a list a row")
@@ -150,8 +150,8 @@ def cross(columns: Sequence[Any], num_bins: int = 0, *, hash_key: int | None = N
         raise TypeError(f"columns is a {type(columns).__name__}, but must be a list of columns")
     if not columns:
         raise ValueError("columns is empty")
-    key = _scripted.default_key() if hash_key is None else _word("hash_key", hash_key)
+    key = _scripted.default_key() if hash_key is None else as_word("hash_key", hash_key)
     rows = [_rows_to_cross(f"columns[{i}]", column) for i, column in enumerate(columns)]
     values, splits = [each for each, _ in rows], [each for _, each in rows]
-    ids, row_splits = ops.cross(values, splits, _word("num_bins", num_bins, 2**63), key)
+    ids, row_splits = ops.cross(values, splits, as_word("num_bins", num_bins, 2**63), key)
     return ids if all(each is None for each in splits) else RaggedTensor(ids, [row_splits], False)

@@ -13,18 +13,11 @@ from .._ragged.levels import typed_if_empty
 from .._ragged.tensor import RaggedTensor
 from ._column import Column, Piece, refuse_type
 
-_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16, torch.uint32)
-
 
 def _integers(name: str, values: Tensor) -> Piece:
-    if values.dtype == torch.uint8:
-        raise TypeError(
-            f"{name} is a uint8 tensor, which could be text or numbers; pass a RaggedTensor of "
-            "strings, or convert it with .long()"
-        )
-    if values.dtype not in _INTEGERS:
+    if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
         raise refuse_type(name, values.dtype)
-    return Piece(values if values.dtype == torch.int32 else values.long())
+    return Piece(values)
 
 
 def _read_ragged(name: str, values: RaggedTensor) -> Column:
@@ -59,18 +52,21 @@ def _read_list(name: str, items: list[Any]) -> Column:
             raise ValueError(f"{name} has a null integer at position {position}; fill it in first")
         if isinstance(item, bool) or not isinstance(item, numbers.Integral):
             raise refuse_type(name, f"{item!r} among {sorted(kind.__name__ for kind in kinds)}")
-    if not -(2**63) <= min(items) <= max(items) < 2**63:
-        raise ValueError(f"{name} holds {max(items, key=abs)}, which int64 does not")
-    return Column([Piece(torch.tensor(list(map(int, items)), device="cpu"))], tuple(levels))
+    dtype = torch.int64 if max(items) < 2**63 else torch.uint64
+    if not torch.iinfo(dtype).min <= min(items) <= max(items) <= torch.iinfo(dtype).max:
+        raise ValueError(
+            f"{name} holds {min(items)} and {max(items)}, but must fit int64 or uint64; pass text"
+        )
+    values = torch.tensor(list(map(int, items)), dtype=dtype, device="cpu")
+    return Column([Piece(values)], tuple(levels))
 
 
 def _read_numpy(name: str, values: Any) -> Column:
     if values.dtype.kind in "iu":
-        if values.dtype.kind == "u" and values.max(initial=0) >= 2**63:
-            raise ValueError(f"{name} holds {values.max()}, which int64 does not")
         if getattr(values, "mask", None) is not None and values.mask.any():
             raise ValueError(f"{name} has a null integer; fill it in first")
-        return Column([Piece(torch.from_numpy(values.astype("=i8", order="C", subok=False)))])
+        wide = values.astype(f"={values.dtype.kind}8", order="C", subok=False)
+        return Column([Piece(torch.from_numpy(wide))])
     if values.dtype.kind not in "OSTU":
         raise refuse_type(name, values.dtype)
     column = _read_list(name, values.ravel().tolist())

@@ -11,6 +11,7 @@ from .._base.formats import Versioned
 from .._base.library import ops
 from .._base.torch_internals import in_torch_func, is_eager
 from .._gradient.forms import announce_lookup
+from .._ragged.ids import Ids, require_alone
 from .._ragged.tensor import MaybeRagged
 from .._tables.compact_table import CompactEmbeddingBag
 from .._tables.lookup import look_up_features
@@ -139,8 +140,8 @@ class EmbeddingBagCollection(Versioned, torch.nn.Module):
     ) -> dict[str, Tensor]:
         """Each argument maps features to what `EmbeddingBag` takes. Features may be left out.
 
-        A vector without offsets has one id a bag. In an error, ``ids[2]`` is the third entry of
-        ``inputs``.
+        Outside TorchScript, ``inputs`` may be the result of a `features.Encoder`. A vector without
+        offsets has one id a bag. In an error, ``ids[2]`` is the third entry of ``inputs``.
         """
         if not torch.jit.is_scripting():
             return self._forward(inputs, offsets, per_sample_weights)
@@ -152,6 +153,11 @@ class EmbeddingBagCollection(Versioned, torch.nn.Module):
             return self._look_up_plain(inputs, offsets, per_sample_weights)
 
     def _forward(self, *arguments: Any) -> dict[str, Tensor]:
+        if isinstance(ids := arguments[0], Ids):
+            require_alone(*(each is not None for each in arguments[1:]))
+            names = [name for name in self.features if name in ids] or ids.names
+            weights = None if ids.weights is None else {n: ids.weights_of(n) for n in names}
+            arguments = {name: ids[name] for name in names}, None, weights
         tables = list(self.tables.values())
         shard = next((table._shard for table in tables if table._shard), None)
         if shard or (torch.compiler.is_compiling() and any(t._admits_keys() for t in tables)):

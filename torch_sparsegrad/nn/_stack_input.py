@@ -1,4 +1,4 @@
-"""What a stack and its compacted form share: the features, and their four forms of input."""
+"""What a stack and its compacted form share: the features, and their five forms of input."""
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
@@ -12,6 +12,7 @@ from .._base.formats import Versioned
 from .._base.library import ops
 from .._base.torch_internals import state_dict_notes
 from .._ragged.as_bags import plain_bags
+from .._ragged.ids import Ids, require_alone
 from .._ragged.tensor import MaybeRagged
 from .._tables.plan import Feature, Plan
 from .._tables.table import outside_graph
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     Input = Any
     MaybeInput = Any
 else:  # as TorchScript takes them
-    Input = Union[Tensor, dict[str, Tensor]]  # noqa: UP007
+    Input = Union[Tensor, dict[str, Tensor], Ids]  # noqa: UP007
     MaybeInput = Union[Tensor, dict[str, Tensor], None]  # noqa: UP007
 
 _MOST_KEY_ORDERS = 16
@@ -169,7 +170,8 @@ class Stack(Versioned, torch.nn.Module):
         - a vector with ``features * batch + 1`` offsets: all bags of the first feature, then the
           second's, as TorchRec and FBGEMM order them;
         - a dict of every feature, as `EmbeddingBagCollection` takes it, with dicts beside it;
-        - a ``KeyedJaggedTensor``, whose keys have any order, and whose weights are used.
+        - a ``KeyedJaggedTensor``, whose keys have any order, and whose weights are used;
+        - the result of a `features.Encoder`, from which it takes its features by name.
         """
         if not torch.jit.is_scripting():  # noqa: SIM102  (or TorchScript compiles both)
             if self._shard is not None or (torch.compiler.is_compiling() and self._admits_keys()):
@@ -187,6 +189,9 @@ class Stack(Versioned, torch.nn.Module):
                 _as_tensor("offsets", offsets),
                 _as_tensor("per_sample_weights", per_sample_weights),
             )
+        if isinstance(input, Ids):
+            require_alone(offsets is not None, per_sample_weights is not None)
+            return self._pool(None, *input._by_feature(self._names))
         if not torch.jit.is_scripting():  # noqa: SIM102  (or TorchScript compiles both)
             if not isinstance(input, Mapping):
                 return self._pool_keyed(input, offsets, per_sample_weights)
@@ -223,7 +228,7 @@ class Stack(Versioned, torch.nn.Module):
         if not hasattr(input, "variable_stride_per_key"):
             raise TypeError(
                 f"input is a {type(input).__name__}, but must be a Tensor, a dict or a "
-                "KeyedJaggedTensor"
+                "KeyedJaggedTensor, or an encoder's ids"
             )
         if offsets is not None or weights is not None:
             raise ValueError(

@@ -1,0 +1,322 @@
+#include "features/encoder.h"
+
+#include "core/limits.h"
+#include "device/device.h"
+#include "device/runs.h"
+#include "features/cell_keys.h"
+#include "features/modulus.h"
+#include "launch.h"
+
+namespace tsg {
+namespace {
+
+// A team takes a run of rows one feature at a time, so that it chooses a kind once for all of them.
+// Each row stays with one thread, which can therefore read its own writes.
+constexpr int64_t kEncodedRun = Team::kSize == 1 ? 64 : Team::kSize;
+constexpr int64_t kCellWork = 16;
+constexpr int64_t kFaultKinds = static_cast<int64_t>(CellFault::kCount);
+constexpr int64_t kLargestExactInteger = 999'999'999'999'999;  // as text, it reads the same
+
+enum FindingWord : uint8_t { kFirstFault, kHasLists, kFindingWords };
+
+struct Encoding {
+  const Feature* features;
+  int64_t num_features;
+  int64_t rows;
+  int64_t* findings;
+
+  TSG_HOST_DEVICE int64_t place(int64_t row, int64_t f) const { return row * num_features + f; }
+
+  // The earliest place has the largest word.
+  TSG_OUT_OF_LINE void report(int64_t row, int64_t f, CellFault fault) const {
+    const int64_t from_end = rows * num_features - place(row, f);
+    atomic_max(findings + kFirstFault, from_end * kFaultKinds + static_cast<int64_t>(fault));
+  }
+
+  // A bad cell is reported, and reads as an empty one.
+  TSG_HOST_DEVICE Text text_of(const Cells& cells, int64_t row, int64_t f) const {
+    const int64_t at = cells.first + row * cells.step;
+    const int64_t begin = cells.splits[at];
+    const int64_t end = cells.splits[at + 1];
+    const bool is_inside = begin >= 0 && begin <= end && end <= cells.num_bytes;
+    if (!is_inside || end - begin > kMaxCellBytes) {
+      report(row, f, is_inside ? CellFault::kTooLong : CellFault::kBadSplits);
+      return {cells.bytes, 0};
+    }
+    return cell::trimmed({cells.bytes + begin, end - begin});
+  }
+
+  // Calls `body(text)`. An integer stands for its digits.
+  template <class Body>
+  TSG_HOST_DEVICE void with_cell(int64_t row, int64_t f, const Body& body) const {
+    const Cells& cells = features[f].cells;
+    const bool is_text = cells.splits.present();
+    const int64_t integer = is_text ? 0 : cells.integers[cells.first + row * cells.step];
+    const Digits digits(integer == kNullInteger ? 0 : integer);
+    body(is_text ? text_of(cells, row, f) : integer == kNullInteger ? Text{} : digits.text());
+  }
+
+  TSG_HOST_DEVICE static bool is_list(const Feature& feature, Text text) {
+    return feature.separator_size > 0 || cell::is_marked_list(text);
+  }
+
+  TSG_OUT_OF_LINE int64_t count_keys(int64_t row, int64_t f) const {
+    const Feature& feature = features[f];
+    int64_t count = 1;
+    if (feature.column >= 0) {
+      with_cell(row, f, [&](Text text) {
+        if (feature.kind == FeatureKind::kPairs) {
+          count = cell::Pairs(text).count();
+        } else if (is_list(feature, text)) {
+          count = cell::Items(feature, text).count();
+        }
+      });
+    }
+    return feature.last > 0 ? smaller(count, feature.last) : count;
+  }
+
+  TSG_HOST_DEVICE void count_row(int64_t row, int64_t* counts) const {
+    for (int64_t f = 0; f < num_features; ++f) {
+      counts[f] = count_keys(row, f);
+    }
+    for (int64_t f = 0; f < num_features; ++f) {
+      for (int m = 0; m < features[f].num_members; ++m) {
+        counts[f] = smaller(counts[f] * counts[features[f].members[m]], kMaxCrossIds + 1);
+      }
+      if (features[f].num_members > 0 && counts[f] > kMaxCrossIds) {
+        report(row, f, CellFault::kLargeCross);
+        counts[f] = 0;
+      }
+    }
+  }
+};
+
+// Writes the keys of the features that read a column, then the crosses of those keys, and then
+// turns the keys into ids.
+struct IdWriter : Encoding {
+  Modulus bins;
+  uint64_t bias;
+  const int64_t* splits;
+  uint64_t* ids;
+  float* weights;
+
+  TSG_HOST_DEVICE int64_t begin(int64_t row, int64_t f) const {
+    return splits != nullptr ? splits[place(row, f)] : place(row, f);
+  }
+  TSG_HOST_DEVICE int64_t end(int64_t row, int64_t f) const { return begin(row, f + 1); }
+
+  TSG_HOST_DEVICE void put(int64_t row, int64_t f, int64_t at, cell::Key key) const {
+    ids[at] = key.bits;
+    if (key.fault != CellFault::kNone) {
+      report(row, f, key.fault);
+    }
+  }
+
+  TSG_HOST_DEVICE void write_pairs(int64_t row, int64_t f, Text text) const {
+    cell::Pairs pairs(text);
+    uint64_t key = 0;
+    float weight = 0;
+    for (int64_t at = begin(row, f); pairs.next(key, weight); ++at) {
+      ids[at] = key;
+      weights[at] = weight;
+    }
+    if (!pairs.is_valid) {
+      report(row, f, CellFault::kNotPair);
+    }
+  }
+
+  TSG_HOST_DEVICE void write_items(int64_t row, int64_t f, Text text) const {
+    const Feature& feature = features[f];
+    cell::Items items(feature, text);
+    const int64_t first = begin(row, f);
+    int64_t at = feature.last > 0 ? end(row, f) - items.count() : first;
+    for (Text item{}; items.next(item); ++at) {
+      if (at >= first) {
+        put(row, f, at, cell::read_value(feature, item));
+      }
+    }
+  }
+
+  TSG_OUT_OF_LINE void write_any_keys(int64_t row, int64_t f) const {
+    const Feature& feature = features[f];
+    with_cell(row, f, [&](Text text) {
+      if (feature.kind == FeatureKind::kPairs) {
+        write_pairs(row, f, text);
+      } else if (!is_list(feature, text)) {
+        put(row, f, begin(row, f), cell::read_value(feature, text));
+      } else if (splits != nullptr) {
+        write_items(row, f, text);
+      } else {
+        atomic_write(findings + kHasLists, 1);
+      }
+    });
+  }
+
+  // The loops below do the commonest cases themselves, and leave any other to the function above.
+
+  TSG_HOST_DEVICE void write_categories(int64_t f, Stride own) const {
+    const Cells cells = features[f].cells;
+    const bool is_verbatim = features[f].is_verbatim;
+    for (const int64_t row : own) {
+      const Text text = text_of(cells, row, f);
+      if (cell::is_marked_list(text)) {
+        write_any_keys(row, f);
+      } else {
+        ids[begin(row, f)] = cell::key_of_category(text, is_verbatim);
+      }
+    }
+  }
+
+  TSG_HOST_DEVICE bool read_count(const Cells& cells, int64_t row, int64_t f, double& count) const {
+    if (!cells.splits.present()) {
+      const int64_t integer = cells.integers[cells.first + row * cells.step];
+      count = integer == kNullInteger ? cell::kMissingNumber : static_cast<double>(integer);
+      return (integer == kNullInteger) |
+             ((integer >= -kLargestExactInteger) & (integer <= kLargestExactInteger));
+    }
+    const Text text = text_of(cells, row, f);
+    return text.size <= 8 && text.bytes + text.size - cells.bytes >= 8 &&
+           cell::read_short_count(text.from_end(8), text.size, count);
+  }
+
+  TSG_HOST_DEVICE void write_scales(int64_t f, Stride own) const {
+    const Cells cells = features[f].cells;
+    const double median = features[f].fitted[0];
+    for (const int64_t row : own) {
+      if (double count = 0; read_count(cells, row, f, count)) {
+        ids[begin(row, f)] = cell::key_of_scale(count, median);
+      } else {
+        write_any_keys(row, f);
+      }
+    }
+  }
+
+  TSG_HOST_DEVICE void write_keys(int64_t f, Stride own) const {
+    const Feature& feature = features[f];
+    if (feature.num_fitted > 0 && feature.fitted[0] != feature.fitted[0]) {
+      report(0, f, CellFault::kUnfitted);
+    } else if (feature.kind == FeatureKind::kScale) {
+      write_scales(f, own);
+    } else if (feature.kind == FeatureKind::kCategory && feature.separator_size == 0 &&
+               feature.cells.splits.present()) {
+      write_categories(f, own);
+    } else {
+      for (const int64_t row : own) {
+        write_any_keys(row, f);
+      }
+    }
+  }
+
+  // The last member changes fastest, as in TensorFlow.
+  TSG_OUT_OF_LINE void write_cross(int64_t row, int64_t f) const {
+    const Feature& cross = features[f];
+    const int64_t first = begin(row, f);
+    const auto count = static_cast<uint32_t>(end(row, f) - first);
+    for (uint32_t i = 0; i < count; ++i) {
+      uint64_t hash = cross.key;
+      uint32_t rest = i;
+      uint32_t repeats = count;
+      for (int m = 0; m < cross.num_members; ++m) {
+        int64_t at = begin(row, cross.members[m]);
+        if (repeats > 1) {
+          repeats /= static_cast<uint32_t>(end(row, cross.members[m]) - at);
+          at += rest / repeats;
+          rest %= repeats;
+        }
+        hash = extend_hash(hash, ids[at]);
+        if (weights != nullptr) {
+          weights[first + i] *= weights[at];
+        }
+      }
+      ids[first + i] = bins(hash);
+    }
+  }
+
+  TSG_HOST_DEVICE void hash_keys(int64_t f, Stride own) const {
+    const uint64_t key = features[f].key;
+    const bool is_bias = features[f].kind == FeatureKind::kBias;
+    for (const int64_t row : own) {
+      for (int64_t at = begin(row, f), stop = end(row, f); at < stop; ++at) {
+        ids[at] = is_bias ? bias : bins(extend_hash(key, ids[at]));
+      }
+    }
+  }
+
+  TSG_HOST_DEVICE void operator()(int64_t first_row, int64_t end_row, Team team) const {
+    const Stride own = team.share(first_row, end_row);
+    if (weights != nullptr) {
+      for (const int64_t row : own) {
+        for (int64_t at = begin(row, 0); at < begin(row + 1, 0); ++at) {
+          weights[at] = 1;
+        }
+      }
+    }
+    for (int64_t f = 0; f < num_features; ++f) {
+      if (features[f].column >= 0) {
+        write_keys(f, own);
+      }
+    }
+    for (int64_t f = 0; f < num_features; ++f) {
+      if (features[f].kind == FeatureKind::kCross) {
+        for (const int64_t row : own) {
+          write_cross(row, f);
+        }
+      }
+    }
+    for (int64_t f = 0; f < num_features; ++f) {
+      if (features[f].kind != FeatureKind::kCross && features[f].kind != FeatureKind::kValue) {
+        hash_keys(f, own);
+      }
+    }
+  }
+};
+
+struct IdCounter : Encoding {
+  int64_t* counts;
+
+  TSG_HOST_DEVICE void operator()(int64_t first_row, int64_t end_row, Team team) const {
+    for (const int64_t row : team.share(first_row, end_row)) {
+      count_row(row, counts + place(row, 0));
+    }
+  }
+};
+
+}  // namespace
+
+Encoder::Encoder(const Context& context, const std::vector<Feature>& features, int64_t rows,
+                 int64_t num_bins)
+    : context_(&context),
+      features_(upload(context, features)),
+      num_features_(std::ssize(features)),
+      rows_(rows),
+      num_bins_(num_bins),
+      findings_(zeroed<int64_t>(context, kFindingWords)) {}
+
+int64_t Encoder::count(int64_t* splits) const {
+  const int64_t bags = rows_ * num_features_;
+  const IdCounter counter{{features_.get(), num_features_, rows_, findings_.get()}, splits};
+  for_each_run<kEncodedRun>(*context_, rows_, bags * kCellWork, counter);
+  zero_bytes(*context_, splits + bags, sizeof(int64_t));
+  exclusive_scan(*context_, splits, bags + 1);
+  return read_value(*context_, splits + bags);
+}
+
+void Encoder::write(const int64_t* splits, int64_t* ids, float* weights) const {
+  const IdWriter writer{{features_.get(), num_features_, rows_, findings_.get()},
+                        Modulus(num_bins_ == 0 ? INT64_MAX : num_bins_),
+                        static_cast<uint64_t>(num_bins_ - 1),
+                        splits,
+                        reinterpret_cast<uint64_t*>(ids),
+                        weights};
+  for_each_run<kEncodedRun>(*context_, rows_, rows_ * num_features_ * kCellWork, writer);
+}
+
+Encoder::Verdict Encoder::verdict() const {
+  int64_t words[kFindingWords] = {};
+  copy_to_host(*context_, words, findings_.get(), sizeof(words));
+  const int64_t place = rows_ * num_features_ - words[kFirstFault] / kFaultKinds;
+  return {static_cast<CellFault>(words[kFirstFault] % kFaultKinds), place / num_features_,
+          place % num_features_, words[kHasLists] != 0};
+}
+
+}  // namespace tsg

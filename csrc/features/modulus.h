@@ -1,0 +1,26 @@
+// From a hash to its bin. A division would take as long as a short string's hash.
+#pragma once
+
+#include "core/numbers.h"
+
+namespace tsg {
+
+// With no divisor, a hash stays whole.
+struct Modulus {
+  uint64_t divisor;
+  uint64_t inverse;
+
+  explicit Modulus(uint64_t bins) : divisor(bins), inverse(bins == 0 ? 0 : UINT64_MAX / bins) {}
+
+  TSG_HOST_DEVICE uint64_t operator()(uint64_t hash) const {
+#ifdef __CUDA_ARCH__
+    const uint64_t quotient = __umul64hi(hash, inverse);
+#else
+    const auto quotient = static_cast<uint64_t>(__uint128_t{hash} * inverse >> 64);
+#endif
+    const uint64_t rest = hash - quotient * divisor;  // the quotient is at most one short
+    return smaller(rest, rest - divisor);
+  }
+};
+
+}  // namespace tsg

@@ -1,0 +1,140 @@
+"""The command line."""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_FOR_FILES = ("label", "numeric", "time", "weight", "format", "names", "separator", "encoding")
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not positive")
+    return int(text)
+
+
+def _strength(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a number of at least 0")
+    return float(text)
+
+
+def _share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not above 0 and at most 1")
+    return float(text)
+
+
+def _list_column(text: str) -> tuple[str, str]:
+    column, _, separator = text.partition("=")
+    if not (column and separator):
+        raise argparse.ArgumentTypeError(f"{text} is not COLUMN=SEPARATOR")
+    return column, separator
+
+
+def _crossed_columns(text: str) -> list[str]:
+    if len(columns := text.split(",")) < 2:
+        raise argparse.ArgumentTypeError(f"{text} is not two columns or more, as in A,B")
+    return columns
+
+
+def _character(text: str) -> str:
+    return "\t" if text.lower() in ("\\t", "tab") else text
+
+
+def _add_many(
+    group: Any, name: str, metavar: str, help: str, type: Callable[..., Any] = str
+) -> None:
+    group.add_argument(name, nargs="+", action="extend", metavar=metavar, help=help, type=type)
+
+
+def _add_file_options(parser: argparse.ArgumentParser, needs_data: bool) -> None:
+    group = parser.add_argument_group("files")
+    add = group.add_argument
+    about = "files, folders or patterns, which are read in the order of their names"
+    add("--data", nargs="+", action="extend", metavar="PATH", required=needs_data, help=about)
+    about = "csv, parquet, jsonl, libsvm, libffm or vw (default: by each file's name)"
+    add("--format", metavar="NAME", help=about)
+    _add_many(group, "--names", "COLUMN", "the columns of a file that has no header")
+    about = "default: whichever of tab, comma, semicolon and bar the header has"
+    add("--separator", metavar="CHARACTER", type=_character, help=about)
+    add("--encoding", metavar="NAME", help="of text that is not UTF-8 or UTF-16, such as cp1252")
+
+
+def _add_column_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("columns", "A column that none of these names is a category.")
+    add = group.add_argument
+    add("--label", metavar="COLUMN", help="default: label")
+    add("--weight", metavar="COLUMN", help="each example's weight")
+    add("--group", metavar="COLUMN", help="also report the mean AUC within these, such as users")
+    _add_many(group, "--numeric", "COLUMN", "numbers, at any scale")
+    _add_many(group, "--time", "COLUMN", "times, of which it learns the hour and the weekday")
+    _add_many(group, "--list", "COLUMN=SEPARATOR", "several values a cell", _list_column)
+    _add_many(group, "--cross", "A,B", "their combinations are one more feature", _crossed_columns)
+    _add_many(group, "--ignore", "COLUMN", "columns to leave out")
+    add("--decimal", choices=[".", ","], help="the decimal mark of the numeric columns")
+
+
+def _add_training_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    _add_many(parser, "--test", "PATH", "the test set (default: the last fifth of --data)")
+    add("--examples", type=_positive, help="without --data, those generated (default: 200000)")
+    add("--out", type=Path, default=Path("runs/click"), metavar="RUN", help="default: runs/click")
+    add("--model", choices=["wide-and-deep", "wide"], help="default: wide-and-deep")
+    add("--rows", type=_positive, help="the size of the hashed tables (default: 1048576)")
+    add("--device", default="cpu", choices=["cpu", "cuda"])
+    add("--batch-size", type=_positive, default=256, help="over all ranks (default: 256)")
+    add("--epochs", type=_positive, metavar="N", help="it keeps the best one (default: 1)")
+    about = "train on this share of the examples without a click, with more weight"
+    add("--keep-negatives", type=_share, default=1.0, metavar="RATE", help=about)
+    add("--l1", type=_strength, help="default: 1, or the checkpoint's")
+    about = "the strengths of the size chart; give none to skip it"
+    strengths = [0, 0.5, 1, 2, 4, 8, 16]
+    add("--sweep", nargs="*", type=_strength, default=strengths, metavar="L1", help=about)
+    add("--checkpoint-every", type=_positive, default=10_000, metavar="STEPS")
+    add("--stop-after", type=_positive, metavar="EXAMPLES", help="end the training early")
+    add("--resume", action="store_true", help="go on from the checkpoint in --out")
+    add("--from-start", action="store_true", help="with --resume, start at the log's first row")
+
+
+def _parser() -> argparse.ArgumentParser:
+    about = "Trains click models on logs. Under torchrun, their tables are sharded over the ranks."
+    parser = argparse.ArgumentParser("torch-sparsegrad", description=about)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add_command(name: str, about: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=about, description=about)
+
+    train = add_command("train", "train a model on a log, test it, and save it")
+    _add_file_options(train, needs_data=False)
+    _add_column_options(train)
+    _add_training_options(train)
+    predict = add_command("predict", "write the probability of each row of a log, one a line")
+    explain = add_command("explain", "list the linear part's largest weights, by column and value")
+    for each in (predict, explain):
+        each.add_argument("run", type=Path, metavar="RUN", help="the --out of a training")
+        _add_file_options(each, needs_data=True)
+    predict.add_argument("--out", type=Path, required=True, metavar="FILE")
+    explain.add_argument("--top", type=_positive, default=20, metavar="N", help="default: 20")
+    add_command("library", "print the path of the library that a C++ program links")
+    add_command("cuda-library", "the same for the CUDA kernels")
+    add_command("torch-root", "print torch's folder, which has its headers and libraries")
+    return parser
+
+
+def parse_arguments(words: list[str] | None) -> argparse.Namespace:
+    args = (parser := _parser()).parse_args(words)
+    if args.command == "train":
+        if args.from_start and not args.resume:
+            parser.error("--from-start needs --resume")
+        if args.test and not args.data:
+            parser.error("--test needs --data")
+        for name in ("examples",) if args.data else _FOR_FILES:
+            if getattr(args, name):
+                word = "with" if args.data else "without"
+                print(f"--{name} has no effect {word} --data", file=sys.stderr)
+                setattr(args, name, None)
+    return args

@@ -1,0 +1,137 @@
+"""Passes over a log. One thread reads and another encodes, while the caller runs the model."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..data._log import Log, read_ahead, without_negatives
+from ..data._rows import Batch, Cursor
+from ..features import Category, Encoder, Ids
+from .generated import Generated
+
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+SCORED_AT_ONCE = 4096
+_ENCODED_AT_ONCE = 1 << 14
+_SAMPLED_ROWS = 10_000
+
+
+def say(text: str) -> None:
+    if RANK == 0:
+        print(text, flush=True)
+
+
+def progress(purpose: str, total: int | None) -> Any:
+    return tqdm(desc=purpose, total=total, unit=" examples", unit_scale=True, disable=RANK > 0)
+
+
+class Step(NamedTuple):
+    """This rank's examples of one batch."""
+
+    ids: Ids
+    labels: Tensor
+    weights: Tensor
+    groups: Tensor | None
+    end: int  # the row of the log after the batch's last
+
+
+class Passes:
+    """Reading on from where the last pass ended costs nothing, and going back reopens the log."""
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self._position: int | None = None  # of the cursor, unless a pass is under way
+        self._cursor = Cursor(())
+
+    @property
+    def title(self) -> str:
+        first, count = self.log.files[0], len(self.log.files)
+        if isinstance(first, Generated):
+            return first.path
+        name = first.path.rpartition("/")[2]
+        return f"the log {name}" + (f" and {count - 1:,} more files" if count > 1 else "")
+
+    def identity(self) -> str:
+        """Tells the log that a checkpoint was trained on from another, whatever their names."""
+        if isinstance(self.log.files[0], Generated):
+            return self.title
+        checksum = 0
+        for system, path, size in (file.stored for file in self.log.files):
+            with system.open_input_file(path) as file:
+                for part in range(17):
+                    file.seek(max(0, size - 2**16) * part // 16)
+                    checksum = zlib.crc32(file.read(2**16), checksum)
+        return (
+            f"{sum(file.stored.size for file in self.log.files)} bytes, sampled as {checksum:08x}"
+        )
+
+    def sample(self) -> Batch:
+        """The first rows, by which kinds and medians are chosen."""
+        if not (rows := Cursor(self.log.blocks()).take(_SAMPLED_ROWS)):
+            raise ValueError(f"{self.title} has 0 examples")
+        return self.log.batch(rows)
+
+    def _encoded(
+        self, encoder: Encoder, cursor: Cursor, size: int, rank: int, ranks: int, group: str | None
+    ) -> Iterator[list[Step]]:
+        """Many batches at a time, as each call of the encoder costs some Python."""
+        grouper = group and Encoder({"group": Category(group)})
+        while rows := cursor.take(size * max(1, _ENCODED_AT_ONCE // size)):
+            own = self.log.batch(
+                rows.take(np.arange(rank, rows.size, ranks)) if ranks > 1 else rows
+            )
+            ids, groups, steps = encoder(own), grouper(own).values if grouper else None, []
+            if groups is not None and len(groups) != len(own):
+                raise ValueError(f"--group {group} has lists, but must have one value a row")
+            for first in range(0, rows.size, size):
+                last = min(first + size, rows.size)
+                part = slice(*(-((rank - bound) // ranks) for bound in (first, last)))
+                assert own.labels is not None
+                labelled = (
+                    own.labels[part],
+                    own.weights[part],
+                    groups if groups is None else groups[part],
+                )
+                end = int(rows.facts["slot"][last - 1]) + 1
+                steps.append(Step(ids._examples(part.start, part.stop), *labelled, end))
+            yield steps
+
+    def steps(
+        self,
+        purpose: str,
+        encoder: Encoder,
+        rows: range,
+        size: int = SCORED_AT_ONCE,
+        *,
+        is_shared: bool = False,
+        negatives: float = 1.0,
+        epoch: int = 0,
+        group: str | None = None,
+    ) -> Iterator[Step]:
+        """If it `is_shared`, each rank gets its part of every batch of `size` examples."""
+        if not rows:
+            return
+        if self._position != rows.start:
+            self._cursor = Cursor(read_ahead(self.log.blocks(rows.start), 2))
+        self._position, done = None, rows.start
+        parts = self._cursor.parts(len(rows))
+        kept = Cursor(without_negatives(each, negatives, 0, epoch) for each in parts)
+        share = (RANK, RANKS) if is_shared else (0, 1)
+        with progress(purpose, len(rows)) as bar:
+            for steps in read_ahead(self._encoded(encoder, kept, size, *share, group), 2):
+                yield from steps
+                bar.update(steps[-1].end - done)
+                done = steps[-1].end
+            bar.update(rows.stop - done)
+        self._position = rows.stop
+
+
+def on_device(step: Step, device: str) -> tuple[Ids, Tensor, Tensor]:
+    if device == "cpu":
+        return step.ids, step.labels, step.weights
+    return step.ids.to(torch.device(device)), step.labels.to(device), step.weights.to(device)

@@ -1,0 +1,111 @@
+"""A run's folder: its checkpoints, what they record beside the weights, and the served model."""
+
+import argparse
+import dataclasses
+import itertools
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._checkpoint import load_for_serving
+from .._checkpoint.loading import opened
+from .._migrations.click_runs import upgrade_run
+from .._ranks.peers import Peers
+from ..data._file import Options
+from ..data._log import Log
+from ..features import strings
+from .models import MODELS, Served
+from .recipe import Recipe
+
+LATEST, BEST = "checkpoint", "best"
+_PARTS = (LATEST, BEST, "report.png", "model.pt", "model.pt2")
+_FORMAT = 1
+
+
+@dataclasses.dataclass
+class Record:
+    """A checkpoint's `extra`."""
+
+    recipe: Recipe
+    model: str
+    label: str | None
+    weight: str | None
+    names: list[str] | None  # of a log without a header
+    log: str = ""  # its identity
+    epochs: int = 1
+    epoch: int = 0
+    seen: int = 0  # rows of the log, in this epoch
+    curve: list[tuple[int, float]] = dataclasses.field(default_factory=list)
+    best: tuple[int, float] | None = None  # of several epochs, with its test loss
+
+    def as_extra(self) -> dict[str, Any]:
+        return {"format": _FORMAT, **dataclasses.asdict(self)}
+
+
+def read_record(run: Path) -> Record:
+    try:
+        with opened(run / LATEST, Peers.alone()) as checkpoint:
+            extra, tables = checkpoint.extra, checkpoint.tables
+    except RuntimeError as error:
+        raise ValueError(str(error)) from None
+    if not isinstance(extra, dict) or "seen" not in extra:
+        raise ValueError(f"{run / LATEST} is a checkpoint, but not one of this command")
+    fields = dict(extra) if "format" in extra else upgrade_run(run, extra, tables)
+    if fields.pop("format", _FORMAT) > _FORMAT:
+        raise ValueError(f"{run} is a run of a later release; upgrade torch_sparsegrad")
+    return Record(**fields | {"recipe": Recipe(**fields["recipe"])})
+
+
+def load_served(run: Path, record: Record) -> Any:
+    """The model of the best epoch, compacted."""
+    with torch.device("meta"):
+        outline = MODELS[record.model](record.recipe, "meta")
+    return load_for_serving(run / (BEST if record.best else LATEST), outline)
+
+
+def open_for_scoring(record: Record, args: argparse.Namespace) -> Log:
+    """A log that has the run's columns, with or without its labels."""
+    given = args.format, args.names or record.names, args.separator, args.encoding
+    needed, checks_text = record.recipe.columns, not record.recipe.is_verbatim
+    label = None if record.recipe.has_pairs else record.label
+    options = Options(label, None, *given, needed, reads_labels=False, checks_text=checks_text)
+    return Log.at(args.data, options)
+
+
+def save_served(model: Served, run: Path) -> str:
+    """As TorchScript, which examples/serve loads, or by torch.export if torch has none.
+
+    Returns the file's name. A server that reads it meanwhile gets the old one or the new one.
+    """
+    name = "model.pt" if hasattr(torch.jit, "script") else "model.pt2"
+    draft = run / f"unfinished-{name}"
+    if name == "model.pt":
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*torch.jit.*")  # its deprecation notice
+            torch.jit.script(model).save(draft)
+    else:
+        cells = strings(["1"] * 2 * len(model.columns))
+        example, any_size = (cells.flat_values, cells.row_splits), {0: torch.export.Dim.DYNAMIC}
+        torch.export.save(torch.export.export(model, example, dynamic_shapes=[any_size] * 2), draft)
+    draft.replace(run / name)
+    return name
+
+
+def move_aside(run: Path) -> None:
+    """Moves what is in `run`, if anything, to `earlier-1` or the next free name within it.
+
+    Call it only once the new run has something to save.
+    """
+    if not (parts := [name for name in _PARTS if (run / name).exists()]):
+        return
+    folder = next(f for n in itertools.count(1) if not (f := run / f"earlier-{n}").exists())
+    folder.mkdir()
+    for name in parts:
+        (run / name).rename(folder / name)
+    print(
+        f"Moved the run that was in {run} to {folder}. --resume would have gone on with it.",
+        file=sys.stderr,
+    )

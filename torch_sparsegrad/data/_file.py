@@ -1,0 +1,79 @@
+"""What the files of every format share."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from ..features._cells import plain_name
+from ._paths import Stored
+from ._rows import Rows
+
+COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "zstd": "zstd", "lz4": "lz4"}
+READ_ERRORS = (pa.ArrowException, OSError, UnicodeError)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The first are those of `read`."""
+
+    label: str | None = None
+    weight: str | None = None
+    format: str | None = None
+    names: Sequence[str] | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    # The rest are the command's.
+    needed: Sequence[str] = ()  # more columns that a header must have
+    ignored: Sequence[str] = ()  # columns that need not be read
+    reads_labels: bool = True  # if not, the column `label` may be missing
+    checks_text: bool = True  # whether it must be valid UTF-8
+
+    def __post_init__(self) -> None:
+        for option in ("label", "weight", "format", "separator", "encoding"):
+            if not isinstance(value := getattr(self, option), (str, type(None))):
+                raise TypeError(f"{option} is {value!r}, but must be a str or None")
+        names, separator = self.names, self.separator
+        if names is not None and (isinstance(names, str) or set(map(type, names)) != {str}):
+            raise TypeError(f"names is {names!r}, but must be a list of the columns' names")
+        if separator is not None and (len(separator.encode()) != 1 or separator in '\r\n"\0'):
+            raise ValueError(f"separator is {separator!r}, but must be one ASCII character")
+
+
+class LogFile:
+    """One file of a log."""
+
+    unit = "line"  # what `Rows.facts["line"]` counts, from 1
+
+    def __init__(self, stored: Stored, compression: str | None, options: Options) -> None:
+        self.stored, self.compression, self.options = stored, compression, options
+        self.path = stored.path
+
+    def columns(self) -> Sequence[str]:
+        """An unnamed one is "". An empty file has none."""
+        raise NotImplementedError
+
+    def blocks(self) -> Iterator[Rows]:
+        raise NotImplementedError
+
+    def count(self) -> int:
+        return sum(block.size for block in self.blocks())
+
+    def label_and_weight(self) -> tuple[str | None, str | None]:
+        """Their columns."""
+        return self.options.label if self.options.reads_labels else None, self.options.weight
+
+    def separator(self) -> str:
+        """What goes between the cells of a row that is given to a server as text."""
+        return "\t"
+
+    def error(self, line: Any, why: str) -> ValueError:
+        return ValueError(f"{self.path}, {self.unit} {line}: {why}")
+
+    def require_distinct(self, names: Sequence[str]) -> None:
+        seen = set()
+        for name in filter(None, map(plain_name, names)):
+            if name in seen:
+                raise ValueError(f"{self.path}: two columns are named {name}")
+            seen.add(name)

@@ -1,0 +1,110 @@
+"""The formats whose columns have types: Parquet and JSON lines."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..features._cells import plain_name
+from ._file import READ_ERRORS, LogFile
+from ._rows import Rows
+from ._text import TextFile
+
+_PARQUET_ROWS = 1 << 15  # at a time
+
+
+class Parquet(LogFile):
+    unit = "row"
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        from pyarrow.parquet import ParquetFile
+
+        try:
+            with self.stored.system.open_input_file(self.path) as source:
+                yield ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+        except READ_ERRORS as error:
+            raise ValueError(f"{self.path} cannot be read as Parquet: {error}") from None
+
+    @cached_property
+    def _names(self) -> list[str]:
+        with self._opened() as file:
+            names = [
+                name for name in file.schema_arrow.names if not name.startswith("__index_level")
+            ]
+        self.require_distinct(names)
+        return names
+
+    def columns(self) -> Sequence[str]:
+        return self._names
+
+    def count(self) -> int:
+        with self._opened() as file:
+            return file.metadata.num_rows
+
+    def blocks(self) -> Iterator[Rows]:
+        ignored, done = set(map(plain_name, self.options.ignored)), 0
+        wanted = [name for name in self._names if plain_name(name) not in ignored]
+        with self._opened() as file:
+            for block in file.iter_batches(_PARQUET_ROWS, columns=wanted, use_threads=False):
+                table = pa.Table.from_batches([block]).replace_schema_metadata()
+                yield Rows.of(table, np.arange(done + 1, done + 1 + len(table)))
+                done += len(table)
+
+
+def _as_written(kind: Any, values: Any) -> Any:
+    """Arrow takes text that looks like a time for one, and an integer past int64 for a float."""
+    if pa.types.is_struct(kind):
+        parts = zip(kind, values.flatten(), strict=True)
+        return pa.struct([(field.name, _as_written(field.type, own)) for field, own in parts])
+    if pa.types.is_list(kind):
+        return pa.list_(_as_written(kind.value_type, pc.list_flatten(values)))
+    if pa.types.is_floating(kind) and 2**63 <= (pc.max(values).as_py() or 0) <= 2**64:
+        return pa.uint64()
+    return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+class JsonLines(TextFile):
+    """One object a line. The fields of an inner object are columns such as ``user.age``."""
+
+    def columns(self) -> Sequence[str]:
+        return next((block.names for block in self.blocks()), ())
+
+    def _parse(self, text: bytearray, numbers: Any, schema: Any = None) -> Any:
+        from pyarrow import json
+
+        reading, parsing = json.ReadOptions(False, len(text) + 1), json.ParseOptions(schema)
+        try:
+            table = json.read_json(pa.BufferReader(text), reading, parsing)
+        except pa.ArrowException as error:
+            found = re.search(r" in row (\d+)", str(error))
+            line = numbers[min(int(found[1]) if found else 0, len(numbers) - 1)]
+            why = re.sub(r" in row \d+", "", str(error)).rstrip(".")
+            cure = "Each line must be one JSON object, and each column must keep its type"
+            raise self.error(line, f"{why}. {cure}") from None
+        if len(table) != len(numbers):
+            raise self.error(numbers[0], "from here on, some line is not one whole JSON object")
+        return table
+
+    def blocks(self) -> Iterator[Rows]:
+        """A key that a whole block lacks is null, if it is needed or has been seen before."""
+        known = {plain_name(name): name for name in self.options.needed}
+        for _, numbers, text in self.lines():
+            table = self._parse(text, numbers)
+            written = pa.schema(
+                [(f.name, _as_written(f.type, table[f.name])) for f in table.schema]
+            )
+            table = table if written == table.schema else self._parse(text, numbers, written)
+            while any(map(pa.types.is_struct, table.schema.types)):
+                table = table.flatten()
+            self.require_distinct(table.column_names)
+            own = {plain_name(name): name for name in table.column_names}
+            for name in [name for key, name in known.items() if key not in own]:
+                table = table.append_column(name, pa.nulls(len(table)))
+            known |= own
+            yield Rows.of(table.combine_chunks(), numbers)

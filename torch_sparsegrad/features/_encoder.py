@@ -1,0 +1,235 @@
+"""From the columns of a batch to the ids of its features, in one op."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._base.library import ops
+from .._base.torch_internals import outside_compiler
+from .._ragged.ids import Ids
+from ._functions import as_word
+from ._kinds import Kind, Number, Pairs
+from ._plan import Use, plan_of, uses_of
+
+_MOST_SAMPLED = 1 << 18  # of a feature's numbers, by `fit`
+
+
+class _Fitted(torch.nn.Module):
+    """One feature's median or boundaries. NaN means that `fit` has yet to find them."""
+
+    values: Tensor
+
+    def __init__(self, kind: Number) -> None:
+        super().__init__()
+        values = kind.boundaries or [math.nan] * ((kind.quantiles or 2) - 1)
+        self.register_buffer("values", torch.tensor(values, dtype=torch.float64, device="cpu"))
+
+
+class _Value(Number):
+    """Gives the bits of each number in place of an id, and NaN for a missing one."""
+
+    def _plan_words(self) -> tuple[object, ...]:
+        return "value", self.decimal, 0
+
+
+class _Sample:
+    """All of some numbers, or once they are many, each with the same small chance."""
+
+    def __init__(self) -> None:
+        self._parts: list[Tensor] = []
+        self._count, self._chance = 0, 1.0
+        self._random = torch.Generator().manual_seed(0)
+
+    def _thinned(self, numbers: Tensor, chance: float) -> Tensor:
+        return numbers[torch.rand(len(numbers), generator=self._random, device="cpu") < chance]
+
+    def add(self, numbers: Tensor) -> None:
+        numbers = numbers[~numbers.isnan()]
+        self._parts.append(numbers if self._chance == 1 else self._thinned(numbers, self._chance))
+        self._count += len(self._parts[-1])
+        while self._count > _MOST_SAMPLED:
+            self._parts, self._chance = (
+                [self._thinned(torch.cat(self._parts), 0.5)],
+                self._chance / 2,
+            )
+            self._count = len(self._parts[0])
+
+    def fitted(self, quantiles: int | None) -> Tensor:
+        """The boundaries of these quantiles, or else the lower median. Without numbers, zeros."""
+        ordered = torch.cat(self._parts).sort().values
+        ordered = ordered if len(ordered) else ordered.new_zeros(1)
+        if quantiles is None:
+            return ordered[(len(ordered) - 1) // 2][None]
+        return ordered[torch.arange(1, quantiles, device="cpu") * len(ordered) // quantiles]
+
+
+@contextmanager
+def _naming_places(batch: Any) -> Iterator[None]:
+    """A batch that was read from a file puts that, and the line, into an error about its cells."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if not hasattr(type(batch), "_place"):
+            raise
+        found = re.fullmatch(r"(?s)(?:encode: )?(?:row (\d+): )?(.*)", str(error))
+        assert found is not None
+        raise type(error)(f"{batch._place(found[1] and int(found[1]))}: {found[2]}") from None
+
+
+def _encode(
+    batch: Any, uses: Mapping[str, Use], plan: str, fitted: list[Tensor]
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    from ._cells import cells_of
+
+    with _naming_places(batch):
+        values, splits, weights = ops.encode(plan, fitted, *cells_of(batch, uses), True)
+    return values, splits if len(splits) else None, weights
+
+
+class Encoder(torch.nn.Module):
+    """Turns the columns of a batch into the ids of ``features``, which maps names to their kinds.
+
+    The kinds are `Category`, `Number`, `Time`, `Pairs` and `Cross`. Ids are in ``[0, num_bins)``.
+    With 0 bins they are 64-bit keys, for hash tables. A feature's ids depend on its name.
+    ``columns`` lists the columns that it reads.
+
+    >>> kinds = {"city": tsg.features.Category(), "seen": tsg.features.Category(separator="|")}
+    >>> ids = tsg.features.Encoder(kinds, 1000)({"city": ["Oslo", "Bern"], "seen": ["a|b", ""]})
+    >>> ids["seen"].row_lengths().tolist(), tsg.nn.EmbeddingBag(1000, 4)(ids).shape
+    ([2, 0], torch.Size([2, 4]))
+    """
+
+    __jit_ignored_attributes__ = ["features", "_uses"]  # noqa: RUF012
+    _anchor: Tensor
+
+    def __init__(self, features: Mapping[str, Kind], num_bins: int = 0) -> None:
+        super().__init__()
+        if not isinstance(features, Mapping) or not features:
+            raise ValueError(f"features is {features!r}, but must map some names to their kinds")
+        for name, kind in features.items():
+            if not isinstance(name, str) or not isinstance(kind, Kind):
+                raise TypeError(
+                    f"features has {name!r}: {kind!r}, but must map a str to a Category(), "
+                    "Number(), Time(part=...), Pairs() or Cross(...)"
+                )
+        if as_word("num_bins", num_bins, 2**63) < 0:
+            raise ValueError(f"num_bins is {num_bins}, but must be at least 0")
+        self.features, self.num_bins, self._names = dict(features), int(num_bins), list(features)
+        self._plan = plan_of(features, self.num_bins)
+        self._has_pairs = any(isinstance(kind, Pairs) for kind in features.values())
+        self._uses = uses_of(features)
+        self.columns = list(self._uses)
+        numbers = {name: kind for name, kind in features.items() if isinstance(kind, Number)}
+        self.fitted = torch.nn.ModuleDict({_key(n): _Fitted(kind) for n, kind in numbers.items()})
+        self.register_buffer("_anchor", torch.empty(0, device="cpu"), persistent=False)
+        self.to(torch.get_default_device())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Only a move to a real device has an effect, as any other change would alter the ids."""
+        device = fn(self._anchor.new_empty(1)).device
+        return self if device.type == "meta" else super()._apply(lambda each: each.to(device))
+
+    def fit(self, batches: Any) -> Self:
+        """Finds the medians and quantiles of the `Number` features in one batch, or in many.
+
+        Past 2^18 numbers of a feature it keeps a random sample. Batches of `data.read` count with
+        those of the other ranks, so that all ranks find the same.
+        """
+        wanted = {
+            name: _Value(kind.column, quantiles=kind.quantiles, decimal=kind.decimal)
+            for name, kind in self.features.items()
+            if isinstance(kind, Number) and kind.boundaries is None
+        }
+        if not wanted:
+            return self
+        plan, samples, rows = plan_of(wanted, 0), {name: _Sample() for name in wanted}, 0
+        for batch in _each_batch(batches):
+            ids = Ids(*_encode(batch, uses_of(wanted), plan, [])[:2], None, list(wanted))
+            rows += len(ids)
+            for name, sample in samples.items():
+                sample.add(ids[name].flat_values.view(torch.float64))
+        if rows == 0:
+            raise ValueError("batches has no example to fit the encoder to")
+        for name, sample in samples.items():
+            self._fitted_values(name).copy_(sample.fitted(wanted[name].quantiles))
+        return self
+
+    def _fitted_values(self, name: str) -> Tensor:
+        return self.fitted[_key(name)].get_buffer("values")
+
+    def pack(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """The cells as bytes and their splits, example by example, in the order of ``columns``.
+
+        Each item of a list ends in the byte 0x1f, and an empty list is that byte alone.
+        """
+        from ._cells import pack
+
+        with _naming_places(batch):
+            text, splits = pack(batch, self._uses)
+        return text.to(self._anchor.device), splits.to(self._anchor.device)
+
+    def forward(self, batch: Tensor, splits: Tensor | None = None) -> Ids:
+        """Takes a batch of `data.read`, an Arrow table or batch, a pandas or Polars frame, or a
+        dict of columns. Or takes the two results of `pack`, which is the form that scripts, exports
+        and compiles. The ids are on the encoder's device.
+        """
+        fitted = torch.jit.annotate(list[Tensor], [])
+        for each in self.fitted.values():
+            fitted.append(each.values)  # type: ignore[arg-type]
+        may_omit_splits = True
+        if not torch.jit.is_scripting():
+            if not isinstance(batch, Tensor):
+                return self._encode_batch(batch, fitted)
+            may_omit_splits = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        if splits is None:
+            raise TypeError("the encoder got bytes without their splits; pass both results of pack")
+        no_positions = torch.jit.annotate(list[int], [])
+        all_splits = torch.jit.annotate(list[Tensor | None], [splits])
+        values, own_splits, weights = ops.encode(
+            self._plan,
+            fitted,
+            [batch],
+            all_splits,
+            no_positions,
+            len(self.columns),
+            may_omit_splits,
+        )
+        is_even = may_omit_splits and own_splits.shape[0] == 0
+        return Ids(
+            values,
+            None if is_even else own_splits,
+            weights if self._has_pairs else None,
+            self._names,
+        )
+
+    @outside_compiler
+    def _encode_batch(self, batch: Any, fitted: list[Tensor]) -> Ids:
+        values, splits, weights = _encode(batch, self._uses, self._plan, [e.cpu() for e in fitted])
+        ids = Ids(values, splits, weights if self._has_pairs else None, self._names)
+        return ids if self._anchor.is_cpu else ids.to(self._anchor.device)
+
+    def extra_repr(self) -> str:
+        kinds = (f"{name!r}: {kind}" for name, kind in self.features.items())
+        return "\n".join([*kinds, f"num_bins={self.num_bins}"])
+
+
+def _key(name: str) -> str:
+    """A module's name may have no dot, and may not be that of an attribute."""
+    return "of_" + quote(name, safe="").replace(".", "%2E")
+
+
+def _each_batch(batches: Any) -> Iterable[Any]:
+    if hasattr(type(batches), "_whole_batches"):  # a log, whose position must stay where it is
+        return batches._whole_batches()
+    is_one = isinstance(batches, Mapping) or any(
+        hasattr(batches, name) for name in ("columns", "column_names")
+    )
+    each = [batches] if is_one else batches
+    return (batch._whole() if hasattr(type(batch), "_whole") else batch for batch in each)
