@@ -16,7 +16,7 @@ NATIVE := $(MAKE) -s -j$(shell getconf _NPROCESSORS_ONLN) -f tests/native/build.
 	cuda-wheel test-oldest-headers test-torch-versions test-install docs clean
 
 example: build $(VENV)/.examples
-	$(BIN)/python examples/train_click.py $(ARGS)
+	$(BIN)/python -m torch_sparsegrad train $(ARGS)
 
 daily: build $(VENV)/.examples
 	$(BIN)/python examples/train_daily.py $(ARGS)

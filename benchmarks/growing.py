@@ -9,7 +9,7 @@ import ours
 import torch
 from timing import Contender, Row, Settings, race
 from torch import Tensor
-from workloads import BATCHES, POOLED, WIDE, Batch, Workload
+from workloads import BATCHES, POOLED, WIDE, Batch, Workload, click_ids
 
 import torch_sparsegrad as tsg
 
@@ -103,9 +103,7 @@ def collisions(settings: Settings) -> list[Row]:
     """Logistic regression on --click-log: the test loss, and kB of rows, index and counters."""
     if settings.click_log is None:
         return [{"needs": "--click-log"}]
-    from click_log import read_log
-
-    keys, labels = map(torch.cat, zip(*read_log(settings.click_log, 2**32), strict=True))
+    keys, labels = click_ids(settings.click_log, 2**62)
     rows: list[Row] = []
     for bits in (10, 12, 14, 16, 18, 20):
         fixed = tsg.nn.EmbeddingBag.from_pretrained(

@@ -8,7 +8,7 @@ from typing import Any
 import ours
 import torch
 from timing import Row, Settings, race
-from workloads import POOLED, Batch, Workload
+from workloads import POOLED, Batch, Workload, click_ids
 
 import torch_sparsegrad as tsg
 
@@ -89,21 +89,21 @@ def _call(model: Any, inputs: list[torch.Tensor], index: int) -> object:
 
 def compact(settings: Settings) -> list[Row]:
     """Scripted lookups in a hashed logistic regression, full and compacted, in ms."""
-    from click_log import batches, generate_log, read_log
-    from click_model import train_step
-
-    blocks = list(
-        read_log(settings.click_log, 2**20) if settings.click_log else generate_log(2**20, 40_000)
-    )
-    size, device = sum(len(ids) for ids, _ in blocks), settings.device
+    if settings.click_log is None:
+        return [{"needs": "--click-log"}]
+    device = settings.device
+    everything, labels = (each.to(device) for each in click_ids(settings.click_log, 2**20))
     table = tsg.nn.EmbeddingBag.from_pretrained(
         torch.zeros(2**20, 1, device=device), freeze=False, mode="sum", fused=True
     )
     optimizer = tsg.optim.FTRL(table.parameters(), lr=0.1, l1=1, l2=1)
-    for ids, labels in batches(blocks, 256, 0, size * 4 // 5):
-        train_step(table, [optimizer], ids.to(device), labels.to(device)[:, None])
+    criterion, cut = torch.nn.BCEWithLogitsLoss(reduction="sum"), len(labels) * 4 // 5
+    for ids, clicked in zip(everything[:cut].split(256), labels[:cut].split(256), strict=True):
+        criterion(table(ids)[:, 0], clicked).backward()
+        optimizer.step()
+        optimizer.zero_grad()
     (full, full_bytes), (small, small_bytes) = _scripted(table), _scripted(tsg.nn.compact(table))
-    everything, rows = torch.cat([ids for ids, _ in blocks]).to(device), []
+    rows: list[Row] = []
     assert torch.equal(full(everything), small(everything))
     for batch in (256, 4096):
         inputs = [everything.roll(i * batch, 0)[:batch].clone() for i in range(8)]

@@ -1,4 +1,4 @@
-"""From raw text: hashing beside TensorFlow, and the whole click example beside Vowpal Wabbit."""
+"""From raw text: hashing beside TensorFlow, and the whole command beside Vowpal Wabbit."""
 
 import importlib.util
 import re
@@ -14,13 +14,14 @@ import peers
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+import pyarrow.parquet
+import torch
 from timing import Contender, Row, Settings, race
 
 import torch_sparsegrad as tsg
 
-LONG = 4_000_000
+LONG, LONGEST = 4_000_000, 12_000_000
 COUNTS, CATEGORIES = range(1, 14), range(14, 40)  # the columns of Criteo's format
-EXAMPLE = Path(__file__).parents[1] / "examples" / "train_click.py"
 OUR_OPTIONS = "--model wide --rows 4194304 --batch-size 4096 --sweep"
 VW_OPTIONS = "--ftrl --ftrl_alpha 0.1 --l1 1 --l2 1 -b 22 --loss_function logistic"
 _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
@@ -90,13 +91,22 @@ def _write(path: Path, columns: list[Any], separator: str) -> None:
         file.write(lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()])
 
 
+def _as_typed(columns: list[Any]) -> Any:
+    """As a warehouse would store them: integers and strings, with nulls for empty cells."""
+    with_nulls = [pc.if_else(pc.equal(each, ""), None, each) for each in columns]
+    counts = [each.cast(pa.float64()).cast(pa.int64()) for each in with_nulls[: CATEGORIES.start]]
+    names = ["label", *(f"I{i}" for i in COUNTS), *(f"C{i - COUNTS[-1]}" for i in CATEGORIES)]
+    return pa.table(counts + with_nulls[CATEGORIES.start :], names)
+
+
 def write_logs(sample: list[Any], rows: int | None, stem: Path) -> None:
     """Rows of the sample are drawn again and again, and each value that occurs once in it gets a
     fresh name every time, so the vocabulary keeps growing. Without `rows` it is the sample."""
     random, tokens, size = np.random.default_rng(0), _as_tokens(sample), len(sample[0])
     codes = [sample[i].dictionary_encode().indices.to_numpy() for i in CATEGORIES]
     unique = [np.bincount(each)[each] == 1 for each in codes]
-    for _ in range(rows // 100_000 if rows else 1):
+    (parts := stem.with_suffix(".parts")).mkdir()
+    for part in range(rows // 100_000 if rows else 1):
         drawn = random.integers(size, size=100_000) if rows else np.arange(size)
         columns, own_tokens = ([each.take(drawn) for each in both] for both in (sample, tokens))
         for i, once in zip(CATEGORIES, unique, strict=True):
@@ -106,6 +116,8 @@ def write_logs(sample: list[Any], rows: int | None, stem: Path) -> None:
             own_tokens.append(pc.binary_join_element_wise(str(i), columns[i], "="))
         _write(stem.with_suffix(".tsv"), columns, "\t")
         _write(stem.with_suffix(".vw"), own_tokens, " ")
+        if rows == LONGEST:
+            pyarrow.parquet.write_table(_as_typed(columns), parts / f"part-{part}.parquet")
 
 
 class Run(NamedTuple):
@@ -134,24 +146,58 @@ def _run(*command: object) -> Run:
     return Run(seconds, peak / 1024, loss)
 
 
+def _ours(data: Path, batch_size: int = 4096) -> Run:
+    options = OUR_OPTIONS.replace("4096", str(batch_size)).split()
+    return _run("-m", "torch_sparsegrad", "train", "--data", data, "--out", data.parent, *options)
+
+
+def _vowpal_wabbit(stem: Path, rows: int, *more: object) -> Run | None:
+    if not importlib.util.find_spec("vowpalwabbit"):
+        return None
+    files = "-d", f"{stem}.vw", "-f", f"{stem}.model", "--holdout_after", rows * 4 // 5
+    return _run("-m", "vowpalwabbit", *files, *VW_OPTIONS.split(), *more)
+
+
+def _compared(rows: int, form: str, ours: Run, theirs: Run | None) -> Row:
+    row: Row = {"rows": rows, "from": form, "ours": ours.seconds, "our peak MB": ours.megabytes}
+    if theirs is not None:
+        row |= {"Vowpal Wabbit": theirs.seconds, "speed-up": theirs.seconds / ours.seconds}
+        if rows < LONG:  # the long logs repeat their rows, and are for timing alone
+            row |= {"our test loss": f"{ours.test_loss:.4f}", "its": f"{theirs.test_loss:.4f}"}
+    return row
+
+
 def raw_log(settings: Settings) -> list[Row]:
     """The whole command on a log, in seconds. Both train on four fifths, and test on the rest."""
     sample, rows = _sample(settings.click_log), []
-    for size in (None, LONG // 10, LONG):
+    for size in (None, LONG, LONGEST):
         with tempfile.TemporaryDirectory() as folder:
             write_logs(sample, size, stem := Path(folder, "log"))
-            options = OUR_OPTIONS if size else OUR_OPTIONS.replace("4096", "256")
-            ours = _run(EXAMPLE, "--data", f"{stem}.tsv", "--out", folder, *options.split())
-            count = size or len(sample[0])
-            row: Row = {"rows": count, "ours": ours.seconds, "our peak MB": ours.megabytes}
-            if importlib.util.find_spec("vowpalwabbit"):
-                files = "-d", f"{stem}.vw", "-f", f"{stem}.model", "--holdout_after", count * 4 // 5
-                theirs = _run("-m", "vowpalwabbit", *files, *VW_OPTIONS.split())
-                row |= {"Vowpal Wabbit": theirs.seconds, "speed-up": theirs.seconds / ours.seconds}
-                if size is None:  # the long logs repeat their rows, and are for timing alone
-                    row |= {
-                        "our test loss": f"{ours.test_loss:.4f}",
-                        "its": f"{theirs.test_loss:.4f}",
-                    }
-            rows.append(row)
+            count, ours = (
+                size or len(sample[0]),
+                _ours(stem.with_suffix(".tsv"), 4096 if size else 256),
+            )
+            rows.append(_compared(count, "text", ours, _vowpal_wabbit(stem, count)))
+            if size == LONGEST:
+                _vowpal_wabbit(stem, count, "--cache", "--noop")  # writes its cache
+                cached = _vowpal_wabbit(stem, count, "--cache")
+                rows.append(
+                    _compared(count, "Parquet, cache", _ours(stem.with_suffix(".parts")), cached)
+                )
     return rows
+
+
+def one_row(settings: Settings) -> list[Row]:
+    """The command's saved linear model scores raw rows of 39 columns, in ms."""
+    sample, contenders = _sample(settings.click_log), {}
+    with tempfile.TemporaryDirectory() as folder:
+        write_logs(sample, None, stem := Path(folder, "log"))
+        _ours(stem.with_suffix(".tsv"), 256)
+        model = torch.jit.load(Path(folder, "model.pt"))
+    for count in (1, 100):
+        cells = tsg.features.strings(
+            [[each[i].as_py() for each in sample[1:]] for i in range(count)]
+        )
+        packed = cells.flat_values, cells.nested_row_splits[1]
+        contenders[f"{count} row(s)"] = lambda _, packed=packed: model(*packed)
+    return [dict(race(contenders))]

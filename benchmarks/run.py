@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import platform
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
@@ -32,7 +31,7 @@ SUITES = {
         *(models.models, models.kinds, release.release),
         *(models.more_tables, models.adagrad, card.card),
         *(steps.ftrl, steps.lookup, steps.grad_v2, steps.collection),
-        *(raw_logs.hashing, raw_logs.raw_log),
+        *(raw_logs.hashing, raw_logs.raw_log, raw_logs.one_row),
         *(growing.hash_table, growing.collisions, growing.tracker),
         *(rules.rules, rules.guards, rules.twice),
         *(
@@ -47,7 +46,7 @@ SUITES = {
         *(sharding.sharded_table, sharding.sharded_memory),
     )
 }
-CPU_ONLY: tuple[str, ...] = ("memory", "hashing", "raw_log", "collisions")
+CPU_ONLY: tuple[str, ...] = ("memory", "hashing", "raw_log", "one_row", "collisions")
 CPU_ONLY += ("sharded_models", "more_ranks", "sharded_table", "sharded_memory")
 
 
@@ -65,7 +64,6 @@ def describe_machine(settings: Settings) -> str:
 
 
 def run_suite(name: str, settings: Settings) -> list[Row]:
-    sys.path.append(str(Path(__file__).parents[1] / "examples"))  # for its reader of click logs
     torch.set_num_threads(settings.threads)
     return SUITES[name](settings)
 

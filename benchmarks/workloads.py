@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+import torch_sparsegrad as tsg
 
 BATCHES = 8
 
@@ -52,9 +54,7 @@ class Workload:
         if self.ids == "same":
             return torch.full((count,), self.rows // 3)
         if self.ids != "zipf":
-            from click_log import read_log
-
-            logged = torch.cat([ids for ids, _ in read_log(Path(self.ids), self.rows)])
+            logged = click_ids(Path(self.ids), self.rows)[0]
             return logged.flatten()[torch.arange(count) % logged.numel()]
         mass = torch.arange(1, self.rows + 1, dtype=torch.float64).pow_(-1.05).cumsum_(0)
         draws = torch.rand(count, dtype=torch.float64, generator=random) * mass[-1]
@@ -70,6 +70,15 @@ ODD = Workload("odd", 2**21, 50, 8_192, 32, True, "mean", dtype=torch.bfloat16)
 LARGE = (WIDE, ONEHOT, POOLED, UNIFORM)
 
 
+def click_ids(log: Path, rows: int) -> tuple[Tensor, Tensor]:
+    """The ids of a log in Criteo's format, with one more for the bias, and its labels."""
+    (batch,) = tsg.data.read(log, 2**31, label="label")
+    kinds = {"I": tsg.features.Number(), "C": tsg.features.Category()}
+    features: Any = {name: kinds[name[0]] for name in batch.columns[1:]}
+    ids = tsg.features.Encoder(features, rows).fit(batch)(batch).values.view(len(batch), -1)
+    return torch.nn.functional.pad(ids, [0, 1], value=rows - 1), batch.labels
+
+
 def click_workload(log: Path) -> Workload:
-    """Criteo's 39 columns and the bias, hashed as the click example hashes them."""
+    """Criteo's 39 columns and the bias, hashed as the command hashes them."""
     return Workload("clicks", 2**20, 1, 4_096, 40, False, "sum", str(log))

@@ -1,13 +1,10 @@
 """Ratings and each movie's genres: from a MovieLens folder, or generated."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from delimited import DataError, convert, find_layout, parse_number, place_of, read_blocks
 from torch import Tensor
 
 import torch_sparsegrad as tsg
@@ -19,21 +16,21 @@ class Ratings(NamedTuple):
     genres: tsg.RaggedTensor  # [movies, (genres)]
 
 
-def _read_columns(
-    folder: Path, stem: str, parsers: Mapping[str, Callable[[str], Any]]
-) -> list[Any]:
-    paths = [path for end in (".csv", ".csv.gz") if (path := folder / (stem + end)).exists()]
-    if not paths:
-        raise DataError(f"{folder} has no {stem}.csv or {stem}.csv.gz")
-    layout = find_layout(paths[0], lambda cells: set(parsers) <= set(cells), " and ".join(parsers))
-    columns: list[list[Any]] = [[] for _ in parsers]
-    for block in read_blocks(layout):
-        done = sum(map(len, columns[0]))
-        for column, (name, parse) in zip(columns, parsers.items(), strict=True):
-            column.append(convert(partial(place_of, layout), name, block[name], done, parse))
-    if sum(map(len, columns[0])) == 0:
-        raise DataError(f"{paths[0]} has no rows")
-    return [np.concatenate(column) for column in columns]
+def _read_columns(folder: Path, stem: str, numeric: list[str], other: list[str]) -> list[Any]:
+    columns: dict[str, list[Any]] = {name: [] for name in numeric + other}
+    for batch in tsg.data.read(folder / f"{stem}.csv*", 2**16):
+        for name, parts in columns.items():
+            if name not in batch:
+                raise ValueError(f"{stem}.csv has no column {name}; it has {batch.columns}")
+            parts.append(batch[name].to_numpy(zero_copy_only=False))
+            if name in numeric:
+                numbers = tsg.features.to_number(batch[name]).numpy()
+                for cell in parts[-1][np.isnan(numbers)][:1]:
+                    raise ValueError(f"{stem}.csv has the {name} {cell!r}, which is no number")
+                parts[-1] = numbers
+    if not columns[numeric[0]]:
+        raise ValueError(f"{stem}.csv has no rows")
+    return [np.concatenate(parts) for parts in columns.values()]
 
 
 def _by_user(users: Tensor, movies: Tensor, liked: Tensor, genres: tsg.RaggedTensor) -> Ratings:
@@ -42,7 +39,7 @@ def _by_user(users: Tensor, movies: Tensor, liked: Tensor, genres: tsg.RaggedTen
 
 
 def read_movielens(folder: Path) -> Ratings:
-    ids, labels = _read_columns(folder, "movies", {"MOVIEID": parse_number, "GENRES": str})
+    ids, labels = _read_columns(folder, "movies", ["movieId"], ["genres"])
     row_of = {movie: row for row, movie in enumerate(ids.tolist())}
     names: dict[str, int] = {}
     genres = [
@@ -53,16 +50,11 @@ def read_movielens(folder: Path) -> Ratings:
         ]
         for label in labels
     ]
-
-    def parse_movie(text: str) -> int:
-        if parse_number(text) not in row_of:
-            raise ValueError("movies.csv does not list it")
-        return row_of[parse_number(text)]
-
-    parsers = dict.fromkeys(("USERID", "RATING", "TIMESTAMP"), parse_number) | {
-        "MOVIEID": parse_movie
-    }
-    users, stars, times, movies = _read_columns(folder, "ratings", parsers)
+    names_of_ratings = ["userId", "rating", "timestamp", "movieId"]
+    users, stars, times, rated = _read_columns(folder, "ratings", names_of_ratings, [])
+    if unlisted := set(rated.tolist()) - row_of.keys():
+        raise ValueError(f"ratings.csv has the movie {min(unlisted):.0f}, which movies.csv lacks")
+    movies: Any = np.array([row_of[movie] for movie in rated.tolist()])
     order = np.lexsort((movies, times, users))
     users = np.unique(users[order], return_inverse=True)[1]
     users, movies, liked = map(torch.from_numpy, (users, movies[order], stars[order] >= 4))

@@ -1,125 +1,124 @@
-"""The daily loop: train on a day, evict, save, and ship the day's changes to a server.
+"""The daily loop: train on a day, evict, save, and ship the day's changes to a served copy.
 
-Each day trains on its first four fifths. The server, a second process, scores the rest.
+Each day trains on its first four fifths. The served copy, which gets only the changes, scores
+the rest.
 """
 
 import argparse
-import subprocess
+import itertools
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from click_files import open_log
-from click_model import train_step
-from click_options import add_column_options, positive, strength
-from click_stream import Examples, Stream
-from daily_model import DailyModel
-from delimited import DataError
-from earlier_runs import move_aside
-from matplotlib.figure import Figure
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import torch_sparsegrad as tsg
+from torch_sparsegrad.features import Category, Cross, Encoder, Number
 
-BATCH = 256
-GENERATED = "a generated log"
+Day = tuple[list[Any], Iterator[Any], Iterator[Any]]  # what it is, and its two sets of batches
 
 
-class Day(NamedTuple):
-    place: tuple[str, int, int]  # the log, and the day's first row and its end
-    training: Iterator[Examples]
-    testing: Iterator[Examples]
+class DailyModel(torch.nn.Module):
+    """A row for each key that matters."""
+
+    def __init__(self, encoder: Encoder, max_rows: int, min_count: int) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder, torch.nn.Linear(4, 1)
+        self.table = tsg.nn.HashEmbeddingBag(
+            max_rows, 4, init_std=0, mode="sum", min_count=min_count, fused=True
+        )
+
+    def forward(self, batch: Any) -> torch.Tensor:
+        return self.head(self.table(self.encoder(batch))).squeeze(1)
 
 
 def parse_arguments(words: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, nargs="+", help="a log for each day, or one to cut into --days")
-    add("--days", type=positive, help="default: 10")
-    add_column_options(parser)
-    add("--max-rows", type=positive, default=2**22)
-    add("--min-count", type=positive, default=2, help="occurrences before a key gets a row")
-    add("--l21", type=strength, help="zeroes rows (default: 0.25, or the checkpoint's)")
-    add("--idle-days", type=positive, default=3, help="a key goes if unseen for so long")
-    add("--out", type=Path, default=Path("runs/daily"), help="default: runs/daily")
-    add("--resume", action="store_true", help="go on from --out, with the days that it lacks")
-    args = parser.parse_args(words)
-    if args.days and args.data and len(args.data) > 1:
-        parser.error("--days is given, but --data has a log for each day")
-    columns = args.label, args.numeric, args.ignore, args.list, args.cross, args.decimal
-    if any(columns) and not args.data:
-        parser.error("the options for columns need --data")
-    args.label, args.days, args.rows = args.label or "label", args.days or 10, 0  # 0: whole keys
-    return args
-
-
-def generate_days(count: int, examples: int = 20_000, columns: int = 10) -> Iterator[Day]:
-    """In half of the columns, a tenth of the values give way to new ones each day."""
-    random, column = np.random.default_rng(0), np.arange(columns)
-    for day in range(count):
-        ranks = random.zipf(1.2, (examples, columns)) % 100_000
-        generation = (day + ranks) // 10 * (column % 2)
-        keys = tsg.features.fingerprint((generation * 100_000 + ranks) * columns + column)
-        effects = (keys % 1000 - 499.5) / 300 * (keys // 1000 % 4 == 0)
-        labels = torch.tensor(random.random(examples)).lt((effects.sum(1) - 1).sigmoid()).float()
-        batches = [
-            Examples(*each, []) for each in zip(keys.split(BATCH), labels.split(BATCH), strict=True)
-        ]
-        place, cut = (GENERATED, day * examples, (day + 1) * examples), len(batches) * 4 // 5
-        yield Day(place, iter(batches[:cut]), iter(batches[cut:]))
-
-
-def read_days(args: argparse.Namespace, state: dict[str, Any]) -> Iterator[Day]:
-    """Every log gets its ids as the run's first did, whose recipe `state` keeps."""
-    sources = [open_log(path, args.label) for path in args.data]  # a mistyped name stops it at once
-    for path, source in zip(args.data, sources, strict=True):
-        stream = Stream(source, args)
-        recipe = state["ids"] = state["ids"] or stream.recipe
-        if sorted(stream.recipe["columns"]) != sorted(recipe["columns"]):
-            raise DataError(f"{path} has other columns than the run's first log")
-        stream.follow(recipe)
-        days = args.days if len(args.data) == 1 else 1
-        if stream.size < 5 * days:
-            raise DataError(f"{path} has {stream.size} examples, too few for {days} day(s)")
-        for day in range(days):
-            begin, end = stream.size * day // days, stream.size * (day + 1) // days
-            cut, place = begin + (end - begin) * 4 // 5, (source.identity(), begin, end)
-            yield Day(place, stream.batches(BATCH, begin, cut), stream.batches(4096, cut, end))
-
-
-def untrained(days: Iterator[Day], trained: list[tuple[str, int, int]]) -> Iterator[Day]:
-    for day in days:
-        log, begin, end = day.place
-        if day.place in trained:
-            trained.remove(day.place)
-        elif any(log == other and begin < last and first < end for other, first, last in trained):
-            raise DataError("the checkpoint has cut this log into other days; give its --days")
-        else:
-            yield day
-
-
-def resume(args: argparse.Namespace, model: DailyModel, optimizers: list[Any]) -> dict[str, Any]:
-    try:
-        state = tsg.distributed.load(args.out / "checkpoint", model, optimizers)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise DataError(str(error)) from None
-    if "trained" not in state:
-        raise DataError("the checkpoint does not record its logs or ids; start a new run")
-    if (state["ids"] is None) != (args.data is None):
-        raise DataError(
-            f"the checkpoint was trained {'with' if state['ids'] else 'without'} --data"
+    add("--days", type=int, default=10)
+    add("--label", default="label")
+    for name in ("numeric", "ignore", "list", "cross"):
+        add(
+            f"--{name}", nargs="+", action="extend", default=[], help="as in torch-sparsegrad train"
         )
-    if args.l21 is not None:
-        optimizers[0].param_groups[0]["l21"] = args.l21
-    print(f"Resuming after day {state['day']}.")
-    return state
+    add("--decimal", default=".")
+    add("--max-rows", type=int, default=2**22)
+    add("--min-count", type=int, default=2, help="occurrences before a key gets a row")
+    add("--l21", type=float, help="zeroes rows (default: 0.25, or the checkpoint's)")
+    add("--idle-days", type=int, default=3, help="a key goes if unseen for so long")
+    add("--out", type=Path, default=Path("runs/daily"))
+    add("--resume", action="store_true", help="go on from --out, with the days that it lacks")
+    return parser.parse_args(words)
+
+
+def generate_days(folder: Path, count: int, examples: int = 20_000) -> Iterator[Path]:
+    """In half of the ten columns, a tenth of the values give way to new ones each day."""
+    random, column = np.random.default_rng(0), np.arange(10)
+    for day in range(count):
+        ranks = random.zipf(1.2, (examples, len(column))) % 100_000
+        values = (day + ranks) // 10 * (column % 2) * 100_000 + ranks
+        keys = tsg.features.fingerprint(values * len(column) + column).numpy()
+        logits = ((keys % 1000 - 499.5) / 300 * (keys // 1000 % 4 == 0)).sum(1) - 1
+        rows = np.column_stack([random.random(examples) < 1 / (1 + np.exp(-logits)), values])
+        header = ",".join(["label", *(f"c{i}" for i in column)])
+        np.savetxt(path := folder / f"day{day}.csv", rows, "%d", ",", header=header, comments="")
+        yield path
+
+
+def choose_kinds(columns: list[str], args: argparse.Namespace) -> dict[str, Any]:
+    kinds: dict[str, Any] = {name.upper(): Category() for name in sorted(columns, key=str.upper)}
+    numeric = [*args.numeric, *(name for name in kinds if re.fullmatch(r"I\d+", name))]  # Criteo's
+    kinds |= {name.upper(): Number(decimal=args.decimal) for name in numeric}
+    for name, _, separator in (each.partition("=") for each in args.list):
+        kinds[name.upper()] = Category(separator=separator)
+    if columns[-1] == "features":  # libsvm and its like
+        kinds = {"FEATURES": tsg.features.Pairs(), args.label.upper(): None}
+    for name in (args.label, *args.ignore):
+        if kinds.pop(name.upper(), "absent") == "absent":
+            raise ValueError(f"the log has no column {name!r}; it has {columns}")
+    return kinds | {each.upper(): Cross(*each.upper().split(",")) for each in args.cross}
+
+
+def read_days(path: Path, label: str, days: int) -> Iterator[Day]:
+    examples = sum(map(len, tsg.data.read(path, 2**14, label=label)))
+    if (size := min(256, examples // (5 * days))) == 0:
+        raise ValueError(f"{path} has {examples} examples, too few for {days} day(s)")
+    batches, count = iter(tsg.data.read(path, size, label=label)), -(-examples // size)
+    for day in range(days):
+        own = count * (day + 1) // days - count * day // days
+        parts = own * 4 // 5, own - own * 4 // 5
+        training, testing = (itertools.islice(batches, part) for part in parts)
+        yield [path.name, path.stat().st_size, days, day], training, testing
+
+
+def untrained(days: Iterator[Day], trained: list[Any]) -> Iterator[Day]:
+    for place, training, testing in days:
+        if place in trained:
+            sum(1 for _ in itertools.chain(training, testing))  # the next day follows these
+        elif any(other[:2] == place[:2] and other[2] != place[2] for other in trained):
+            raise ValueError("the checkpoint has cut this log into other days; give its --days")
+        else:
+            yield place, training, testing
+
+
+def move_aside(out: Path) -> None:
+    """A new run never overwrites a trained one."""
+    if parts := [*out.glob("checkpoint"), *out.glob("day[0-9]*/"), *out.glob("report.png")]:
+        folder = next(f for n in itertools.count(1) if not (f := out / f"earlier-{n}").exists())
+        folder.mkdir()
+        for part in parts:
+            part.rename(folder / part.name)
 
 
 def draw(path: Path, days: list[dict[str, Any]]) -> None:
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(12, 3.5), layout="constrained")
     for axes, name in zip(figure.subplots(1, 3), days[0], strict=True):
         axes.plot(range(1, len(days) + 1), [day[name] for day in days], marker="o")
@@ -127,73 +126,80 @@ def draw(path: Path, days: list[dict[str, Any]]) -> None:
     figure.savefig(path, dpi=120)
 
 
-def start_server(model: DailyModel) -> Any:
-    """Returns the process once it has a copy of the model."""
-    with tempfile.TemporaryDirectory() as checkpoint:
-        tsg.distributed.save(checkpoint, model)
-        command = [sys.executable, str(Path(__file__).with_name("daily_server.py")), checkpoint]
-        server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        ask(server, None)
-    return server
-
-
-def ask(server: Any, folder: Path | None) -> str:
-    if folder is not None:
-        print(folder, file=server.stdin, flush=True)
-    if not (answer := server.stdout.readline()):
-        sys.exit("error: the server has stopped")
-    return answer
-
-
-def run(args: argparse.Namespace) -> None:
-    model, l21 = DailyModel(args.max_rows, args.min_count), 0.25 if args.l21 is None else args.l21
+def run(args: argparse.Namespace, paths: list[Path], days_a_file: int) -> None:
+    logs = [tsg.data.read(path, 10_000, label=args.label) for path in paths]  # finds a wrong name
+    encoder = Encoder(choose_kinds(logs[0].columns, args))
+    model = DailyModel(encoder, args.max_rows, args.min_count)
     optimizers = [
-        tsg.optim.FTRL(model.table.parameters(), lr=0.3, l2=1.0, l21=l21),
+        tsg.optim.FTRL(model.table.parameters(), lr=0.3, l2=1.0, l21=0.25),
         tsg.optim.Adagrad(model.head.parameters(), lr=0.02),
     ]
-    state: dict[str, Any] = {"day": 0, "trained": [], "lookups": [], "report": [], "ids": None}
+    state: dict[str, Any] = {
+        "kinds": str(encoder.features),
+        "days": [],
+        "lookups": [],
+        "report": [],
+    }
     if args.resume:
-        state = resume(args, model, optimizers)
-    days = read_days(args, state) if args.data else generate_days(args.days)
-    tracker = tsg.nn.ChangeTracker(model)
-    with start_server(model) as server:
-        for place, training, testing in untrained(days, list(state["trained"])):
-            state["lookups"].append(0)
-            for keys, labels, bags in training:
-                train_step(model, optimizers, keys, labels, bags=bags)
-                state["lookups"][-1] += 1 + len(bags)
-            idle_lookups = sum(state["lookups"][-args.idle_days :])
-            evicted = model.table.evict(optimizers, idle_lookups=idle_lookups, zero=True)
-            tests = [(keys, labels, list(map(tuple, bags))) for keys, labels, bags in testing]
-            if state["day"] == 0:
-                move_aside(args.out)
-            day = state["day"] = state["day"] + 1
-            (folder := args.out / f"day{day}").mkdir(parents=True, exist_ok=True)
-            save_file(tracker.take(), changes := folder / "changes.safetensors")
-            torch.save(tests, folder / "test.pt")
-            held, size = model.table.num_keys, changes.stat().st_size
-            loss = float(ask(server, folder))
-            state["trained"].append(place)
-            state["report"].append(
-                {"keys held": held, "bytes shipped": size, "test log loss": loss}
-            )
-            # Last, so that a run that stops before this trains the day again, to the same changes.
-            tsg.distributed.save(args.out / "checkpoint", model, optimizers, extra=state)
-            print(
-                f"day {day}: {held:,} keys held, {len(evicted):,} evicted, {size:,} bytes shipped, "
-                f"test log loss {loss:.4f}"
-            )
+        state = tsg.distributed.load(args.out / "checkpoint", model, optimizers)
+        if state.get("kinds") != str(encoder.features):
+            raise ValueError(f"the checkpoint was trained on other columns: {state.get('kinds')}")
+        print(f"Resuming after day {len(state['days'])}.")
+    else:
+        encoder.fit(itertools.islice(logs[0], 1))
+    if args.l21 is not None:
+        optimizers[0].param_groups[0]["l21"] = args.l21
+    served, tracker = tsg.nn.compact(model), tsg.nn.ChangeTracker(model)
+    days = (day for path in paths for day in read_days(path, args.label, days_a_file))
+    for place, training, testing in untrained(days, state["days"]):
+        state["lookups"].append(0)
+        for batch in training:
+            criterion = torch.nn.BCEWithLogitsLoss(batch.weights, reduction="sum")
+            criterion(model(batch), batch.labels).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            state["lookups"][-1] += 1
+        idle_lookups = sum(state["lookups"][-args.idle_days :])
+        evicted = model.table.evict(optimizers, idle_lookups=idle_lookups, zero=True)
+        if not state["days"]:
+            move_aside(args.out)
+        state["days"].append(place)
+        (folder := args.out / f"day{len(state['days'])}").mkdir(parents=True, exist_ok=True)
+        save_file(tracker.take(), changes := folder / "changes.safetensors")
+
+        tsg.nn.apply_changes(served, load_file(changes))  # what a server does
+        metrics = tsg.metrics.ClickMetrics()
+        for batch in testing:
+            metrics.update(served(batch), batch.labels, batch.weights)
+
+        held, size, loss = (
+            model.table.num_keys,
+            changes.stat().st_size,
+            metrics.compute()["log_loss"],
+        )
+        state["report"].append({"keys held": held, "bytes shipped": size, "test log loss": loss})
+        # Last, so that a run that stops before this trains the day again, to the same changes.
+        tsg.distributed.save(args.out / "checkpoint", model, optimizers, extra=state)
+        print(
+            f"day {len(state['days'])}: {held:,} keys held, {len(evicted):,} evicted, "
+            f"{size:,} bytes shipped, test log loss {loss:.4f}"
+        )
     draw(args.out / "report.png", state["report"])
+    print(f"Saved report.png, checkpoint and each day's changes in {args.out}")
 
 
 def main(words: list[str] | None = None) -> None:
     args = parse_arguments(words)
+    if min(args.days, args.idle_days) < 1:
+        sys.exit("error: --days and --idle-days must be at least 1")
     torch.manual_seed(0)
-    try:
-        run(args)
-    except DataError as error:
-        sys.exit(f"error: {error}")
-    print(f"Saved report.png, checkpoint and each day's changes in {args.out}")
+    with tempfile.TemporaryDirectory() as folder:
+        paths = args.data or list(generate_days(Path(folder), args.days))
+        try:
+            run(args, paths, args.days if args.data and len(paths) == 1 else 1)
+        except (OSError, ValueError) as error:
+            sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

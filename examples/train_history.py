@@ -10,8 +10,6 @@ from pathlib import Path
 
 import next_item
 import torch
-from click_report import Scores
-from delimited import DataError
 from movie_data import Ratings, generate_ratings, read_movielens
 from torch import Tensor, nn
 
@@ -66,7 +64,7 @@ def main() -> None:
     args = parser.parse_args()
     try:
         data = read_movielens(args.data) if args.data else generate_ratings()
-    except DataError as error:
+    except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     data = Ratings(*(part.to(args.device) for part in data))
     known = data.movies.row_lengths() - HELD_OUT
@@ -88,12 +86,12 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-    scores = Scores()
+    metrics = tsg.metrics.ClickMetrics()
     with torch.no_grad():
         for batch in users.split(1024):
             for offset in range(HELD_OUT):
-                scores.add(*predict(model, data, batch, known[batch] + offset))
-    print(f"test log loss {scores.log_loss:.4f}\ntest AUC      {scores.auc:.4f}")
+                metrics.update(*predict(model, data, batch, known[batch] + offset))
+    print("test log loss {log_loss:.4f}\ntest AUC      {auc:.4f}".format(**metrics.compute()))
     next_item.report(data.movies, len(data.genres), users, HELD_OUT, 3 * args.steps)
 
 

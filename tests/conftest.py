@@ -18,7 +18,7 @@ hypothesis.settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests make their tensors")
     parser.addoption(
-        "--click-log", help="Criteo's 31,267-row sample; see tests/examples/test_click_recipe.py"
+        "--click-log", help="Criteo's 31,267-row sample; see tests/optim/test_click_recipe.py"
     )
     parser.addoption("--click-state", help="TensorFlow's final state on that log, as .npz")
 

@@ -16,10 +16,11 @@ LAYERS = [
     {"_ragged"},
     {"_indexed_slices", "_tables"},
     {"_errors", "nn", "optim", "features", "sparsecore"},
-    {"_checkpoint"},
+    {"_checkpoint", "data", "metrics"},
     {"distributed"},
     {"_migrations"},
     {"__init__"},
+    {"_command"},
     {"__main__"},
 ]
 SOURCES = {path: path.read_text() for path in sorted(PACKAGE.rglob("*.py"))}

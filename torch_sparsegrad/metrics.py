@@ -163,6 +163,8 @@ class ClickMetrics:
         }
         has_groups, halvings = zip(*peers.gather((self._has_groups, own.halvings)), strict=True)
         if True in has_groups:
-            everyones = _Groups(*map(peers.concatenate, own[:2]), max(halvings))
+            everyones = _Groups(
+                peers.concatenate(own.keys), peers.concatenate(own.weights), max(halvings)
+            )
             results["group_auc"] = everyones.merged().mean_auc()
         return results

@@ -79,7 +79,7 @@ TSG_OUT_OF_LINE inline Text without_zero_fraction(Text text) {
                                                          : Text{text.bytes, point};
 }
 
-TSG_OUT_OF_LINE inline uint64_t key_of_any_category(Text text, bool is_verbatim) {
+TSG_OUT_OF_LINE inline uint64_t key_of_category(Text text, bool is_verbatim) {
   const uint8_t flags[] = {'t', 'r', 'u', 'e', 'f', 'a', 'l', 's', 'e'};
   if (!is_verbatim && text.size >= 2) {
     if (spells(text, "true") || spells(text, "false")) {
@@ -91,21 +91,6 @@ TSG_OUT_OF_LINE inline uint64_t key_of_any_category(Text text, bool is_verbatim)
     }
   }
   return fingerprint64(text);
-}
-
-// Most ids have 8 to 16 bytes, and then have one spelling unless they hold a point.
-TSG_HOST_DEVICE inline uint64_t key_of_category(Text text, bool is_verbatim) {
-  if (text.size >= 8 && text.size <= 16) {
-    constexpr uint64_t kOnes = 0x0101010101010101;
-    const uint64_t first = text.word(0);
-    const uint64_t last = text.from_end(8);
-    const uint64_t a = first ^ kOnes * '.';
-    const uint64_t b = last ^ kOnes * '.';
-    if (((((a - kOnes) & ~a) | ((b - kOnes) & ~b)) & kOnes << 7) == 0) {  // no byte of them is 0
-      return hashing::of_two_words(first, last, text.size);
-    }
-  }
-  return text.size == 0 ? hashing::kPrime2 : key_of_any_category(text, is_verbatim);
 }
 
 // Numbers
@@ -170,20 +155,6 @@ TSG_OUT_OF_LINE inline Key read_number(const Feature& feature, Text text) {
   return {key_of_number(feature, number)};
 }
 
-// Reads up to 8 digits at once, or none, from the word that ends with them. Returns whether that
-// is all that they are.
-TSG_HOST_DEVICE inline bool read_short_count(uint64_t word, int64_t size, double& number) {
-  constexpr uint64_t kOnes = 0x0101010101010101;
-  const uint64_t own = ~(UINT64_MAX >> 4 * size >> 4 * size);
-  uint64_t digits = (word ^ kOnes * '0') & own;
-  const bool is_count = ((digits | (digits + kOnes * (0x80 - 10))) & kOnes << 7) == 0;
-  digits = (digits * 10 + (digits >> 8)) & 0x00ff00ff00ff00ff;
-  digits = (digits * 100 + (digits >> 16)) & 0x0000ffff0000ffff;
-  const auto value = static_cast<int64_t>((digits * 10000 + (digits >> 32)) & 0xffffffff);
-  number = size == 0 ? kMissingNumber : static_cast<double>(value);
-  return is_count;
-}
-
 // Times
 
 TSG_OUT_OF_LINE inline Key read_time(TimePart part, Text text) {
@@ -204,7 +175,7 @@ TSG_OUT_OF_LINE inline Key read_time(TimePart part, Text text) {
 // One value of any kind but pairs.
 TSG_HOST_DEVICE inline Key read_value(const Feature& feature, Text text) {
   if (feature.kind == FeatureKind::kCategory) {
-    return {key_of_any_category(text, feature.is_verbatim)};
+    return {key_of_category(text, feature.is_verbatim)};
   }
   return feature.kind == FeatureKind::kTime ? read_time(feature.part, text)
                                             : read_number(feature, text);
@@ -287,13 +258,13 @@ class Pairs {
         return false;
       }
       if (is_bar(token)) {
-        field_ = key_of_any_category({parts[0].bytes + 1, parts[0].size - 1}, true);
+        field_ = key_of_category({parts[0].bytes + 1, parts[0].size - 1}, true);
         factor_ = value;
         continue;
       }
-      const uint64_t index = key_of_any_category(parts[count == 3 ? 1 : 0], true);
+      const uint64_t index = key_of_category(parts[count == 3 ? 1 : 0], true);
       const uint64_t field = has_bars_    ? field_
-                             : count == 3 ? key_of_any_category(parts[0], true)
+                             : count == 3 ? key_of_category(parts[0], true)
                                           : index;
       key = extend_hash(extend_hash(kPairKey, field), index) % INT64_MAX;
       weight = static_cast<float>(scaled);

@@ -4,6 +4,7 @@
 #include "device/device.h"
 #include "device/runs.h"
 #include "features/cell_keys.h"
+#include "features/common_cells.h"
 #include "features/modulus.h"
 #include "launch.h"
 
@@ -12,12 +13,24 @@ namespace {
 
 // A team takes a run of rows one feature at a time, so that it chooses a kind once for all of them.
 // Each row stays with one thread, which can therefore read its own writes.
-constexpr int64_t kEncodedRun = Team::kSize == 1 ? 64 : Team::kSize;
+constexpr int64_t kEncodedRun = int64_t{cell::kLanes} * Team::kSize;
 constexpr int64_t kCellWork = 16;
 constexpr int64_t kFaultKinds = static_cast<int64_t>(CellFault::kCount);
-constexpr int64_t kLargestExactInteger = 999'999'999'999'999;  // as text, it reads the same
 
 enum FindingWord : uint8_t { kFirstFault, kHasLists, kFindingWords };
+
+// One thread's rows of a run.
+struct OwnRows {
+  int64_t first;
+  int count;
+
+  TSG_HOST_DEVICE int64_t operator[](int i) const { return first + int64_t{i} * Team::kSize; }
+};
+
+struct Keys {
+  uint64_t bits[cell::kLanes];
+  uint64_t are_read[cell::kLanes];  // as wide as the keys, so that the loops vectorise
+};
 
 struct Encoding {
   const Feature* features;
@@ -91,8 +104,8 @@ struct Encoding {
   }
 };
 
-// Writes the keys of the features that read a column, then the crosses of those keys, and then
-// turns the keys into ids.
+// Writes the features that read a column, and then the crosses. Until those have been written,
+// their members hold keys in place of ids.
 struct IdWriter : Encoding {
   Modulus bins;
   uint64_t bias;
@@ -106,7 +119,9 @@ struct IdWriter : Encoding {
   TSG_HOST_DEVICE int64_t end(int64_t row, int64_t f) const { return begin(row, f + 1); }
 
   TSG_HOST_DEVICE void put(int64_t row, int64_t f, int64_t at, cell::Key key) const {
-    ids[at] = key.bits;
+    const Feature& feature = features[f];
+    const bool is_final = !feature.is_crossed && feature.kind != FeatureKind::kValue;
+    ids[at] = is_final ? bins(extend_hash(feature.key, key.bits)) : key.bits;
     if (key.fault != CellFault::kNone) {
       report(row, f, key.fault);
     }
@@ -117,7 +132,7 @@ struct IdWriter : Encoding {
     uint64_t key = 0;
     float weight = 0;
     for (int64_t at = begin(row, f); pairs.next(key, weight); ++at) {
-      ids[at] = key;
+      put(row, f, at, {key});
       weights[at] = weight;
     }
     if (!pairs.is_valid) {
@@ -152,57 +167,112 @@ struct IdWriter : Encoding {
     });
   }
 
-  // The loops below do the commonest cases themselves, and leave any other to the function above.
+  // The commonest cells go through short loops with no branch on their size, which no processor
+  // could predict. One loop for it all would wait for each cell's chain of multiplications.
 
-  TSG_HOST_DEVICE void write_categories(int64_t f, Stride own) const {
-    const Cells cells = features[f].cells;
-    const bool is_verbatim = features[f].is_verbatim;
-    for (const int64_t row : own) {
-      const Text text = text_of(cells, row, f);
-      if (cell::is_marked_list(text)) {
-        write_any_keys(row, f);
-      } else {
-        ids[begin(row, f)] = cell::key_of_category(text, is_verbatim);
-      }
+  template <class Offset>
+  TSG_HOST_DEVICE static void load_words(const Cells& cells, OwnRows own, cell::Words& words) {
+    const Offset* bounds = static_cast<const Offset*>(cells.splits.data) + cells.first;
+    const Text text{cells.bytes, cells.num_bytes};
+    const int64_t step = cells.step;
+    for (int i = 0; i < own.count; ++i) {
+      words.load(i, text, bounds[own[i] * step], bounds[own[i] * step + 1]);
     }
   }
 
-  TSG_HOST_DEVICE bool read_count(const Cells& cells, int64_t row, int64_t f, double& count) const {
+  TSG_HOST_DEVICE static void read_common_keys(const Feature& feature, OwnRows own, Keys& keys) {
+    const Cells& cells = feature.cells;
     if (!cells.splits.present()) {
-      const int64_t integer = cells.integers[cells.first + row * cells.step];
-      count = integer == kNullInteger ? cell::kMissingNumber : static_cast<double>(integer);
-      return (integer == kNullInteger) |
-             ((integer >= -kLargestExactInteger) & (integer <= kLargestExactInteger));
+      const double median = feature.fitted[0];
+      for (int i = 0; i < own.count; ++i) {
+        const int64_t integer = cells.integers[cells.first + own[i] * cells.step];
+        keys.are_read[i] = cell::read_integer(integer, median, keys.bits[i]);
+      }
+      return;
     }
-    const Text text = text_of(cells, row, f);
-    return text.size <= 8 && text.bytes + text.size - cells.bytes >= 8 &&
-           cell::read_short_count(text.from_end(8), text.size, count);
+    cell::Words words;
+    if (cells.splits.is_int64) {
+      load_words<int64_t>(cells, own, words);
+    } else {
+      load_words<int32_t>(cells, own, words);
+    }
+    if (feature.kind == FeatureKind::kCategory) {
+      TSG_EACH_LANE
+      for (int i = 0; i < own.count; ++i) {
+        keys.are_read[i] = words.read_long_category(i, keys.bits[i]);
+      }
+      return;
+    }
+    const double median = feature.fitted[0];
+    TSG_EACH_LANE
+    for (int i = 0; i < own.count; ++i) {
+      keys.are_read[i] = words.read_short_count(i, median, keys.bits[i]);
+    }
   }
 
-  TSG_HOST_DEVICE void write_scales(int64_t f, Stride own) const {
-    const Cells cells = features[f].cells;
-    const double median = features[f].fitted[0];
-    for (const int64_t row : own) {
-      if (double count = 0; read_count(cells, row, f, count)) {
-        ids[begin(row, f)] = cell::key_of_scale(count, median);
-      } else {
-        write_any_keys(row, f);
+  // Each feature asks for its share of the next run's splits, text and ids. Reading them feature by
+  // feature has a stride that the processor does not follow.
+  TSG_HOST_DEVICE void prefetch_next_run(int64_t f, OwnRows own) const {
+    const Cells& cells = features[f].cells;
+    const int64_t next = own.first + own.count;
+    if (Team::kSize > 1 || next + own.count > rows) {
+      return;
+    }
+    if (splits == nullptr) {
+      prefetch(ids + place(next, 0) + f * own.count, own.count * sizeof(*ids));
+    }
+    if (cells.splits.present()) {
+      const int64_t split_bytes = cells.splits.is_int64 ? 8 : 4;
+      const int64_t at = next * cells.step + cells.first * own.count;
+      prefetch(static_cast<const char*>(cells.splits.data) + at * split_bytes,
+               own.count * split_bytes);
+      const int64_t begin = cells.splits[own.first * cells.step];
+      const int64_t end = cells.splits[next * cells.step];
+      if (begin >= 0 && begin <= end && end <= cells.num_bytes - (end - begin)) {
+        const int64_t share = (end - begin) / cells.step;
+        prefetch(cells.bytes + end + cells.first * share, share);
       }
     }
   }
 
-  TSG_HOST_DEVICE void write_keys(int64_t f, Stride own) const {
+  TSG_HOST_DEVICE void write_common_keys(int64_t f, OwnRows own) const {
+    prefetch_next_run(f, own);
+    Keys keys;
+    read_common_keys(features[f], own, keys);
+    if (const uint64_t start = features[f].key; !features[f].is_crossed) {
+      TSG_EACH_LANE
+      for (int i = 0; i < own.count; ++i) {
+        keys.bits[i] = extend_hash(start, keys.bits[i]);
+      }
+      bins.apply(keys.bits, own.count);
+    }
+    uint64_t* const out = ids + f;
+    const int64_t width = num_features;
+    uint64_t are_all_read = 1;
+    for (int i = 0; splits == nullptr && i < own.count; ++i) {
+      out[own[i] * width] = keys.bits[i];
+      are_all_read &= keys.are_read[i];
+    }
+    for (int i = 0; (splits != nullptr || are_all_read == 0) && i < own.count; ++i) {
+      if (keys.are_read[i] == 0) {
+        write_any_keys(own[i], f);
+      } else if (splits != nullptr) {
+        ids[begin(own[i], f)] = keys.bits[i];
+      }
+    }
+  }
+
+  TSG_HOST_DEVICE void write_keys(int64_t f, OwnRows own) const {
     const Feature& feature = features[f];
+    const bool is_text_category = feature.kind == FeatureKind::kCategory &&
+                                  feature.separator_size == 0 && feature.cells.splits.present();
     if (feature.num_fitted > 0 && feature.fitted[0] != feature.fitted[0]) {
       report(0, f, CellFault::kUnfitted);
-    } else if (feature.kind == FeatureKind::kScale) {
-      write_scales(f, own);
-    } else if (feature.kind == FeatureKind::kCategory && feature.separator_size == 0 &&
-               feature.cells.splits.present()) {
-      write_categories(f, own);
+    } else if (is_text_category || feature.kind == FeatureKind::kScale) {
+      write_common_keys(f, own);
     } else {
-      for (const int64_t row : own) {
-        write_any_keys(row, f);
+      for (int i = 0; i < own.count; ++i) {
+        write_any_keys(own[i], f);
       }
     }
   }
@@ -244,6 +314,9 @@ struct IdWriter : Encoding {
 
   TSG_HOST_DEVICE void operator()(int64_t first_row, int64_t end_row, Team team) const {
     const Stride own = team.share(first_row, end_row);
+    const int64_t first = first_row + team.lane;
+    const auto count =
+        static_cast<int>(divide_up(larger<int64_t>(end_row - first, 0), Team::kSize));
     if (weights != nullptr) {
       for (const int64_t row : own) {
         for (int64_t at = begin(row, 0); at < begin(row + 1, 0); ++at) {
@@ -253,7 +326,7 @@ struct IdWriter : Encoding {
     }
     for (int64_t f = 0; f < num_features; ++f) {
       if (features[f].column >= 0) {
-        write_keys(f, own);
+        write_keys(f, {first, count});
       }
     }
     for (int64_t f = 0; f < num_features; ++f) {
@@ -264,7 +337,7 @@ struct IdWriter : Encoding {
       }
     }
     for (int64_t f = 0; f < num_features; ++f) {
-      if (features[f].kind != FeatureKind::kCross && features[f].kind != FeatureKind::kValue) {
+      if (features[f].is_crossed || features[f].kind == FeatureKind::kBias) {
         hash_keys(f, own);
       }
     }

@@ -56,6 +56,7 @@ struct Feature {
   uint64_t key = 0;  // where the hash of its id starts
   int64_t column = -1;
   Cells cells;
+  bool is_crossed = false;  // whether it is a member of a cross
 
   // A category's.
   int64_t last = 0;          // items of a list to keep; 0 keeps all

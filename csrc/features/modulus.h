@@ -21,6 +21,18 @@ struct Modulus {
     const uint64_t rest = hash - quotient * divisor;  // the quotient is at most one short
     return smaller(rest, rest - divisor);
   }
+
+  // In place. Most tables have a power of two of rows.
+  TSG_HOST_DEVICE void apply(uint64_t* hashes, int count) const {
+    const Modulus own = *this;
+    const uint64_t mask = divisor - 1;
+    for (int i = 0; (own.divisor & mask) == 0 && i < count; ++i) {
+      hashes[i] &= mask;
+    }
+    for (int i = 0; (own.divisor & mask) != 0 && i < count; ++i) {
+      hashes[i] = own(hashes[i]);
+    }
+  }
 };
 
 }  // namespace tsg

@@ -92,6 +92,7 @@ EncoderPlan read_encoder_plan(const std::string& text) {
       const int64_t member = cross.members[m];
       require(member < std::ssize(plan.features) && plan.features[member].column >= 0,
               "plan crosses feature ", member, ", which is none that reads a column");
+      plan.features[member].is_crossed = true;
     }
   }
   return plan;

@@ -3,7 +3,7 @@
 //   serve model.pt --text "31,Oslo" "7,Bern"
 //   serve table.pt "3,17,5;8,1,5"
 //
-// After --text, each argument is a row of the log that the click example's model was trained on:
+// After --text, each argument is a row of the log that the command's model was trained on:
 // all its cells, or only those that the model reads. Otherwise each is a tensor of ids, with
 // semicolons between a matrix's rows. It prints one line for each row of the result.
 #include <torch/script.h>
@@ -37,8 +37,7 @@ std::vector<std::string> split_cells(const std::string& row, char separator) {
   std::vector<std::string> cells;
   std::istringstream all(row + separator);
   for (std::string cell; std::getline(all, cell, separator);) {
-    cell.erase(cell.find_last_not_of(" \t\r\n") + 1);  // as the log's reader trims them
-    cells.push_back(cell.erase(0, cell.find_first_not_of(" \t\r\n")));
+    cells.push_back(cell);
   }
   return cells;
 }

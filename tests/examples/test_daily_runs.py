@@ -1,14 +1,12 @@
 """The daily example never loses a trained run, and resumes one."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 import train_daily
-from daily_model import DailyModel
-from helpers import same_bits
 from safetensors.torch import load_file
-
-import torch_sparsegrad as tsg
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.toolchain]
 
@@ -36,19 +34,12 @@ def test_a_resumed_run_equals_an_unbroken_one(logs, tmp_path):
     unbroken, resumed, numeric = tmp_path / "unbroken", tmp_path / "resumed", ("--numeric", "size")
     train(unbroken, "--data", *logs, *numeric)
     train(resumed, "--data", *logs[:2], *numeric)
-    with pytest.raises(SystemExit, match="--numeric: the checkpoint has"):
+    with pytest.raises(SystemExit, match=r"does not fit.*of_SIZE"):
         train(resumed, "--data", *logs, "--resume")
     train(resumed, "--data", *logs[1:], *numeric, "--resume")
-    served = [
-        tsg.distributed.load_for_serving(o / "checkpoint", DailyModel(0))
-        for o in (unbroken, resumed)
-    ]
-    assert served[0].table.num_keys > 5
-    assert same_bits(*([*each.table.items(), each.head.weight] for each in served))
     changes = [load_file(each / "day3" / "changes.safetensors") for each in (unbroken, resumed)]
-    assert (
-        torch.equal(changes[0]["header"], changes[1]["header"]) and not (resumed / "day4").exists()
-    )
+    assert torch.equal(changes[0]["header"], changes[1]["header"])  # the digests of both models
+    assert len(changes[0]["ids/table"]) > 5 and not (resumed / "day4").exists()
 
 
 def test_a_mistake_leaves_the_trained_run_and_a_new_run_moves_it_aside(logs, tmp_path):
@@ -65,3 +56,12 @@ def test_a_mistake_leaves_the_trained_run_and_a_new_run_moves_it_aside(logs, tmp
         assert files_in(tmp_path) == before
     train(tmp_path, "--data", logs[1], "--days", 1)
     assert files_in(tmp_path / "earlier-1") == before and not (tmp_path / "day2").exists()
+
+
+def test_it_learns_and_forgets(tmp_path, capsys):
+    train(tmp_path, "--days", 6, "--max-rows", 2**20)
+    lines = capsys.readouterr().out.replace(",", "").splitlines()[:6]
+    days = [list(map(float, re.findall(r"[\d.]+", line))) for line in lines]
+    _, held, evicted, _, losses = zip(*days, strict=True)
+    assert losses[-1] < losses[0] < 0.65 and min(evicted) > 0 and held[-1] < 1.2 * held[-3]
+    assert (tmp_path / "report.png").stat().st_size > 10_000

@@ -1,37 +1,23 @@
+import ast
 import os
 import re
+import runpy
 import subprocess
 import sys
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
-from click_log import batches
-from click_report import Scores
 from helpers import five_rows, needs_torchscript
 from movie_data import read_movielens
 from next_item import NextItemModel
 from processes import ROOT, TORCHRUN, needs_tool, python, run
 
 import torch_sparsegrad as tsg
+from torch_sparsegrad._command import run as run_command
 
 pytestmark = pytest.mark.cpu_only
-
-
-def test_batches_cross_blocks():
-    blocks = [(part, part) for part in torch.arange(20).split([3, 9, 1, 7])]
-    assert [ids.tolist() for ids, _ in batches(blocks, 4, 5, 18)] == [
-        list(range(i, min(i + 4, 18))) for i in range(5, 18, 4)
-    ]
-
-
-def test_scores_match_their_definitions():
-    logits, labels, scores = torch.randn(500), (torch.rand(500) < 0.3).float(), Scores()
-    scores.add(logits, labels)
-    pairs = logits[labels == 1, None] > logits[labels == 0]
-    assert scores.auc == pytest.approx(pairs.float().mean().item(), abs=1e-4)
-    assert scores.log_loss == pytest.approx(
-        -((2 * labels - 1) * logits).sigmoid().log().mean().item()
-    )
 
 
 def test_movielens_folder(tmp_path):
@@ -75,7 +61,9 @@ def test_the_click_example_learns(click_run):
 
 @pytest.mark.toolchain
 def test_the_click_example_resumes_under_torchrun(click_run, tmp_path):
-    python(*CLICK, "--out", tmp_path, "--sweep", "--stop-after", 5120)
+    run_command(
+        ["train", *map(str, (*CLICK[1:], "--out", tmp_path, "--sweep", "--stop-after", 5120))]
+    )
     output = python(*TORCHRUN, *CLICK, "--out", tmp_path, "--sweep", "--resume").stdout
     assert "Resuming after 5,120" in output
     assert_same_model(output, click_run[1])
@@ -116,16 +104,40 @@ def test_two_hosts_made_of_network_namespaces(click_run, tmp_path):
     assert_same_model(outputs[0], click_run[1])
 
 
-@pytest.mark.toolchain
-def test_the_daily_example_learns_and_forgets(tmp_path):
-    output = python("examples/train_daily.py", "--days", 6, "--out", tmp_path).stdout
-    days = [
-        [float(n.replace(",", "")) for n in re.findall(r"\d[\d,.]*\d|\d", line)]
-        for line in output.splitlines()[:6]
-    ]
-    _, held, evicted, _, losses = zip(*days, strict=True)
-    assert losses[-1] < losses[0] < 0.65 and min(evicted) > 0 and held[-1] < 1.2 * held[-3]
-    assert (tmp_path / "report.png").stat().st_size > 10_000
+def write_day(path, seed, count=4000):
+    random = np.random.default_rng(seed)
+    users, prices = random.integers(40, size=count), random.random(count)
+    columns = {"user": users, "ad": random.integers(9, size=count).astype(str), "price": prices}
+    columns |= {"seen": [[f"a{user}"] * (user % 3) for user in users], "weight": 1 + users % 2}
+    columns["time"] = pd.to_datetime(random.integers(2**30, size=count), unit="s")
+    pd.DataFrame(columns | {"clicked": (users % 2 == 1) ^ (prices > 0.5)}).to_parquet(path)
+
+
+@needs_torchscript
+def test_the_dcn_example_trains_resumes_and_takes_raw_rows(tmp_path, monkeypatch, capsys):
+    def train(*more):
+        words = tmp_path / "day*.parquet", tmp_path / "test.parquet", tmp_path / "run", *more
+        monkeypatch.setattr(sys, "argv", ["train_dcn.py", *map(str, words)])
+        scope = runpy.run_path(str(ROOT / "examples" / "train_dcn.py"))
+        return scope, ast.literal_eval(capsys.readouterr().out)
+
+    for seed, name in enumerate(["test", "day1", "day2"]):
+        write_day(tmp_path / f"{name}.parquet", seed)
+    assert train()[0]["step"] == 32
+    write_day(tmp_path / "day10.parquet", 3)
+    scope, results = train("--resume")
+    assert scope["step"] == 16 and results["auc"] > 0.95
+    cells = tsg.features.strings([[f"{user}", "3", "", "0.1", "2024-01-31"] for user in (1, 2)])
+    odd, even = torch.jit.load(tmp_path / "run" / "model.pt")(
+        cells.flat_values, cells.nested_row_splits[1]
+    )
+    assert odd > 0.5 > even
+
+
+def test_the_dcn_example_has_25_lines_beside_its_model():
+    source = (ROOT / "examples" / "train_dcn.py").read_text()
+    _, *statements = (each for each in ast.parse(source).body if not isinstance(each, ast.ClassDef))
+    assert sum(each.end_lineno - each.lineno + 1 for each in statements) <= 25
 
 
 @pytest.mark.toolchain

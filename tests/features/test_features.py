@@ -233,10 +233,8 @@ def long_lists(rows, length):
         (lambda: fingerprint(pd.Series([1, None])), TypeError, "holds float64"),
         (lambda: fingerprint([1, None]), ValueError, "null integer at position 1"),
         (lambda: fingerprint(pl.Series([1, None])), ValueError, "null integer at position 1"),
-        (lambda: fingerprint([2**63]), ValueError, "9223372036854775808"),
-        (lambda: fingerprint(np.array([2**63], "u8")), ValueError, "9223372036854775808"),
-        (lambda: fingerprint(pa.array([2**63], "uint64")), ValueError, "9223372036854775808"),
-        (lambda: fingerprint(torch.ones(1, dtype=torch.uint8)), TypeError, "a uint8 tensor"),
+        (lambda: fingerprint([2**64]), ValueError, "18446744073709551616"),
+        (lambda: fingerprint([-1, 2**63]), ValueError, "must fit int64 or uint64"),
         (lambda: fingerprint("text"), TypeError, "values is a str, but must be a column"),
         (lambda: fingerprint([["a"], "b"]), ValueError, "mixes lists with single values"),
         (lambda: fingerprint(text_with_splits(0, 9, 4)), ValueError, r"splits\[1\] = 9 is past"),
@@ -260,6 +258,41 @@ def long_lists(rows, length):
 def test_bad_input(action, error, words):
     with pytest.raises(error, match=words):
         action()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        list,
+        lambda numbers: np.array(numbers, "u8"),
+        lambda numbers: pa.array(numbers, "uint64"),
+        lambda numbers: pl.Series(numbers, dtype=pl.UInt64),
+        lambda numbers: torch.tensor(numbers, dtype=torch.uint64),
+    ],
+)
+def test_uint64_has_the_ids_of_keras(make):
+    column = make([2**63 + 5, 7])
+    assert hash_bucket(column, 1000).tolist() == [311, 88]
+    assert cross([column], 1000).tolist() == cross([[5 - 2**63, 7]], 1000).tolist()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "uint16", "uint32"])
+def test_any_narrow_integer_type(dtype):
+    column = torch.tensor([100, 7], dtype=getattr(torch, dtype))
+    assert fingerprint(column).tolist() == fingerprint(["100", "7"]).tolist()
+    assert cross([column]).tolist() == cross([[100, 7]]).tolist()
+
+
+@pytest.mark.cpu_only
+def test_a_dictionary_is_read_only_where_the_batch_uses_it():
+    damaged = with_offsets([0, 2, 99, 4])  # a check of the whole would refuse it
+
+    def column(*codes):
+        return pa.DictionaryArray.from_arrays(pa.array(codes), damaged, safe=False)
+
+    assert fingerprint(column(0, None)).tolist() == fingerprint(["ab", ""]).tolist()
+    with pytest.raises(ValueError, match="a dictionary has offsets"):
+        fingerprint(column(0, 1))
 
 
 class Ids(torch.nn.Module):

@@ -1,6 +1,6 @@
 """Generated calls of every op, each with its float64 result and with ways to spoil it."""
 
-from . import csr, features, hash_index, lookup, plans, ragged, sharding, stack, updates
+from . import csr, encoder, features, hash_index, lookup, plans, ragged, sharding, stack, updates
 from .sample import MAKERS, Draw, Sample
 
 __all__ = [
@@ -8,6 +8,7 @@ __all__ = [
     "Draw",
     "Sample",
     "csr",
+    "encoder",
     "features",
     "hash_index",
     "lookup",

@@ -5,24 +5,13 @@ import math
 
 import farmhash
 import torch
+from reference_encoder import extend
 
 from .sample import maker
 
 
 def signed(words):
     return torch.tensor([each - 2**64 * (each >= 2**63) for each in words], dtype=torch.int64)
-
-
-def cross_of(values, key, bins):
-    factor = 0xC6A4A7935BD1E995
-
-    def folded_product(word):
-        word = word * factor % 2**64
-        return word ^ word >> 47
-
-    for value in values:
-        key = folded_product(folded_product(key ^ factor ^ folded_product(value) * factor))
-    return key % (bins or 2**63 - 1)
 
 
 def _as_tensors(draw, texts):
@@ -89,7 +78,11 @@ def _(draw, sample):
             for flat, each in zip(values, columns, strict=True)
         ]
         rows = list(zip(*lists, strict=True))
-        ids = [cross_of(v, key % 2**64, bins) for row in rows for v in itertools.product(*row)]
+        ids = [
+            extend(key % 2**64, *v) % (bins or 2**63 - 1)
+            for row in rows
+            for v in itertools.product(*row)
+        ]
         counts = (math.prod(map(len, row)) for row in rows)
         return signed(ids), torch.tensor([0, *itertools.accumulate(counts)])
 

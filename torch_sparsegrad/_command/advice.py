@@ -56,9 +56,11 @@ def _unexplained(ids: Ids, labels: Tensor) -> Tensor:
 def notes_on(recipe: Recipe, sample: Batch, ids: Ids) -> Iterator[str]:
     for name in recipe.columns:
         if recipe.kind_of(name) == "category" and _looks_numeric(name, sample, recipe.decimal):
-            yield f"{name} holds numbers, but is read as a category. If they are amounts, pass --numeric {name}"
+            cure = f"If they are amounts, pass --numeric {name}"
+            yield f"{name} holds numbers, but is read as a category. {cure}"
     labels = sample.labels
     if labels is not None and min(labels.sum(), (1 - labels).sum()) >= _FEWEST_OF_A_LABEL:
         for name, error in zip(ids.names, _unexplained(ids, labels).tolist(), strict=True):
             if error < _LEAK and name in recipe.columns and not recipe.has_pairs:
-                yield f"{name} gives the label away. If it is not known before the click, pass --ignore {name}"
+                cure = f"If it is not known before the click, pass --ignore {name}"
+                yield f"{name} gives the label away. {cure}"

@@ -1,6 +1,8 @@
-"""What `train` is to do: its logs, and how their columns become ids. It is settled before any step."""
+"""What `train` settles before its first step: the logs, and how their columns become ids."""
 
 import argparse
+import importlib.util
+import threading
 from typing import NamedTuple
 
 from ..data._file import Options
@@ -8,7 +10,7 @@ from ..data._log import Log
 from ..features import Category, Encoder
 from .advice import describe_columns, notes_on
 from .generated import Generated
-from .passes import Passes, say
+from .passes import RANK, Passes, say
 from .recipe import choose_recipe, find_column, fit_medians, may_group_digits, require_agreement
 from .runs import Record, read_record
 
@@ -78,6 +80,8 @@ def plan_job(args: argparse.Namespace) -> Job:
         encoder(test_sample)  # so that a test set that does not fit stops the run at once
     if args.group:
         Encoder({"group": Category(find_column(log, args.group, "--group"))})(test_sample)
+    if RANK == 0 and importlib.util.find_spec("matplotlib"):  # counting leaves Python idle
+        threading.Thread(target=importlib.import_module, args=["matplotlib.figure"]).start()
     training, testing = _cut(data, test)
     say(f"Training on {data.title}: {log.count():,} examples, {len(ids.names) - 1} columns.")
     if args.data:

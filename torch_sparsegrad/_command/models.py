@@ -73,7 +73,8 @@ MODELS = {"wide": Wide, "wide-and-deep": WideAndDeep}
 
 
 def wide_optimizer(parameters: Any, l1: float = 0.0) -> optim.FTRL:
-    return optim.FTRL(parameters, lr=0.1, l1=l1, l2=1.0)
+    """It alone writes the weights, which start at zero, so it need not look for others'."""
+    return optim.FTRL(parameters, lr=0.1, l1=l1, l2=1.0, warm_start=False)
 
 
 def make_optimizers(model: Wide, l1: float) -> list[torch.optim.Optimizer]:

@@ -16,8 +16,7 @@ from ..features import Category, Encoder, Ids
 from .generated import Generated
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-SCORED_AT_ONCE = 4096
-_ENCODED_AT_ONCE = 1 << 14
+_SCORED_AT_ONCE = 8192
 _SAMPLED_ROWS = 10_000
 
 
@@ -81,7 +80,7 @@ class Passes:
     ) -> Iterator[list[Step]]:
         """Many batches at a time, as each call of the encoder costs some Python."""
         grouper = group and Encoder({"group": Category(group)})
-        while rows := cursor.take(size * max(1, _ENCODED_AT_ONCE // size)):
+        while rows := cursor.take_batches(size):
             own = self.log.batch(
                 rows.take(np.arange(rank, rows.size, ranks)) if ranks > 1 else rows
             )
@@ -106,7 +105,7 @@ class Passes:
         purpose: str,
         encoder: Encoder,
         rows: range,
-        size: int = SCORED_AT_ONCE,
+        size: int = _SCORED_AT_ONCE,
         *,
         is_shared: bool = False,
         negatives: float = 1.0,

@@ -10,15 +10,14 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ..data._log import Log, read_ahead
-from ..data._rows import Batch, Cursor
+from ..data._rows import Batch
 from ..features import Encoder, Ids
-from .passes import RANK, SCORED_AT_ONCE, progress
+from .passes import RANK, progress
 from .runs import load_served, open_for_scoring, read_record
 
 
 def encoded_batches(purpose: str, log: Log, encoder: Encoder) -> Iterator[tuple[Batch, Ids]]:
-    cursor = Cursor(read_ahead(log.blocks(), 2))
-    batches = map(log.batch, iter(lambda: cursor.take(4 * SCORED_AT_ONCE), None))
+    batches = (log.batch(rows) for rows in read_ahead(log.blocks(), 2) if rows.size)
     with progress(purpose, None) as bar:
         for batch, ids in read_ahead(((each, encoder(each)) for each in batches), 2):
             yield batch, ids

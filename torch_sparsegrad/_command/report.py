@@ -1,4 +1,4 @@
-"""The end of a training: it tests the very model that it saves for serving, and draws the charts."""
+"""The end of a training: it tests the very model that it saves, and draws the charts."""
 
 import importlib.util
 import math

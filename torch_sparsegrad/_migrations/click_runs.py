@@ -1,4 +1,4 @@
-"""What the click example's checkpoints recorded beside their weights, before it became a command."""
+"""What the click example's checkpoints of format 1 recorded beside their weights."""
 
 from pathlib import Path
 from typing import Any

@@ -46,7 +46,7 @@ def read(
         format: ``"csv"``, ``"parquet"``, ``"jsonl"``, ``"libsvm"``, ``"libffm"`` or ``"vw"``. By
             default a file's name gives it. A suffix, as in ``"csv.gz"``, gives the compression.
         names: The columns of delimited text that has no header.
-        separator: That of delimited text. By default it is found among tab, comma, semicolon and bar.
+        separator: That of delimited text. By default the header's: tab, comma, semicolon or bar.
         group: The process group whose ranks share the examples out, by default the world. All get
             the same number of batches, so a rank's last one may be empty.
         encoding: That of text which is not UTF-8 or UTF-16, such as ``"cp1252"``.

@@ -43,6 +43,27 @@ class Delimited(TextFile):
     def _has_quotes(self, text: bytearray) -> bool:
         return b'"' in text
 
+    def count(self) -> int:
+        """Counting lines is quicker than cutting them, and is enough unless a line could be an
+        empty row, or a part of one."""
+        count, doubtful = (
+            0,
+            list(f" \t\x1a{self.separator()}".encode()) if self.header.names else [],
+        )
+        skipped = sum(
+            bool(line.strip(" \t\x1a")) for line in self.head()[: self.header.lines_before_data]
+        )
+        for text in self.texts():
+            if text is None or self._has_quotes(text) or not doubtful:
+                return super().count()
+            starts = np.frombuffer(split_lines(text, "\n", 1, False).cells.buffers()[1], "i8")[:-1]
+            if np.isin(
+                np.frombuffer(text, "u1")[starts[max(0, skipped - count) :]], doubtful
+            ).any():
+                return super().count()
+            count += len(starts)
+        return count - skipped
+
     def blocks(self) -> Iterator[Rows]:
         line, unfinished = 1, bytearray()
         for text in self.texts() if self.header.names else ():
@@ -96,9 +117,11 @@ class Delimited(TextFile):
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(text + b".\n"),
-                pyarrow.csv.ReadOptions(False, len(text) + 8, column_names=numbers),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=len(text) + 8, column_names=numbers
+                ),
                 pyarrow.csv.ParseOptions(
-                    separator,
+                    delimiter=separator,
                     newlines_in_values=True,
                     ignore_empty_lines=False,
                     invalid_row_handler=set_aside,
@@ -133,8 +156,8 @@ class Delimited(TextFile):
         rows = Rows.of(pa.table(columns, list(names)), first_line + starts[whole[kept]])
         return rows, first_line + int(starts[last]), bytearray().join(lines[starts[last] :])
 
-    def _require_meant_quote(self, table: Any, row: int, line: int) -> None:
-        """Refuses a cell of several lines whose first two would be whole rows without its quotes."""
+    def _require_meant_quote(self, table: Any, row: Any, line: int) -> None:
+        """Refuses a cell whose first two lines would be whole rows without its quotes."""
         separator, gaps = self.header.separator.encode(), table.num_columns - 1
         for position, column in enumerate(table.columns if gaps else ()):
             first, *later = filter(None, (b"." + column[int(row)].as_py() + b".").splitlines())
@@ -150,7 +173,7 @@ class Delimited(TextFile):
 class Quoted(Delimited):
     """Every quote is meant."""
 
-    def _require_meant_quote(self, table: Any, row: int, line: int) -> None:
+    def _require_meant_quote(self, table: Any, row: Any, line: int) -> None:
         pass
 
 

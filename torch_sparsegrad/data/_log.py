@@ -90,7 +90,7 @@ def _refuse_cell(file: LogFile, rows: Rows, name: str, cell: Any, at: int, why: 
 def _read_labels(file: LogFile, rows: Rows, name: str, seen: set[int]) -> Any:
     """`seen` has the file's labels so far. With both -1 and 0, one of them may mean "unknown"."""
     encoded = _text_of(file, rows, name).view(pa.large_binary()).dictionary_encode()
-    values = []
+    values: list[bool] = []
     for cell in encoded.dictionary:
         text = cell.as_py().decode(errors="replace").lower()
         value = int(found[1]) if (found := _LABEL.fullmatch(text)) else _LABEL_WORDS.get(text)

@@ -20,7 +20,7 @@ FACTS = np.dtype(
 
 
 class Rows(NamedTuple):
-    """Unless `header` is None, `table` has one column: each row's cells, as they lay in the text."""
+    """With a `header`, `table` has one column: each row's cells, as they lay in the text."""
 
     table: Any
     header: tuple[str, ...] | None
@@ -114,6 +114,12 @@ class Cursor:
             count -= block.size
             if block.size:
                 yield block
+
+    def take_batches(self, size: int) -> Rows | None:
+        """The whole batches that are left in one block, which need no copy, or else one batch."""
+        if not self._rest and (block := next(self._blocks, None)):
+            self._rest.append(block)
+        return self.take(size * max(1, sum(each.size for each in self._rest) // size))
 
     def take(self, count: int) -> Rows | None:
         parts = list(self.parts(count))

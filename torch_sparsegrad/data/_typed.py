@@ -15,7 +15,8 @@ from ._file import READ_ERRORS, LogFile
 from ._rows import Rows
 from ._text import TextFile
 
-_PARQUET_ROWS = 1 << 15  # at a time
+_PARQUET_ROWS = 1 << 16  # at a time
+_MOST_BYTES_UNBUFFERED = 1 << 27
 
 
 class Parquet(LogFile):
@@ -27,7 +28,9 @@ class Parquet(LogFile):
 
         try:
             with self.stored.system.open_input_file(self.path) as source:
-                yield ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+                # Whole chunks of columns read faster, but one row group may fill a large file.
+                buffer_size = 1 << 20 if self.stored.size > _MOST_BYTES_UNBUFFERED else 0
+                yield ParquetFile(source, buffer_size=buffer_size, pre_buffer=False)
         except READ_ERRORS as error:
             raise ValueError(f"{self.path} cannot be read as Parquet: {error}") from None
 

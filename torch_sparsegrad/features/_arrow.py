@@ -48,8 +48,14 @@ def _splits(array: Any) -> Any:
     return np.frombuffer(array.buffers()[1], kind, len(array) + 1, array.offset * kind.itemsize)
 
 
+def _has_empty_nulls(array: Any) -> bool:
+    """A null may span bytes, though few writers make one so. Those are not among the lengths."""
+    splits = _splits(array)
+    return (pc.sum(pc.binary_length(array)).as_py() or 0) == splits[-1] - splits[0]
+
+
 def text_piece(name: str, array: Any) -> Piece:
-    if array.type not in _OFFSETS or array.null_count:
+    if array.type not in _OFFSETS or (array.null_count and not _has_empty_nulls(array)):
         array = as_binary(array).fill_null(b"")
     if len(array) == 0:
         return Piece(tensor_over(np.empty(0, "u1")), tensor_over(np.zeros(1, "i8")))

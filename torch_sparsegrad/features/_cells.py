@@ -65,7 +65,7 @@ def _object_as_text(name: str, row: int, value: Any, use: Use) -> bytes:
         items = [_object_as_text(name, row, item, use) for item in value]
         return END_OF_ITEM.encode().join(items) + END_OF_ITEM.encode()
     if isinstance(value, (float, np.floating)) and not math.isnan(value):
-        if value.is_integer() and abs(value) <= _LARGEST_EXACT_FLOAT:
+        if value.is_integer() and abs(float(value)) <= _LARGEST_EXACT_FLOAT:
             return b"%d" % value
         if use == Use.CATEGORY:
             raise _refuse_fraction(name, row, value)
@@ -167,12 +167,11 @@ def _as_tensors(name: str, array: Any, use: Use) -> tuple[Tensor, Tensor | None]
     if pa.types.is_floating(array.type) and use != Use.VERBATIM:
         integers = _whole_numbers(array)[1]
         array = array if integers is None else integers
-    if pa.types.is_integer(array.type) and len(array):
-        extremes = pc.min_max(array).as_py() if array.type.bit_width == 64 else {}
-        if all(abs(each or 0) < 2**63 for each in extremes.values()):
-            array = array if array.type == pa.int64() else array.cast(pa.int64())
-            array = array.fill_null(_NULL_INTEGER) if array.null_count else array
-            return tensor_over(array.to_numpy()), None
+    if pa.types.is_integer(array.type) and array.type != pa.uint64():
+        array = array if array.type == pa.int64() else array.cast(pa.int64())
+        integers = (array.fill_null(_NULL_INTEGER) if array.null_count else array).to_numpy()
+        if np.count_nonzero(integers == _NULL_INTEGER) == array.null_count:
+            return tensor_over(integers), None
     return text_piece(name, array if is_text(array.type) else as_text(name, array, use))[:2]
 
 

@@ -93,6 +93,9 @@ def _encode(
     return values, splits if len(splits) else None, weights
 
 
+_uncompiled = outside_compiler(lambda function, *arguments: function(*arguments))
+
+
 class Encoder(torch.nn.Module):
     """Turns the columns of a batch into the ids of ``features``, which maps names to their kinds.
 
@@ -182,7 +185,7 @@ class Encoder(torch.nn.Module):
         """
         fitted = torch.jit.annotate(list[Tensor], [])
         for each in self.fitted.values():
-            fitted.append(each.values)  # type: ignore[arg-type]
+            fitted.append(each.values)
         may_omit_splits = True
         if not torch.jit.is_scripting():
             if not isinstance(batch, Tensor):
@@ -209,8 +212,9 @@ class Encoder(torch.nn.Module):
             self._names,
         )
 
-    @outside_compiler
     def _encode_batch(self, batch: Any, fitted: list[Tensor]) -> Ids:
+        if torch.compiler.is_dynamo_compiling():  # as a decorator, it would import the compiler
+            return _uncompiled(self._encode_batch, batch, fitted)
         values, splits, weights = _encode(batch, self._uses, self._plan, [e.cpu() for e in fitted])
         ids = Ids(values, splits, weights if self._has_pairs else None, self._names)
         return ids if self._anchor.is_cpu else ids.to(self._anchor.device)

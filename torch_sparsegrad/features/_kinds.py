@@ -105,7 +105,7 @@ class Number(ColumnKind):
 
 @dataclass(frozen=True)
 class Time(ColumnKind):
-    """An id for one ``part`` of a time, in UTC: ``"hour"``, ``"weekday"``, ``"day"`` or ``"month"``.
+    """An id for a time's ``part`` in UTC: ``"hour"``, ``"weekday"``, ``"day"`` or ``"month"``.
 
     The column has timestamps, dates, ISO 8601 text or Unix seconds. A time without a zone is in
     UTC. Eight digits that spell a date, such as 20240131, are that date.

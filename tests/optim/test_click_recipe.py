@@ -6,7 +6,7 @@ repository.
 """
 
 import io
-from pathlib import Path
+import zlib
 
 import numpy as np
 import pytest
@@ -14,11 +14,7 @@ import reference
 import torch
 from helpers import both_modes, needs_torchscript
 from ranks import on_ranks
-
-pytest.importorskip("pyarrow")
-from click_log import batches, generate_log, read_log
-from click_model import train_step
-from click_report import Scores
+from sklearn.metrics import roc_auc_score
 
 import torch_sparsegrad as tsg
 
@@ -26,11 +22,36 @@ ROWS = 2**20
 pytestmark = pytest.mark.cpu_only
 
 
-def training_batches(blocks):
-    return batches(blocks, 256, 0, sum(len(ids) for ids, _ in blocks) * 4 // 5)
+def generate_log(examples):
+    """Twenty skewed columns, of whose values a few matter."""
+    random = np.random.default_rng(0)
+    ids = random.integers(ROWS, size=(20, 50_000))[
+        range(20), random.zipf(1.25, (examples, 20)) % 50_000
+    ]
+    logits = (random.normal(0, 0.8, ROWS) * (random.random(ROWS) < 0.15))[ids].sum(1) - 1
+    clicked = random.random(examples) < 1 / (1 + np.exp(-logits))
+    return torch.from_numpy(ids), torch.from_numpy(clicked).float()
 
 
-def train(rank, world, blocks, fused, state=None):
+def read_log(path):
+    """The ids that TensorFlow was given: the CRC-32 of `COLUMN=value`, with counts by bit length."""
+
+    def cell(name, text):
+        if name[0] == "I" and text:
+            count = int(float(text))
+            text = count if count < 4 else f"b{count.bit_length()}"
+        return zlib.crc32(f"{name}={text}".encode()) % ROWS
+
+    (batch,) = tsg.data.read(path, 2**20, label="label")
+    columns = [[cell(n, text) for text in batch[n].to_pylist()] for n in batch.columns[1:]]
+    return torch.tensor([*columns, [cell("bias", "1")] * len(batch)]).t().contiguous(), batch.labels
+
+
+def training_batches(log):
+    return zip(*(each[: len(each) * 4 // 5].split(256) for each in log), strict=True)
+
+
+def train(rank, world, examples, fused, state=None):
     options = {"freeze": False, "mode": "sum", "fused": fused}
     if world == 1:
         table = tsg.nn.EmbeddingBag.from_pretrained(torch.zeros(ROWS, 1), **options)
@@ -39,8 +60,11 @@ def train(rank, world, blocks, fused, state=None):
             torch.zeros(ROWS, 1), average_gradients=False, **options
         )
     optimizer = tsg.optim.FTRL(table.parameters(), lr=0.1, l1=1, l2=1)
-    for ids, labels in training_batches(blocks):
-        train_step(table, [optimizer], ids[rank::world], labels[rank::world, None])
+    for ids, labels in training_batches(examples):
+        criterion = torch.nn.BCEWithLogitsLoss(reduction="sum")
+        criterion(table(ids[rank::world]), labels[rank::world, None]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
     if state is not None:
         state.update(optimizer.state[table.weight])
     return table if world == 1 else table.full_weight()
@@ -49,9 +73,9 @@ def train(rank, world, blocks, fused, state=None):
 @pytest.fixture(scope="module", params=["generated", "real"])
 def log_and_weights(request):
     if request.param == "generated":
-        blocks = list(generate_log(ROWS, 10_000))
+        examples = generate_log(10_000)
         state = [torch.full((ROWS, 1), value, dtype=torch.float64) for value in (0, 0.1, 0)]
-        for ids, labels in training_batches(blocks):
+        for ids, labels in training_batches(examples):
             entries = reference.Entries.of_bags(ids, mode="sum")
             values, rows = entries.row_gradient(
                 entries.lookup(state[0]).sigmoid() - labels[:, None]
@@ -62,28 +86,28 @@ def log_and_weights(request):
                 strict=True,
             ):
                 each[rows] = new
-        return blocks, state[0].float()
+        return examples, state[0].float()
     log, saved = request.config.getoption("click_log"), request.config.getoption("click_state")
     if not (log and saved):
         pytest.skip("needs --click-log and --click-state")
     weights, arrays = torch.zeros(ROWS, 1), np.load(saved)
     weights[arrays["rows"]] = torch.tensor(arrays["weight"]).view(-1, 1)
-    return list(read_log(Path(log), ROWS)), weights
+    return read_log(log), weights
 
 
-def auc(weights, blocks):
-    scores, size = Scores(), sum(len(ids) for ids, _ in blocks)
-    for ids, labels in batches(blocks, 4096, size * 4 // 5, size):
-        scores.add(weights[ids].sum((1, 2)), labels)
-    return scores.auc
+def auc(weights, examples):
+    ids, labels = (each[len(each) * 4 // 5 :] for each in examples)
+    return roc_auc_score(labels, weights[ids].sum((1, 2)))
 
 
 @both_modes
 def test_one_process(log_and_weights, fused):
-    blocks, want = log_and_weights
-    table = train(0, 1, blocks, fused)
+    examples, want = log_and_weights
+    table = train(0, 1, examples, fused)
     got, kept = table.weight.detach(), int(table.weight.count_nonzero())
-    print(f"difference {(got - want).abs().max():.2g}, {kept} non-zero, AUC {auc(got, blocks):.6f}")
+    print(
+        f"difference {(got - want).abs().max():.2g}, {kept} non-zero, AUC {auc(got, examples):.6f}"
+    )
     assert (got - want).abs().max() < 1e-5 and abs(kept - want.count_nonzero()) <= 2 < kept
 
 
@@ -91,7 +115,7 @@ def test_the_state_on_the_real_log_is_tensorflows(request):
     log, saved = request.config.getoption("click_log"), request.config.getoption("click_state")
     if not (log and saved):
         pytest.skip("needs --click-log and --click-state")
-    train(0, 1, list(read_log(Path(log), ROWS)), True, state := {})
+    train(0, 1, read_log(log), True, state := {})
     arrays = np.load(saved)
     for name, values in state.items():
         want = torch.tensor(arrays[name]).flatten()
@@ -100,21 +124,23 @@ def test_the_state_on_the_real_log_is_tensorflows(request):
 
 @needs_torchscript
 def test_the_compacted_model(log_and_weights):
-    blocks, _ = log_and_weights
-    table = train(0, 1, blocks, True)
+    examples, _ = log_and_weights
+    table = train(0, 1, examples, True)
     full, small = torch.jit.script(table), torch.jit.script(tsg.nn.compact(table))
     files = [io.BytesIO(), io.BytesIO()]
     for model, file in zip((full, small), files, strict=True):
         torch.jit.save(model, file)
     assert files[0].tell() >= 20 * files[1].tell()
-    assert all(torch.equal(small(ids), table(ids)) for ids, _ in blocks)
+    assert torch.equal(small(examples[0]), table(examples[0]))
 
 
 @pytest.mark.parametrize(("world", "fused"), [(2, True), (3, False)])
 def test_sharded(log_and_weights, world, fused):
-    blocks, _ = log_and_weights
+    examples, _ = log_and_weights
     difference = (
-        (on_ranks(world, train, blocks, fused)[0] - train(0, 1, blocks, fused).weight).abs().max()
+        (on_ranks(world, train, examples, fused)[0] - train(0, 1, examples, fused).weight)
+        .abs()
+        .max()
     )
     print(f"difference {difference:.2g}")
     assert difference < 1e-5
