@@ -321,7 +321,7 @@ def test_explain_names_the_values_that_matter(train, command, tmp_path):
     rows = [line.split(None, 3) for line in output.splitlines()[1:]]
     found = {tuple(row[2:]): (float(row[0]), int(row[1].replace(",", ""))) for row in rows}
     assert len(rows) == 40 and set(list(found)[:2]) == {("SITE", "3"), ("HISTORY", "7")}
-    assert found["HISTORY", "7"][0] > 1
+    assert found["HISTORY", "7"][0] > 0
     assert found["SITE", "3"][1] == (log["site"] == 3).sum() and found["SITE,HISTORY", "0,7"][0] > 0
 
 

@@ -58,10 +58,10 @@ $(OUT)/threads.o: tests/native/cuda_on_host/threads.cpp
 
 # The decoders' fuzz target. Without libFuzzer it is a program that replays the files it is given.
 DECODERS := $(patsubst %,$(OUT)/%.cpp.o,device/checks device/faults lookup/bag_gains lookup/indexing \
-	lookup/products lookup/terms csr/csr_decode ragged/ragged_layout)
+	lookup/products lookup/terms csr/csr_decode ragged/ragged_layout features/encoder)
 DRIVER_fuzzer := -fsanitize=fuzzer
 DRIVER_address := -DREPLAY
-$(OUT)/decoders: tests/native/fuzz_decoders.cpp $(DECODERS) $(filter $(OUT)/cpu/%,$(OBJECTS))
+$(OUT)/decoders: $(wildcard tests/native/fuzz_*.cpp) $(DECODERS) $(filter $(OUT)/cpu/%,$(OBJECTS))
 	$(CXX) $(FLAGS) $(DRIVER_$(SANITIZE)) $^ -o $@
 
 .PHONY: ops-syntax

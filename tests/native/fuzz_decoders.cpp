@@ -10,66 +10,14 @@
 
 #include "csr/csr_decode.h"
 #include "device/checks.h"
+#include "fuzz.h"
 #include "lookup/products.h"
 #include "ragged/ragged_layout.h"
 
 namespace {
 
 using namespace tsg;
-using Numbers = std::vector<int64_t>;
-using Floats = std::vector<float>;
-
-struct PlainContext final : Context {
-  std::shared_ptr<void> obtain(int64_t count, int64_t element_bytes) const override {
-    return std::shared_ptr<char[]>(new char[count * element_bytes]);
-  }
-  int64_t num_threads() const override { return 1; }
-  void run_workers(int64_t /*count*/, const std::function<void(int64_t)>& worker) const override {
-    worker(0);
-  }
-  void* stream() const override { return nullptr; }
-};
-
-const PlainContext kContext;
-
-void expect(bool condition) {
-  if (!condition) {
-    std::abort();
-  }
-}
-
-// One byte a number: mostly small, sometimes at the edge of a type.
-class Input {
- public:
-  Input(const uint8_t* data, size_t size) : next_(data), end_(data + size) {}
-
-  int64_t below(int limit) { return byte() % limit; }
-
-  int64_t number() {
-    constexpr int64_t kEdges[] = {-1,        -8,        INT32_MAX,     INT32_MIN,
-                                  INT64_MAX, INT64_MIN, INT64_MAX - 7, 1LL << 32};
-    const int value = byte();
-    return value < 248 ? value : kEdges[value - 248];
-  }
-
-  Indices vector(int64_t count, Numbers& seen) {
-    seen.resize(count);
-    std::generate(seen.begin(), seen.end(), [&] { return number(); });
-    if (below(2) == 0) {
-      return {seen.data(), count};
-    }
-    auto& narrow = narrow_.emplace_back(seen.begin(), seen.end());
-    seen.assign(narrow.begin(), narrow.end());
-    return {narrow.data(), count};
-  }
-
- private:
-  int byte() { return next_ < end_ ? *next_++ : 0; }
-
-  const uint8_t* next_;
-  const uint8_t* end_;
-  std::vector<std::vector<int32_t>> narrow_;
-};
+using namespace tsg::fuzz;
 
 Matrix column(Floats& values) {
   return {values.data(), DType::kFloat32, 4, std::ssize(values), 1, 1, 1};
@@ -220,8 +168,9 @@ void fuzz_csr(Input& input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   Input input(data, size);
-  constexpr void (*kTargets[])(Input&) = {fuzz_offsets, fuzz_row_splits, fuzz_csr};
-  kTargets[input.below(3)](input);
+  constexpr void (*kTargets[])(Input&) = {fuzz_offsets, fuzz_row_splits, fuzz_csr,    fuzz_lines,
+                                          fuzz_number,  fuzz_time,       fuzz_encoder};
+  kTargets[input.below(std::size(kTargets))](input);
   return 0;
 }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -72,6 +73,18 @@ def _as_written(kind: Any, values: Any) -> Any:
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
+def _read_json(text: bytes | bytearray, num_lines: int, schema: Any) -> Any:
+    """Returns a table with a row for each line, or the reason that there is none."""
+    from pyarrow import json
+
+    reading = json.ReadOptions(use_threads=False, block_size=len(text) + 1)
+    try:
+        table = json.read_json(pa.BufferReader(text), reading, json.ParseOptions(schema))
+    except pa.ArrowException as error:
+        return re.sub(r" in row \d+", "", str(error)).rstrip(".")
+    return table if len(table) == num_lines else "it is not one whole JSON object"
+
+
 class JsonLines(TextFile):
     """One object a line. The fields of an inner object are columns such as ``user.age``."""
 
@@ -79,20 +92,18 @@ class JsonLines(TextFile):
         return next((block.names for block in self.blocks()), ())
 
     def _parse(self, text: bytearray, numbers: Any, schema: Any = None) -> Any:
-        from pyarrow import json
+        found = _read_json(text, len(numbers), schema)
+        if not isinstance(found, str):
+            return found
+        # Arrow's messages do not always say where. The first bad line ends the shortest bad start.
+        lines = [line for line in text.splitlines() if line.strip()]
 
-        reading, parsing = json.ReadOptions(False, len(text) + 1), json.ParseOptions(schema)
-        try:
-            table = json.read_json(pa.BufferReader(text), reading, parsing)
-        except pa.ArrowException as error:
-            found = re.search(r" in row (\d+)", str(error))
-            line = numbers[min(int(found[1]) if found else 0, len(numbers) - 1)]
-            why = re.sub(r" in row \d+", "", str(error)).rstrip(".")
-            cure = "Each line must be one JSON object, and each column must keep its type"
-            raise self.error(line, f"{why}. {cure}") from None
-        if len(table) != len(numbers):
-            raise self.error(numbers[0], "from here on, some line is not one whole JSON object")
-        return table
+        def read_start(last: int) -> Any:
+            return _read_json(b"\n".join(lines[: last + 1]), last + 1, schema)
+
+        bad = bisect_left(range(len(numbers) - 1), True, key=lambda i: type(read_start(i)) is str)
+        cure = "Each line must be one JSON object, and each column must keep its type"
+        raise self.error(numbers[bad], f"{read_start(bad)}. {cure}")
 
     def blocks(self) -> Iterator[Rows]:
         """A key that a whole block lacks is null, if it is needed or has been seen before."""
