@@ -62,9 +62,12 @@ def run_command(line, folder):
         if words[1] != "example":
             return
         line = planned.stdout.splitlines()[-1].replace(f"{ROOT}/", "")
-    shorter = " --rows 4096 --sweep 1" if "train_click" in line else ""
+    line = line.partition("    #")[0]
+    is_training = re.search(r"torch.sparsegrad train|train_click", line)
+    shorter = " --rows 4096 --sweep 1" if is_training else ""
     shorter += " --examples 2000" if shorter and "--data" not in line else ""
-    run("bash", "-c", line + shorter, cwd=folder)
+    line = re.sub("^torch-sparsegrad", ".venv/bin/python -m torch_sparsegrad", line)
+    run("bash", "-c", re.sub("^torchrun", ".venv/bin/torchrun", line) + shorter, cwd=folder)
 
 
 @each_page
@@ -73,6 +76,8 @@ def test_snippets(page, tmp_path):
     (tmp_path / ".venv").symlink_to(Path(sys.prefix))
     rows = "".join(f"{i % 2},{i % 60},c{i % 7}\n" for i in range(600))
     (tmp_path / "clicks.csv.gz").write_bytes(gzip.compress(f"clicked,age,city\n{rows}".encode()))
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs" / "day_1.csv").write_text(f"label,age,city\n{rows}")
     for source in programs(page):
         run_python(source, tmp_path)
     for line in "".join(blocks(page, "sh")).splitlines():

@@ -118,7 +118,7 @@ def test_the_dcn_example_trains_resumes_and_takes_raw_rows(tmp_path, monkeypatch
     def train(*more):
         words = tmp_path / "day*.parquet", tmp_path / "test.parquet", tmp_path / "run", *more
         monkeypatch.setattr(sys, "argv", ["train_dcn.py", *map(str, words)])
-        scope = runpy.run_path(str(ROOT / "examples" / "train_dcn.py"))
+        scope = runpy.run_path(str(ROOT / "examples" / "train_dcn.py"), run_name="__main__")
         return scope, ast.literal_eval(capsys.readouterr().out)
 
     for seed, name in enumerate(["test", "day1", "day2"]):
