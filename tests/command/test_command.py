@@ -147,6 +147,8 @@ def test_parquets_types_choose_the_kinds(train):
     assert list(kinds.values()) == ["label", "time", "number", "category", "list"]
     assert auc(output) > 0.99 < figure("group AUC", output)
     assert auc(train({"label": log["label"], "when": seconds}, "--time", "when")) > 0.99
+    with pytest.raises(SystemExit, match=r"WHEN has numbers such as 45304\.5, .* spreadsheet"):
+        train({"label": log["label"], "when": 45304.5}, "--time", "when")
 
 
 @pytest.mark.parametrize(

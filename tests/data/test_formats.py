@@ -207,6 +207,7 @@ def test_a_stray_quote_takes_no_rows(tmp_path):
     ("name", "data", "words"),
     [
         ("a", "", "a is empty"),
+        ("a.vw", "", "a.vw is empty"),
         ("a", CLEAN.replace("Clicked", "y"), "no column 'CLICKED'.*--label"),
         ("a", CLEAN.replace("city", "town"), r"/a: the batch has no column 'city'"),
         ("a", CLEAN.replace("city", "AGE"), "two columns are named AGE"),

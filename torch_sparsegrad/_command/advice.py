@@ -16,6 +16,20 @@ from .recipe import Recipe
 _FEWEST_NUMBERS = 30  # distinct whole ones, below which a category loses little
 _FEWEST_OF_A_LABEL = 10
 _LEAK = 0.05  # of the labels' variance, which one column leaves unexplained
+_SPREADSHEET_DAYS = 20_000, 80_000  # the years 1954 to 2119
+
+
+def require_known_times(recipe: Recipe, sample: Batch) -> None:
+    """One cell cannot tell a spreadsheet's count of days from Unix seconds, but a column can."""
+    for name in recipe.times:
+        numbers = to_number(trimmed(as_text(name, sample[name], Use.ANY)))
+        numbers, (first, last) = numbers[numbers.isfinite()], _SPREADSHEET_DAYS
+        if len(numbers) and first <= numbers.min() and numbers.max() < last:
+            raise ValueError(
+                f"{name} has numbers such as {float(numbers[0]):g}, which look like a "
+                "spreadsheet's days, but would be read as Unix seconds. Save them as ISO 8601, "
+                "such as 2024-01-31T10:15"
+            )
 
 
 def describe_columns(log: Log, recipe: Recipe) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..data._file import Options
 from ..data._log import Log
 from ..features import Category, Encoder
-from .advice import describe_columns, notes_on
+from .advice import describe_columns, notes_on, require_known_times
 from .generated import Generated
 from .passes import RANK, Passes, say
 from .recipe import choose_recipe, find_column, fit_medians, may_group_digits, require_agreement
@@ -76,6 +76,7 @@ def plan_job(args: argparse.Namespace) -> Job:
         raise ValueError("--decimal is given, but no column is --numeric")
     encoder = recipe.encoder(may_group_digits(log, recipe, args))
     ids, test_sample = encoder(sample), test.sample() if test else sample
+    require_known_times(recipe, sample)
     if test is not None:
         encoder(test_sample)  # so that a test set that does not fit stops the run at once
     if args.group:

@@ -121,7 +121,7 @@ class Log:
         self.first = next((file for file in files if file.columns()), None) or files[0]
         self.header = list(self.first.columns())
         self.columns = [name for name in self.header if name]
-        if not self.columns:
+        if not self.columns or not any(file.stored.size for file in files):
             raise ValueError(f"{self.first.path} is empty")
         label, weight = self.first.label_and_weight()
         for name in filter(None, (label, weight)):

@@ -102,7 +102,7 @@ class JsonLines(TextFile):
             return _read_json(b"\n".join(lines[: last + 1]), last + 1, schema)
 
         bad = bisect_left(range(len(numbers) - 1), True, key=lambda i: type(read_start(i)) is str)
-        cure = "Each line must be one JSON object, and each column must keep its type"
+        cure = "Each line must be one JSON object, with null for NaN, and one type a column"
         raise self.error(numbers[bad], f"{read_start(bad)}. {cure}")
 
     def blocks(self) -> Iterator[Rows]:
