@@ -78,7 +78,7 @@ def entries(kind, cell, fitted):
 
 
 def encode(features, num_bins, row, fitted):
-    """For each feature, the id and the weight of each of its values. `row` has the cells by name."""
+    """For each feature, the id and the weight of each value. `row` maps names to cells."""
     found = {
         name: entries(kind, row[kind.column or name], fitted.get(name))
         for name, kind in features.items()

@@ -4,8 +4,13 @@
 
 #include "features/feature.h"
 
-// Keeps a rare case out of the loops that read common ones.
+// Keeps a rare case out of the processor's loops that read common ones. On a GPU, a call would move
+// the kernel's arguments to local memory.
+#ifdef __CUDACC__
+#define TSG_OUT_OF_LINE TSG_HOST_DEVICE
+#else
 #define TSG_OUT_OF_LINE TSG_HOST_DEVICE __attribute__((noinline))
+#endif
 
 namespace tsg::cell {
 
@@ -143,9 +148,9 @@ TSG_HOST_DEVICE inline uint64_t key_of_number(const Feature& feature, double num
 
 TSG_OUT_OF_LINE inline Key read_number(const Feature& feature, Text text) {
   double number = NumberReader(text).read(feature.point);
-  if (number - number != 0) {  // it is unreadable, or too large
+  if (!std::isfinite(number)) {  // it is unreadable, or too large
     const bool is_flag = spells(text, "true") || spells(text, "false");
-    if (number != number && !is_flag && !is_missing(text)) {
+    if (std::isnan(number) && !is_flag && !is_missing(text)) {
       return {0, CellFault::kNotNumber};
     }
     number = !is_flag ? kMissingNumber : text.size == 4 ? 1 : 0;
@@ -161,7 +166,7 @@ TSG_OUT_OF_LINE inline Key read_time(TimePart part, Text text) {
   int64_t seconds = 0;
   if (!IsoTimeReader(text).read(seconds)) {
     const double number = NumberReader(text).read('.');
-    if (number != number) {
+    if (std::isnan(number)) {
       return is_missing(text) ? Key{kMissingBucket} : Key{0, CellFault::kNotTime};
     }
     if (number <= -kFarSeconds || number >= kFarSeconds) {

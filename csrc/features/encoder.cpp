@@ -266,7 +266,7 @@ struct IdWriter : Encoding {
     const Feature& feature = features[f];
     const bool is_text_category = feature.kind == FeatureKind::kCategory &&
                                   feature.separator_size == 0 && feature.cells.splits.present();
-    if (feature.num_fitted > 0 && feature.fitted[0] != feature.fitted[0]) {
+    if (feature.num_fitted > 0 && std::isnan(feature.fitted[0])) {
       report(0, f, CellFault::kUnfitted);
     } else if (is_text_category || feature.kind == FeatureKind::kScale) {
       write_common_keys(f, own);

@@ -25,7 +25,7 @@ std::string shown_cell(const Call& call, const Cells& cells, int64_t row) {
   std::ostringstream shown;
   for (const uint8_t byte : bytes.erase(0, bytes.find_first_not_of(" \t\r\n"))) {
     if (byte >= ' ' && byte <= '~') {
-      shown << byte;
+      shown << static_cast<char>(byte);
     } else {
       shown << "\\x" << std::hex << std::setw(2) << std::setfill('0') << int{byte};
     }

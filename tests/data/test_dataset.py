@@ -17,7 +17,7 @@ SIZES = [23, 0, 40, 1, 37]
 
 def write_days(folder, sizes=SIZES):
     """Every fourth example is a click, and each has its number."""
-    for day, size in enumerate(sizes):
+    for day in range(len(sizes)):
         numbers = range(sum(sizes[:day]), sum(sizes[: day + 1]))
         rows = "".join(f"{int(n % 4 == 0)},{n},{1 + n % 2}\n" for n in numbers)
         (folder / f"day{day}.csv").write_text(f"y,n,w\n{rows}")

@@ -134,7 +134,7 @@ void fuzz_encoder(Input& input) {
                                     FeatureKind::kBuckets, FeatureKind::kTime, FeatureKind::kPairs};
   const double fitted[] = {3};
   const int64_t bins = 1 + input.below(250);
-  Feature feature{.kind = kKinds[input.below(5)], .key = 7, .column = 0};
+  Feature feature{.kind = kKinds[input.below(5)], .key = 7, .column = 0, .cells = {}};
   feature.is_crossed = input.below(2) == 0;
   feature.is_verbatim = input.below(2) == 0;
   feature.point = input.below(2) == 0 ? '.' : ',';
@@ -158,7 +158,7 @@ void fuzz_encoder(Input& input) {
   feature.cells = {bytes.data(), std::ssize(bytes), Indices(bounds.data(), std::ssize(bounds))};
   std::vector<Feature> features{feature};
   if (feature.is_crossed) {
-    features.push_back({.kind = FeatureKind::kCross, .num_members = 2});
+    features.push_back({.kind = FeatureKind::kCross, .cells = {}, .num_members = 2});
   }
 
   const Encoder encoder(kContext, features, std::ssize(cells), bins);

@@ -34,7 +34,7 @@ def generate_log(examples):
 
 
 def read_log(path):
-    """The ids that TensorFlow was given: the CRC-32 of `COLUMN=value`, with counts by bit length."""
+    """The ids that TensorFlow got: the CRC-32 of `COLUMN=value`, with counts by bit length."""
 
     def cell(name, text):
         if name[0] == "I" and text:
