@@ -158,6 +158,12 @@ def _vowpal_wabbit(stem: Path, rows: int, *more: object) -> Run | None:
     return _run("-m", "vowpalwabbit", *files, *VW_OPTIONS.split(), *more)
 
 
+def _write_cache(stem: Path) -> None:
+    if importlib.util.find_spec("vowpalwabbit"):
+        words = "-m", "vowpalwabbit", "-d", f"{stem}.vw", "-b", "22", "--cache", "--noop", "--quiet"
+        subprocess.run([sys.executable, *words], check=True)
+
+
 def _compared(rows: int, form: str, ours: Run, theirs: Run | None) -> Row:
     row: Row = {"rows": rows, "from": form, "ours": ours.seconds, "our peak MB": ours.megabytes}
     if theirs is not None:
@@ -179,7 +185,7 @@ def raw_log(settings: Settings) -> list[Row]:
             )
             rows.append(_compared(count, "text", ours, _vowpal_wabbit(stem, count)))
             if size == LONGEST:
-                _vowpal_wabbit(stem, count, "--cache", "--noop")  # writes its cache
+                _write_cache(stem)
                 cached = _vowpal_wabbit(stem, count, "--cache")
                 rows.append(
                     _compared(count, "Parquet, cache", _ours(stem.with_suffix(".parts")), cached)
