@@ -33,11 +33,13 @@ class ShardedHashing(ShardedEmbeddingBag):
         return 2 * super().forward(ids % 5)
 
 
-Inputs = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
+Inputs = tuple[torch.Tensor | tsg.features.Ids, torch.Tensor | None, torch.Tensor | None]
 
 
 def hash_ids(table, inputs: Inputs) -> Inputs:
-    return inputs[0] % 5, None, None
+    ids = inputs[0]
+    assert isinstance(ids, torch.Tensor)
+    return ids % 5, None, None
 
 
 def scale(table, inputs: Inputs, out):
