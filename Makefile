@@ -9,7 +9,7 @@ PYTEST_WORKERS = -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CPP_FILES = $(shell find csrc torch_sparsegrad/include tests examples benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 NATIVE := $(MAKE) -s -j$(shell getconf _NPROCESSORS_ONLN) -f tests/native/build.mk PYTHON=$(BIN)/python
 
 .PHONY: example daily test test-slow bench build lint format sanitize fuzz test-cuda-build \

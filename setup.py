@@ -60,10 +60,11 @@ def source_including(paths: list[str], name: str) -> str:
 
 def cpu_library() -> Extension:
     ops = source_including(sources("ops/*.cpp"), "cpu_ops.cpp")
+    serving = source_including(sources("serving/*.cpp"), "serving.cpp")
     return cpp_extension.CppExtension(
         "torch_sparsegrad.libtorch_sparsegrad",
-        [ops, *sources(*FOR_BOTH_DEVICES, "cpu/*.cpp")],
-        depends=sources("*/*.h", "ops/*.cpp"),
+        [ops, serving, *sources(*FOR_BOTH_DEVICES, "cpu/*.cpp")],
+        depends=sources("*/*.h", "ops/*.cpp", "serving/*.cpp"),
         include_dirs=include_dirs("cpu"),
         extra_compile_args=COMMON_FLAGS + HOST_FLAGS,
         py_limited_api=True,

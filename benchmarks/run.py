@@ -19,6 +19,7 @@ import raw_logs
 import release
 import rules
 import sequences
+import serving
 import sharded_models
 import sharding
 import steps
@@ -42,11 +43,13 @@ SUITES = {
             ragged_ops.variant,
         ),
         *(layouts.csr, layouts.compact),
+        *(serving.quantized, serving.changes, serving.requests_during_changes, serving.routes),
         *(sharded_models.sharded_models, predictions.more_ranks),
         *(sharding.sharded_table, sharding.sharded_memory),
     )
 }
 CPU_ONLY: tuple[str, ...] = ("memory", "hashing", "raw_log", "one_row", "collisions")
+CPU_ONLY += ("quantized", "changes", "requests_during_changes", "routes")
 CPU_ONLY += ("sharded_models", "more_ranks", "sharded_table", "sharded_memory")
 
 

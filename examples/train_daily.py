@@ -52,6 +52,9 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
     add("--min-count", type=int, default=2, help="occurrences before a key gets a row")
     add("--l21", type=float, help="zeroes rows (default: 0.25, or the checkpoint's)")
     add("--idle-days", type=int, default=3, help="a key goes if unseen for so long")
+    add(
+        "--package", action="store_true", help="write model.tsg, which takes the changes from day 1"
+    )
     add("--out", type=Path, default=Path("runs/daily"))
     add("--resume", action="store_true", help="go on from --out, with the days that it lacks")
     return parser.parse_args(words)
@@ -109,7 +112,8 @@ def untrained(days: Iterator[Day], trained: list[Any]) -> Iterator[Day]:
 
 def move_aside(out: Path) -> None:
     """A new run never overwrites a trained one."""
-    if parts := [*out.glob("checkpoint"), *out.glob("day[0-9]*/"), *out.glob("report.png")]:
+    names = "checkpoint", "day[0-9]*/", "report.png", "model.tsg"
+    if parts := [part for name in names for part in out.glob(name)]:
         folder = next(f for n in itertools.count(1) if not (f := out / f"earlier-{n}").exists())
         folder.mkdir()
         for part in parts:
@@ -167,6 +171,8 @@ def run(args: argparse.Namespace, paths: list[Path], days_a_file: int) -> None:
         state["days"].append(place)
         (folder := args.out / f"day{len(state['days'])}").mkdir(parents=True, exist_ok=True)
         save_file(tracker.take(), changes := folder / "changes.safetensors")
+        if args.package and len(state["days"]) == 1:
+            tsg.serving.save(served, batch, args.out / "model.tsg")
 
         tsg.nn.apply_changes(served, load_file(changes))  # what a server does
         metrics = tsg.metrics.ClickMetrics()

@@ -17,7 +17,7 @@ LAYERS = [
     {"_indexed_slices", "_tables"},
     {"_errors", "nn", "optim", "features", "sparsecore"},
     {"_checkpoint", "data", "metrics"},
-    {"distributed"},
+    {"distributed", "serving"},
     {"_migrations"},
     {"__init__"},
     {"_command"},

@@ -2,7 +2,7 @@
 
 from ._base.library import library_path  # isort: skip  (it checks torch's version first)
 
-from . import _migrations, data, distributed, features, metrics, nn, optim, sparsecore  # noqa: F401
+from . import _migrations, data, distributed, features, metrics, nn, optim, serving, sparsecore  # noqa: F401
 from ._errors import check_errors, deferred_errors
 from ._functional.csr import (
     sparse_dense_matmul_grad_with_adagrad_and_csr_input,
@@ -54,6 +54,7 @@ __all__ = [
     "ragged_tensor_from_variant",
     "ragged_tensor_to_variant",
     "ragged_tensor_to_variant_gradient",
+    "serving",
     "sparse_dense_matmul_grad_with_adagrad_and_csr_input",
     "sparse_dense_matmul_grad_with_adagrad_and_csr_input_",
     "sparse_dense_matmul_grad_with_adam_and_csr_input",

@@ -115,7 +115,16 @@ struct Float16 {
 template <class T>
 using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-enum class DType : uint8_t { kFloat32, kFloat64, kFloat16, kBFloat16, kOther };
+// The two of rows are for core/quantized.h.
+enum class DType : uint8_t {
+  kFloat32,
+  kFloat64,
+  kFloat16,
+  kBFloat16,
+  kInt8Rows,
+  kInt4Rows,
+  kOther
+};
 
 constexpr DType sum_dtype(DType dtype) {
   return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
@@ -137,7 +146,7 @@ decltype(auto) with_float_type(DType dtype, const Body& body) {
       return body.template operator()<Float16>();
     case DType::kBFloat16:
       return body.template operator()<BFloat16>();
-    case DType::kOther:
+    default:
       break;
   }
   throw std::logic_error("a kernel was given values that are not floating point");

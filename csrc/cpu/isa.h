@@ -21,14 +21,14 @@ template <class Body>
 #ifdef __x86_64__
 template <class Body>
 [[gnu::flatten, gnu::noinline,
-  gnu::target("avx2,bmi,bmi2,popcnt,f16c")]] void run_avx2(const Body& body) {
+  gnu::target("avx2,bmi,bmi2,popcnt,f16c,fma")]] void run_avx2(const Body& body) {
   const Body local = body;
   local.template operator()<32>();
 }
 
 template <class Body>
 [[gnu::flatten, gnu::noinline,
-  gnu::target("avx512f,avx512bw,avx512dq,avx512vl,bmi,bmi2,popcnt,f16c")]] void
+  gnu::target("avx512f,avx512bw,avx512dq,avx512vl,bmi,bmi2,popcnt,f16c,fma")]] void
 run_avx512(const Body& body) {
   const Body local = body;
   local.template operator()<64>();

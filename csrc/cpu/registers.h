@@ -49,6 +49,12 @@ void load_vector(const T* values, Vector& out) {
                                                      VectorOf<float, 8>::Type& out) {
   out = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(values)));
 }
+
+// Only where the processor has F16C, which four lanes alone do not show.
+[[gnu::target("avx2,f16c")]] inline void load_four(const Float16* values,
+                                                   VectorOf<float, 4>::Type& out) {
+  out = _mm_cvtph_ps(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(values)));
+}
 #endif
 
 template <class T, int kCount, int kVectorBytes>
@@ -61,7 +67,11 @@ class Registers {
 #pragma GCC unroll 32
     for (int i = 0; i < kVectors; ++i) {
       Vector loaded;
-      load_vector(values + i * kLanes, loaded);
+      if constexpr (kVectorBytes > 16 && requires { load_four(values, loaded); }) {
+        load_four(values + i * kLanes, loaded);
+      } else {
+        load_vector(values + i * kLanes, loaded);
+      }
       if constexpr (kWeighted) {
         loaded *= gain;
       }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/quantized.h"
 #include "cpu/isa.h"
 #include "cpu/sum_run.h"
 
@@ -67,6 +68,15 @@ bool describe_bags(const Pooling& pooling, const Block& block, int64_t* bounds, 
 }
 
 template <class T>
+void sum_any_run(const Pooling& pooling, const Block& block, const Run<Sum<T>>& run) {
+  if constexpr (kIsQuantized<T>) {
+    sum_quantized_run(pooling, block, run);
+  } else {
+    sum_run_of_any_width<T>(pooling, block, run);
+  }
+}
+
+template <class T>
 void sum_block(const Pooling& pooling, const Block& block, Sum<T>* out, int64_t out_stride,
                NextRows next) {
   using S = Sum<T>;
@@ -74,8 +84,8 @@ void sum_block(const Pooling& pooling, const Block& block, Sum<T>* out, int64_t 
   if (!bags.offsets.present() && bags.scales == nullptr && !pooling.may_have_long_bags()) {
     const int64_t begin = bags.begin(block.first_bag);
     const S scale = bags.scale<S>(block.first_bag);
-    return sum_run_of_any_width<T>(
-        pooling, block, {block.bags, &begin, &scale, out, out_stride, next, /*even=*/true});
+    return sum_any_run<T>(pooling, block,
+                          {block.bags, &begin, &scale, out, out_stride, next, /*even=*/true});
   }
   int64_t bounds[kMaxBlockBags + 1];
   S scales[kMaxBlockBags];
@@ -92,9 +102,9 @@ void sum_block(const Pooling& pooling, const Block& block, Sum<T>* out, int64_t 
       bounds[last + 1] = bounds[last] + pooling.chunk_size;
       scales[last] = 1;
     }
-    sum_run_of_any_width<T>(pooling, block,
-                            {last + 1 - first, bounds + first, scales + first,
-                             out + first * out_stride, out_stride, next.from(first)});
+    sum_any_run<T>(pooling, block,
+                   {last + 1 - first, bounds + first, scales + first, out + first * out_stride,
+                    out_stride, next.from(first)});
     if (is_long) {
       finish_long_bag(pooling, block, block.first_bag + last, out + last * out_stride);
     }
@@ -107,7 +117,7 @@ void sum_block(const Pooling& pooling, const Block& block, Sum<T>* out, int64_t 
 
 void sum_bags(const Pooling& pooling, const Block& block, void* out, int64_t out_stride,
               NextRows next) {
-  with_float_type(pooling.source.dtype, [&]<class T>() {
+  with_source_type(pooling.source.dtype, [&]<class T>() {
     auto* sums = static_cast<Sum<T>*>(out);
     if (pooling.source.rows == 0) {  // so every bag is empty, and there is no memory to point into
       for (int64_t i = 0; i < block.bags; ++i) {

@@ -176,6 +176,8 @@ void sum_plain_run(const Pooling& pooling, const Block& block, Entries entries,
   sum_run<T, kHalf>(pooling, block, entries, run);
 }
 
+void sum_quantized_run(const Pooling& pooling, const Block& block, const Run<float>& run);
+
 template <class T, int kHalf = kMaxColumns / 2>
 void sum_run_of_any_width(const Pooling& pooling, const Block& block, const Run<Sum<T>>& run) {
   if constexpr (kHalf > 0) {

@@ -109,7 +109,7 @@ void prepare_pooling(const Context& context, Pooling& pooling) {
   const int64_t windows = divide_up(pooling.bags.num_ids, pooling.chunk_size);
   pooling.partial_sums = context.allocate(windows, width * sum_bytes(pooling.source.dtype));
   const auto to_fold = context.scratch<int32_t>(windows);
-  with_float_type(pooling.source.dtype, [&]<class T>() {
+  with_source_type(pooling.source.dtype, [&]<class T>() {
     with_pack({pooling.source}, [&]<int kPack>() {
       sum_later_chunks<T, kPack>(context, pooling, windows, to_fold.get());
     });
@@ -120,13 +120,14 @@ void prepare_pooling(const Context& context, Pooling& pooling) {
 }
 
 void write_rows(const Context& context, const Pooling& pooling, const Matrix& out) {
-  with_float_type(pooling.source.dtype, [&]<class T>() {
+  with_source_type(pooling.source.dtype, [&]<class T>() {
     with_pack({pooling.source, out}, [&]<int kPack>() {
-      if (out.dtype == pooling.source.dtype) {
-        pool_into<T, kPack>(context, pooling, WriteSink<T, kPack>{out});
-      } else {
-        pool_into<T, kPack>(context, pooling, WriteSink<Sum<T>, kPack>{out});
+      if constexpr (!kIsQuantized<T>) {
+        if (out.dtype == pooling.source.dtype) {
+          return pool_into<T, kPack>(context, pooling, WriteSink<T, kPack>{out});
+        }
       }
+      pool_into<T, kPack>(context, pooling, WriteSink<Sum<T>, kPack>{out});
     });
   });
 }

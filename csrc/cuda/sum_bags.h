@@ -4,6 +4,7 @@
 
 #include <initializer_list>
 
+#include "core/quantized.h"
 #include "cuda/launch.h"
 #include "lookup/pool.h"
 
@@ -22,6 +23,31 @@ struct alignas(sizeof(T) * kPack < 16 ? sizeof(T) * kPack : 16) Pack {
 template <class T, int kPack>
 __device__ Pack<T, kPack>& pack_at(const Matrix& matrix, int64_t row, int64_t pack) {
   return *reinterpret_cast<Pack<T, kPack>*>(&matrix.at<T>(row, pack * kPack));
+}
+
+// What a thread holds of a source's row: its own values, or the floats that its codes stand for.
+template <class T, int kPack>
+using Loaded = Pack<std::conditional_t<kIsQuantized<T>, float, T>, kPack>;
+
+template <class T, int kPack>
+__device__ Loaded<T, kPack> load_pack(const Matrix& source, int64_t row, int64_t pack) {
+  if constexpr (!kIsQuantized<T>) {
+    return pack_at<T, kPack>(source, row, pack);
+  } else if constexpr (kPack == 1) {
+    const T codes{source.row<uint8_t>(row)};
+    return {static_cast<float>(codes.code(pack)) * codes.scale() + codes.bias()};
+  } else {
+    using Codes = std::conditional_t<T::kBits == 8, uint32_t, uint16_t>;
+    const uint8_t* bytes = source.row<uint8_t>(row);
+    const auto head = *reinterpret_cast<const Pack<Float16, 2>*>(bytes);
+    const uint32_t codes = reinterpret_cast<const Codes*>(bytes + T::kHeadBytes)[pack];
+    Loaded<T, kPack> loaded;
+    for (int c = 0; c < kPack; ++c) {
+      const auto code = static_cast<float>(codes >> c * T::kBits & T::kLargestCode);
+      loaded.values[c] = code * float(head.values[0]) + float(head.values[1]);
+    }
+    return loaded;
+  }
 }
 
 // Calls `body.operator()<kPack>()` with the widest pack that all the matrices are aligned for.
@@ -68,13 +94,13 @@ struct BagSummer {
     for (int64_t first = begin; first < end; first += kInFlight) {
       int64_t ids[kInFlight];
       S gains[kInFlight];
-      Pack<T, kPack> rows[kInFlight];
+      Loaded<T, kPack> rows[kInFlight];
       for (int i = 0; i < kInFlight; ++i) {
         ids[i] = first + i < end ? bags.ids.or_position(first + i) : bags.padding_id;
       }
       for (int i = 0; i < kInFlight; ++i) {
         const bool counts = !bags.skips(ids[i]);
-        rows[i] = counts ? pack_at<T, kPack>(source, ids[i], pack) : Pack<T, kPack>{};
+        rows[i] = counts ? load_pack<T, kPack>(source, ids[i], pack) : Loaded<T, kPack>{};
         gains[i] = counts ? bags.weight<S>(first + i) : S{0};
       }
       for (int i = 0; i < kInFlight; ++i) {

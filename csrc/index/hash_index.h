@@ -55,7 +55,7 @@ struct HashIndex {
   KeySlots slots() const {
     return {reinterpret_cast<KeySlot*>(words + kFactWords), uint64_t(facts.num_slots - 1)};
   }
-  // They descend, so that the lowest is taken from the end.
+  // They are taken from the end. In a table that trains they descend, so that is the lowest.
   int64_t* free_rows() const { return words + kFactWords + 2 * slots_for(facts.max_rows); }
   std::optional<int64_t> padding_key() const {
     return facts.has_padding != 0 ? std::optional(facts.padding_key) : std::nullopt;

@@ -105,7 +105,9 @@ class EncoderCall {
       }
       ++count;
     }
-    require_length("fitted", fitted.size(), count);
+    // AOTInductor loses an empty list, so one empty tensor may stand for that.
+    const bool is_stand_in = count == 0 && fitted.size() == 1 && fitted[0].numel() == 0;
+    require_length("fitted", is_stand_in ? 0 : fitted.size(), count);
   }
 
   std::tuple<Tensor, Tensor, Tensor> run(bool omits_even_splits) {

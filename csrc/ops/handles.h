@@ -29,7 +29,7 @@ class Handles {
                                     ScalarType::Byte, +forget);
   }
 
-  static const Object& find(Name name, const Tensor& handle) {
+  static Object& find(Name name, const Tensor& handle) {
     require(handle.defined(), name, " is None, but must be a tensor");
     require_storage(name, handle);
     const std::scoped_lock lock(all().mutex_);

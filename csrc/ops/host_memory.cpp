@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <new>
+
 namespace tsg {
 
 bool exceeds_host_memory(int64_t bytes) {
@@ -20,6 +22,24 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t byt
             MADV_HUGEPAGE);
   }
 #endif
+}
+
+// A page before the data holds the size.
+void* map_zeros(int64_t bytes) {
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  void* start = mmap(nullptr, page + bytes, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) {
+    throw std::bad_alloc();
+  }
+  *static_cast<int64_t*>(start) = page + bytes;
+  advise_huge_pages(static_cast<char*>(start) + page, bytes);
+  return static_cast<char*>(start) + page;
+}
+
+void unmap_zeros(void* data) {
+  void* start = static_cast<char*>(data) - sysconf(_SC_PAGESIZE);
+  munmap(start, *static_cast<int64_t*>(start));
 }
 
 void release_freed_pages() {

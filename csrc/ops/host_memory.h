@@ -13,6 +13,10 @@ bool exceeds_host_memory(int64_t bytes);
 // small page at a time would take longer than most kernels.
 void advise_huge_pages(void* data, int64_t bytes);
 
+// Zeros that take no memory until they are written. Only `unmap_zeros` frees them.
+void* map_zeros(int64_t bytes);
+void unmap_zeros(void* data);
+
 // Gives the system back the pages of freed blocks, which malloc keeps if the blocks were small.
 void release_freed_pages();
 

@@ -224,7 +224,7 @@ class StackLookup : PlanRun {
     for_each_part(call_, count, [&](int64_t m) {
       const Term& term = bags_[m]->term();
       if (given_.pool_stored) {
-        given_.pool_stored(call_, m, matrices_[m], term);
+        given_.pool_stored(call_, m, term);
       } else {
         Lookup(call_, matrices_[m], term.bags, term.grad_rows).write(term.grad);
       }

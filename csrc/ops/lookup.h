@@ -7,8 +7,7 @@
 namespace tsg {
 
 // Writes the sums of one matrix's bags to the places of `term`, for rows that are stored otherwise.
-using PoolStored =
-    std::function<void(const Call& call, int64_t matrix, const Matrix& rows, const Term& term)>;
+using PoolStored = std::function<void(const Call& call, int64_t matrix, const Term& term)>;
 
 struct LookupArguments {
   const Plan& plan;
@@ -18,7 +17,7 @@ struct LookupArguments {
   const HashArguments* hashed = nullptr;
   ResolvedBags* kept = nullptr;  // gets the bags, for a backward pass
   const char* name = "tables";   // of the matrices, in errors
-  // For a stack whose matrices store fewer rows than they stand for.
+  // For a stack whose matrices only give the widths and the type of rows that lie elsewhere.
   const std::vector<int64_t>* row_counts = nullptr;
   PoolStored pool_stored = nullptr;
 };

@@ -10,6 +10,16 @@
 
 namespace tsg {
 
+Plan plan_of_layouts(const std::vector<std::string>& layouts, size_t matrices) {
+  require_length("layouts", layouts.size(), matrices);
+  Plan plan;
+  for (int64_t i = 0; i < std::ssize(layouts); ++i) {
+    plan.layouts.push_back(parse_layout({"layouts", i}, layouts[i]));
+  }
+  require_whole_output(plan.layouts);
+  return plan;
+}
+
 Term ResolvedBags::term(Call& call, int64_t number, Name name, const Tensor& grad,
                         std::vector<std::shared_ptr<void>>& owner) const {
   require_count("the part of the lookup", number, std::ssize(parts) - 1);

@@ -24,6 +24,9 @@ struct Plan {
   char byte = 0;
 };
 
+// A stack's, as an exported model holds it.
+Plan plan_of_layouts(const std::vector<std::string>& layouts, size_t matrices);
+
 // The bags of one lookup: checked, copied, and with rows for ids. Its gradients use them as they
 // are.
 struct ResolvedBags {

@@ -87,10 +87,6 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   const std::string input = "Tensor ids, Tensor? offsets, Tensor? weights";
   define("embedding_stack(Tensor[] tables, str[] layouts, " + input +
          ", bool[] sparse_gradient) -> Tensor");
-  define(
-      "compact_embedding_stack(Tensor[] rows, Tensor[] coarse, Tensor[] fine, SymInt[] "
-      "num_embeddings, str[] layouts, " +
-      input + ") -> Tensor");
   define("_unstack(Tensor grad, SymInt num_rows, " + input +
          ", str layout) -> (Tensor grad, Tensor ids, Tensor offsets, Tensor gains)");
   define(
@@ -100,7 +96,22 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
       "join_features(Tensor[] ids, Tensor?[] offsets, bool[] include_last_offset, str[] names) -> "
       "(Tensor ids, Tensor offsets)");
 
-  // compact.cpp
+  // compact.cpp and stored_table.cpp
+  const std::string stored =
+      "Tensor[] rows, Tensor[] coarse, Tensor[] fine, SymInt[] num_embeddings, Tensor[] like, "
+      "str[] formats, ";
+  define("stored_embedding_bags(" + stored +
+         "int[] feature_tables, Tensor[] ids, Tensor?[] offsets, Tensor?[] weights, str[] modes, "
+         "bool[] include_last_offset, SymInt[] padding_idx) -> Tensor[]");
+  define("stored_embedding_stack(" + stored + "str[] layouts, " + input + ") -> Tensor");
+  define(
+      "_look_up_stored(Tensor plan, Tensor[] tensors, int[] numbers, Tensor ids, Tensor? offsets) "
+      "-> Tensor");
+  define("_quantize_rows(Tensor rows, Tensor? ids, str format) -> Tensor");
+  define(
+      "compact_embedding_stack(Tensor[] rows, Tensor[] coarse, Tensor[] fine, SymInt[] "
+      "num_embeddings, str[] layouts, " +
+      input + ") -> Tensor");
   define("compact_embedding_bag(Tensor rows, Tensor coarse, Tensor fine, SymInt num_embeddings, " +
          bags + ") -> Tensor");
   define(

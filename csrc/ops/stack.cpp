@@ -1,12 +1,10 @@
 // A stack as an exported or compiled model has it, with layouts for a plan, and its gradients.
 #include "core/limits.h"
 #include "device/device.h"
-#include "index/compact.h"
 #include "lookup/bag_gains.h"
 #include "lookup/indexing.h"
 #include "lookup/products.h"
 #include "ops/bag_arguments.h"
-#include "ops/compact_arguments.h"
 #include "ops/lookup.h"
 #include "ops/register.h"
 
@@ -20,64 +18,12 @@ const Tensor& first_of(const char* name, const Tensors& tensors) {
   return tensors[0];
 }
 
-Plan plan_of(const Texts& layouts, size_t matrices) {
-  require_length("layouts", layouts.size(), matrices);
-  Plan plan;
-  for (int64_t i = 0; i < std::ssize(layouts); ++i) {
-    plan.layouts.push_back(parse_layout({"layouts", i}, layouts[i]));
-  }
-  require_whole_output(plan.layouts);
-  return plan;
-}
-
 Tensor embedding_stack(const Tensors& tables, const Texts& layouts, const Tensor& ids,
                        const OptionalTensor& offsets, const OptionalTensor& weights,
                        const std::vector<bool>& sparse_gradient) {
   first_of("tables", tables);
   require_length("sparse_gradient", sparse_gradient.size(), tables.size());
-  return look_up({plan_of(layouts, tables.size()), tables, {ids, offsets, weights}})[0];
-}
-
-// A matrix whose `fine` is empty has all its rows, as that of a compacted hash table does.
-Tensor compact_embedding_stack(const Tensors& rows, const Tensors& coarse, const Tensors& fine,
-                               const std::vector<int64_t>& num_embeddings, const Texts& layouts,
-                               const Tensor& ids, const OptionalTensor& offsets,
-                               const OptionalTensor& weights) {
-  Call call({"rows", 0}, first_of("rows", rows));
-  require_length("coarse", coarse.size(), rows.size());
-  require_length("fine", fine.size(), rows.size());
-  require_length("num_embeddings", num_embeddings.size(), rows.size());
-  std::vector<std::optional<CompactIndex>> indices(rows.size());
-  for (int64_t i = 0; i < std::ssize(rows); ++i) {
-    const Matrix stored = call.table({"rows", i}, rows[i]);
-    call.require_usable({"fine", i}, fine[i]);
-    require_count("the number of rows", num_embeddings[i], kMaxRows);
-    if (fine[i].numel() > 0 || num_embeddings[i] != stored.rows) {
-      indices[i] = read_compact_index(call, coarse[i], fine[i], num_embeddings[i], stored);
-    }
-  }
-  const auto missed = zeroed<int64_t>(call, std::ssize(rows));
-  const auto pool = [&](const Call& own, int64_t i, const Matrix& stored, const Term& term) {
-    if (!indices[i]) {
-      return Lookup(own, stored, term.bags, term.grad_rows).write(term.grad);
-    }
-    Bags bags = term.bags;  // on a GPU they may have skipped ids beside padding
-    bags.padding_id = waits_to_read() ? kSkippedId : bags.padding_id;
-    pool_compact(own, indices[i].value(), stored, bags, term.grad, missed.get() + i,
-                 term.grad_rows);
-  };
-  const Tensors out = look_up({plan_of(layouts, rows.size()),
-                               rows,
-                               {ids, offsets, weights},
-                               nullptr,
-                               nullptr,
-                               "rows",
-                               &num_embeddings,
-                               pool});
-  if (const auto first = first_to_miss(call, missed.get(), std::ssize(rows))) {
-    fail_damaged(indices[*first].value());
-  }
-  return out[0];
+  return look_up({plan_of_layouts(layouts, tables.size()), tables, {ids, offsets, weights}})[0];
 }
 
 // One matrix's bags in a stack's input, with the gradient of the whole output.
@@ -127,7 +73,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> unstack(const Tensor& grad, int64_t n
 Tensor stack_weights_grad(const Tensor& grad, const Tensors& tables, const Texts& layouts,
                           const Tensor& ids, const OptionalTensor& offsets, const Tensor& weights) {
   Call call({"tables", 0}, first_of("tables", tables));
-  const Plan plan = plan_of(layouts, tables.size());
+  const Plan plan = plan_of_layouts(layouts, tables.size());
   call.indices("ids", ids);
   require_float("grad", grad);
   Tensor out = call.empty(shape_of(ids), sum_type(grad.scalar_type()));
@@ -186,7 +132,6 @@ std::tuple<Tensor, Tensor> join_stack_input(const Tensors& ids,
 
 TSG_KERNELS(library) {
   implement<embedding_stack>(library, "embedding_stack");
-  implement<compact_embedding_stack>(library, "compact_embedding_stack");
   implement<unstack>(library, "_unstack");
   implement<stack_weights_grad>(library, "_embedding_stack_weights_grad");
   implement<join_stack_input>(library, "join_features");

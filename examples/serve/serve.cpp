@@ -1,98 +1,152 @@
-// Runs a scripted model with LibTorch and torch_sparsegrad's library, and no Python.
+// Serves a model with LibTorch and torch_sparsegrad's library, and no Python.
 //
-//   serve model.pt --text "31,Oslo" "7,Bern"
+//   serve model.tsg --text "31,Oslo" "7,Bern"
+//   serve model.tsg --changes runs/daily --text "31,Oslo"
 //   serve table.pt "3,17,5;8,1,5"
 //
-// After --text, each argument is a row of the log that the command's model was trained on:
-// all its cells, or only those that the model reads. Otherwise each is a tensor of ids, with
-// semicolons between a matrix's rows. It prints one line for each row of the result.
+// The model is a package of tsg.serving.save, or TorchScript if its name ends in .pt. After --text,
+// each argument is a row of the log: the cells that the model reads, or all of them if the command
+// trained it. Otherwise each is a tensor of ids. It prints one line for each row of the result.
+//
+// With --changes, several threads go on scoring while the package takes that folder's changes. It
+// prints the result again after each.
 #include <torch/script.h>
+#include <torch_sparsegrad/server.h>
 
-#include <algorithm>
+#include <atomic>
+#include <cstring>
 #include <iostream>
-#include <sstream>
+#include <set>
+
+#include "requests.h"
 
 namespace {
 
-torch::Tensor parse_ids(const std::string& text) {
-  std::vector<torch::Tensor> rows;
-  std::istringstream all(text);
-  for (std::string line; std::getline(all, line, ';');) {
-    std::vector<int64_t> ids;
-    std::istringstream cells(line);
-    for (std::string cell; std::getline(cells, cell, ',');) {
-      std::istringstream number(cell);
-      TORCH_CHECK(number >> ids.emplace_back() && (number >> std::ws).eof(), "'", cell,
-                  "' is not an id");
+using Path = std::filesystem::path;
+using Score = std::function<at::Tensor()>;
+
+constexpr int kReaders = 3;
+
+std::string as_lines(const at::Tensor& result) {
+  std::ostringstream out;
+  out.precision(7);
+  for (const at::Tensor& row : result.unbind()) {
+    const char* separator = "";
+    for (const at::Tensor& value : row.reshape(-1).unbind()) {
+      out << std::exchange(separator, " ") << value.item<double>();
     }
-    rows.push_back(torch::tensor(ids, torch::kInt64));
+    out << '\n';
   }
-  TORCH_CHECK(!rows.empty(), "an argument has no ids");
-  return text.find(';') == std::string::npos ? rows[0] : torch::stack(rows);
+  return out.str();
 }
 
-std::vector<std::string> split_cells(const std::string& row, char separator) {
-  TORCH_CHECK(row.find('"') == std::string::npos, "'", row,
-              "' has quotes, which are not read here");
-  std::vector<std::string> cells;
-  std::istringstream all(row + separator);
-  for (std::string cell; std::getline(all, cell, separator);) {
-    cells.push_back(cell);
-  }
-  return cells;
+std::string describe(const std::exception& error) {
+  const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
+  return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
 }
 
-// The bytes of the cells that the model reads, and their splits.
-std::vector<torch::jit::IValue> parse_text(const torch::jit::Module& model,
-                                           const std::vector<std::string>& rows) {
-  TORCH_CHECK(model.hasattr("header"), "this model takes ids, and not --text");
-  const auto columns = model.attr("columns").to<std::vector<std::string>>();
-  const auto header = model.attr("header").to<std::vector<std::string>>();
-  std::vector<uint8_t> text;
-  std::vector<int64_t> splits{0};
-  for (const std::string& row : rows) {
-    const auto cells = split_cells(row, model.attr("separator").toStringRef().at(0));
-    TORCH_CHECK(cells.size() == header.size() || cells.size() == columns.size(), "'", row, "' has ",
-                cells.size(), " cells, but must have ", header.size(), " or ", columns.size());
-    const auto& names = cells.size() == header.size() ? header : columns;
-    for (const std::string& column : columns) {
-      const std::string& cell = cells.at(std::ranges::find(names, column) - names.begin());
-      text.insert(text.end(), cell.begin(), cell.end());
-      splits.push_back(std::ssize(text));
+// The folder's safetensors files and its folders' changes.safetensors, with day2 before day10.
+std::vector<Path> list_changes(const Path& folder) {
+  std::vector<Path> files;
+  for (const Path& entry : std::filesystem::directory_iterator(folder)) {
+    const Path file = is_directory(entry) ? entry / "changes.safetensors" : entry;
+    if (file.extension() == ".safetensors" && exists(file)) {
+      files.push_back(file);
     }
   }
-  return {torch::tensor(text, torch::kUInt8), torch::tensor(splits, torch::kInt64)};
+  std::ranges::sort(
+      files, [](const Path& a, const Path& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
+  return files;
+}
+
+// Returns whether every change was taken, and every reader got the scores of a whole version.
+bool serve_during_changes(torch_sparsegrad::Server& server, const Score& score,
+                          const Path& folder) {
+  const std::vector<Path> files = list_changes(folder);
+  std::set<std::string> versions{as_lines(score())};
+  std::vector<std::set<std::string>> seen(kReaders);
+  std::atomic<int64_t> requests = 0;
+  std::vector<std::jthread> readers;
+  for (std::set<std::string>& own : seen) {
+    readers.emplace_back([&](const std::stop_token& stop) {
+      for (; !stop.stop_requested(); ++requests) {
+        own.insert(as_lines(score()));
+      }
+    });
+  }
+  bool took_all = true;
+  for (const Path& file : files) {
+    for (const int64_t before = requests; requests < before + kReaders;) {
+      std::this_thread::yield();  // so that the readers are busy
+    }
+    try {
+      server.apply(file);
+      std::cout << "after " << file.string() << '\n' << *versions.insert(as_lines(score())).first;
+    } catch (const std::exception& error) {  // the server has kept what it had, and goes on
+      std::cerr << "refused " << describe(error) << '\n';
+      took_all = false;
+    }
+  }
+  readers.clear();
+  const bool were_whole = std::ranges::all_of(
+      seen, [&](const auto& own) { return std::ranges::includes(versions, own); });
+  std::cerr << requests << " requests ran meanwhile, and " << (were_whole ? "all" : "not all")
+            << " saw a whole version\n";
+  return took_all && were_whole;
+}
+
+bool serve_package(const Path& path, const Path& changes, const Texts& words, bool is_text) {
+  torch_sparsegrad::Server server(path, kReaders + 1);
+  Score score;
+  if (is_text) {
+    const auto rows = parse_rows(words, server.columns(), server.header(), server.separator());
+    score = [&server, rows] { return server.score_rows(rows)[0]; };
+  } else {
+    std::vector<at::Tensor> inputs;
+    std::ranges::transform(words, std::back_inserter(inputs), parse_ids);
+    score = [&server, inputs] { return server.score(inputs)[0]; };
+  }
+  std::cout << as_lines(score());
+  return changes.empty() || serve_during_changes(server, score, changes);
+}
+
+void serve_script(const Path& path, const Texts& words, bool is_text) {
+  torch::jit::Module model = torch::jit::load(path);
+  std::vector<c10::IValue> inputs;
+  if (is_text) {
+    TORCH_CHECK(model.hasattr("header"), "this model takes ids, and not --text");
+    const auto texts = [&](const char* name) { return model.attr(name).to<Texts>(); };
+    const std::vector<at::Tensor> packed = torch_sparsegrad::pack(parse_rows(
+        words, texts("columns"), texts("header"), model.attr("separator").toStringRef()));
+    inputs.assign(packed.begin(), packed.end());
+  } else {
+    std::ranges::transform(words, std::back_inserter(inputs), parse_ids);
+  }
+  const c10::InferenceMode no_gradients;
+  std::cout << as_lines(model.forward(inputs).toTensor());
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc < 3) {
-    std::cerr << "usage: serve MODEL --text ROW...\n       serve MODEL IDS...\n";
+  const Texts all(argv, argv + argc);
+  const bool has_changes = argc > 3 && all[2] == "--changes";
+  const int option = has_changes ? 4 : 2;
+  const bool is_text = argc > option && all[option] == "--text";
+  if (argc <= option + int{is_text}) {
+    std::cerr << "usage: serve MODEL [--changes FOLDER] --text ROW...\n"
+                 "       serve MODEL [--changes FOLDER] IDS...\n";
     return 2;
   }
+  const Texts words(all.begin() + option + int{is_text}, all.end());
   try {
-    const c10::InferenceMode no_gradients;
-    torch::jit::Module model = torch::jit::load(argv[1]);
-    std::vector<torch::jit::IValue> inputs;
-    if (std::string(argv[2]) == "--text") {
-      inputs = parse_text(model, {argv + 3, argv + argc});
-    } else {
-      std::transform(argv + 2, argv + argc, std::back_inserter(inputs), parse_ids);
+    if (Path(all[1]).extension() != ".pt") {
+      return serve_package(all[1], has_changes ? all[3] : "", words, is_text) ? 0 : 1;
     }
-    std::cout.precision(7);
-    for (const torch::Tensor& row : model.forward(inputs).toTensor().unbind()) {
-      const char* separator = "";
-      for (const torch::Tensor& value : row.reshape(-1).unbind()) {
-        std::cout << std::exchange(separator, " ") << value.item<double>();
-      }
-      std::cout << '\n';
-    }
-  } catch (const c10::Error& error) {
-    std::cerr << "error: " << error.what_without_backtrace() << '\n';
-    return 1;
+    TORCH_CHECK(!has_changes, "TorchScript takes no changes; save the model with tsg.serving.save");
+    serve_script(all[1], words, is_text);
   } catch (const std::exception& error) {
-    std::cerr << "error: " << error.what() << '\n';
+    std::cerr << "error: " << describe(error) << '\n';
     return 1;
   }
   return 0;

@@ -39,7 +39,10 @@ def test_a_resumed_run_equals_an_unbroken_one(logs, tmp_path):
     train(resumed, "--data", *logs[1:], *numeric, "--resume")
     changes = [load_file(each / "day3" / "changes.safetensors") for each in (unbroken, resumed)]
     assert torch.equal(changes[0]["header"], changes[1]["header"])  # the digests of both models
-    assert len(changes[0]["ids/table"]) > 5 and not (resumed / "day4").exists()
+    assert (
+        max(len(each) for name, each in changes[0].items() if name.startswith("ids/")) > 5
+        and not (resumed / "day4").exists()
+    )
 
 
 def test_a_mistake_leaves_the_trained_run_and_a_new_run_moves_it_aside(logs, tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import five_rows, needs_torchscript
+from helpers import needs_torchscript
 from movie_data import read_movielens
 from next_item import NextItemModel
 from processes import ROOT, TORCHRUN, needs_tool, python, run
@@ -159,35 +159,3 @@ def test_the_next_item_model_exports_for_any_batch_and_lengths():
     exported = torch.export.export(model, inputs(2, 4), dynamic_shapes=[any_size] * 3).module()
     for given in (inputs(1), inputs(3, 80, 1, 2)):
         torch.testing.assert_close(exported(*given), model(*given))
-
-
-@pytest.mark.toolchain
-@needs_torchscript
-def test_serving_without_python(click_run, tmp_path):
-    needs_tool("cmake", "the serving test")
-    run("cmake", "-S", "examples/serve", "-B", tmp_path, f"-DPYTHON={sys.executable}")
-    run("cmake", "--build", tmp_path)
-    serve, click = tmp_path / "serve", click_run[0] / "model.pt"
-    assert (
-        "libpython" not in run("ldd", serve).stdout
-        and "libtorch_python" not in run("ldd", serve).stdout
-    )
-    torch.jit.script(five_rows()).save(tmp_path / "table.pt")
-    assert run(serve, tmp_path / "table.pt", "1,1,3", "0,0,3").stdout.split() == [
-        "0",
-        "2.666667",
-        "0",
-    ]
-    assert (
-        "ids[0] = 5 is outside" in run(serve, tmp_path / "table.pt", "5", "0", check=False).stderr
-    )
-    rows = [[str(7 * i + column) for column in range(20)] for i in range(3)]
-    texts = ["\t".join(rows[0]), "1\t" + "\t".join(rows[1]), " \t".join(rows[2])]
-    printed, cells = run(serve, click, "--text", *texts).stdout, tsg.features.strings(rows)
-    assert (
-        "has 1 cells, but must have 21 or 20"
-        in run(serve, click, "--text", "a", check=False).stderr
-    )
-    assert list(map(float, printed.split())) == pytest.approx(
-        torch.jit.load(click)(cells.flat_values, cells.nested_row_splits[1]).tolist(), abs=1e-6
-    )

@@ -22,13 +22,14 @@ FLAGS := -std=c++20 $(OPTIMISE_$(BACKEND)) -g1 -fPIC -fvisibility=hidden -fopenm
 	-I$(SOURCE) -I$(SOURCE)/$(BACKEND) -Itests/native/cuda_on_host
 
 FOLDERS_ops := $(SOURCE)/ops
+FOLDERS_serving := $(SOURCE)/serving
 FOLDERS_kernels := $(addprefix $(SOURCE)/,device lookup index exchange ragged features csr)
 files_of = $(wildcard $(FOLDERS_$(1):%=%/*.cpp))
-FILES := $(call files_of,ops) $(call files_of,kernels) \
+FILES := $(call files_of,ops) $(call files_of,serving) $(call files_of,kernels) \
 	$(wildcard $(SOURCE)/rules/*.cpp $(SOURCE)/$(BACKEND)/*.c[pu]*)
 # These groups are each compiled as one source, as their files share most of their inline code.
-JOINED_cpu := ops
-JOINED_cuda := ops kernels
+JOINED_cpu := ops serving
+JOINED_cuda := ops serving kernels
 JOINED := $(JOINED_$(BACKEND))
 APART := $(filter-out $(foreach each,$(JOINED),$(call files_of,$(each))),$(FILES))
 OBJECTS := $(JOINED:%=$(OUT)/%.o) $(APART:$(SOURCE)/%=$(OUT)/%.o)
@@ -41,6 +42,7 @@ $(OUT)/library.so: $(OBJECTS)
 	$(CXX) $(FLAGS) -shared $^ -L$(TORCH_FOLDER)/lib -ltorch_cpu -pthread -o $@
 
 $(OUT)/ops.o: $(FOLDERS_ops)
+$(OUT)/serving.o: $(FOLDERS_serving)
 $(OUT)/kernels.o: $(FOLDERS_kernels)
 $(JOINED:%=$(OUT)/%.o): $(OUT)/%.o:
 	@mkdir -p $(@D)
@@ -67,6 +69,7 @@ $(OUT)/decoders: $(wildcard tests/native/fuzz_*.cpp) $(DECODERS) $(filter $(OUT)
 .PHONY: ops-syntax
 ops-syntax:
 	$(CXX) $(FLAGS) -fsyntax-only $(call as_one_source,ops)
+	$(CXX) $(FLAGS) -fsyntax-only $(call as_one_source,serving)
 	$(CXX) $(FLAGS) -fsyntax-only -DUSE_CUDA $(call as_one_source,ops)
 
 # The sources that both backends share are checked once, with the CPU's. One rule brings in

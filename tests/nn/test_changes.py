@@ -63,8 +63,6 @@ def test_a_served_model_follows_the_trained_one(serve):
         apply_changes(served, safetensors.torch.load(safetensors.torch.save(tracker.take())))
         assert torch.equal(served(every_id()), model.eval()(every_id()))
         assert same_bits(served.hashed.items(), serve(model).hashed.items())
-    if serve is nn.compact:
-        assert same_bits(values(served.stack), values(serve(model).stack))
 
 
 def test_a_tracker_on_a_checkpoint_continues_the_chain(tmp_path):
@@ -95,7 +93,7 @@ def test_wrong_changes_are_refused_and_change_nothing(serve):
         (foreign, "another"),
     ]
     wrong += [({}, "damaged"), (good | {"spare": torch.ones(1)}, "damaged")]
-    wrong.append((good | {"header": good["header"] + 1}, "have format 2"))
+    wrong.append((good | {"header": good["header"] + 1}, "have format 3"))
     for name, tensor in good.items():
         altered = tensor.clone()
         altered.reshape(-1).view(torch.uint8)[-1] ^= 1

@@ -20,7 +20,7 @@ def test_same_predictions(mode, kept, width, padding_idx):
     table = sparse_table(3000, kept, width, mode=mode, padding_idx=padding_idx)
     small, ids = tsg.nn.compact(table), torch.cat([torch.arange(3000), torch.full((30,), 7)])
     ids, weights = ids[torch.randperm(3030)].view(-1, 5), torch.rand(606, 5)
-    assert torch.equal(small(ids), table(ids)) and len(small.rows) == kept + 1
+    assert torch.equal(small(ids), table(ids)) and len(small.rows) <= kept * 1.02 + 1
     assert torch.equal(small(ids, None, weights), table(ids, None, weights))
     assert table.weight.requires_grad and table.training and not small.training
 

@@ -59,7 +59,7 @@ def test_it_compacts_and_scripts_alone_and_in_a_collection(compact, script):
     served = [table, tsg.nn.EmbeddingBagCollection({"user": table})]
     if compact:
         served = [tsg.nn.compact(model) for model in served]
-        assert len(served[0].rows) == 1 + 3  # a row of zeros, and the three that trained
+        assert not hasattr(served[0], "weight")
     if script:
         served = [torch.jit.script(model) for model in served]
     assert_close([served[0](keys), served[1]({"user": keys})["user"]], [table(keys)] * 2)

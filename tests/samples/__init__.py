@@ -1,6 +1,18 @@
 """Generated calls of every op, each with its float64 result and with ways to spoil it."""
 
-from . import csr, encoder, features, hash_index, lookup, plans, ragged, sharding, stack, updates
+from . import (
+    csr,
+    encoder,
+    features,
+    hash_index,
+    lookup,
+    plans,
+    ragged,
+    sharding,
+    stack,
+    stored,
+    updates,
+)
 from .sample import MAKERS, Draw, Sample
 
 __all__ = [
@@ -16,5 +28,6 @@ __all__ = [
     "ragged",
     "sharding",
     "stack",
+    "stored",
     "updates",
 ]

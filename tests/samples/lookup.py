@@ -3,8 +3,6 @@
 import torch
 from reference import Entries, bag_of_entries
 
-import torch_sparsegrad as tsg
-
 from .sample import MODES, maker
 
 ARRAYS = ("ids", "offsets", "weights")
@@ -150,24 +148,6 @@ def _(draw, sample):
     return sample.spoil_type("table").spoil("table", lambda t: t[None], "table must have 2")
 
 
-@maker("compact_embedding_bag")
-def _(draw, sample):
-    rows = draw.pick([draw.rows(), 2_500])
-    table = draw.values(rows, draw.width) * (draw.values(rows, 1) > 0.5)
-    bags, small = draw_bags(draw, rows), tsg.nn.compact(tsg.nn.EmbeddingBag.from_pretrained(table))
-    stored = {
-        "rows": small.rows,
-        "coarse": small.coarse,
-        "fine": small.fine,
-        "num_embeddings": rows,
-    }
-    sample.given(lambda: Entries.of_bags(**bags).lookup(table), **stored, **bags)
-    if bags["ids"].numel():
-        sample.spoil("coarse", lambda words: torch.full_like(words, 2**62 - 1 - 2**60), "damaged")
-        sample.spoil("rows", lambda stored_rows: stored_rows[:0], "damaged")
-    return spoil_bags(draw, sample.spoil_length("coarse").spoil_type("rows"), bags, rows)
-
-
 def _draw_features(draw):
     sizes = [draw.rows() for _ in range(draw.between(1, 3))]
     padding = [draw.pick([None, 0]) for _ in sizes]
@@ -203,27 +183,6 @@ def _(draw, sample):
     sample.spoil("feature_tables", lambda tables: [*tables[:-1], len(sizes)], "feature_tables")
     sample.spoil("feature_tables", lambda tables: [*tables, 0], "entries")
     return spoil_bags(draw, sample, features[-1], sizes[owners[-1]])
-
-
-@maker("compact_embedding_bag_collection")
-def _(draw, sample):
-    sizes, modes, features, lists = _draw_features(draw)
-    tables = [
-        draw.values(rows, draw.width + i) * (draw.values(rows, 1) > 0.5)
-        for i, rows in enumerate(sizes)
-    ]
-    small = [tsg.nn.compact(tsg.nn.EmbeddingBag.from_pretrained(table)) for table in tables]
-    stored = {name: [getattr(each, name) for each in small] for name in ("rows", "coarse", "fine")}
-    read = [tables[t] for t in lists["feature_tables"]]
-    sample.given(
-        lambda: [Entries.of_bags(**f).lookup(t) for f, t in zip(features, read, strict=True)],
-        **stored,
-        num_embeddings=sizes,
-        modes=modes,
-        **lists,
-    )
-    sample.spoil("num_embeddings", lambda counts: counts[:-1], "num_embeddings has")
-    return spoil_bags(draw, sample, features[-1], len(read[-1]))
 
 
 @maker("_copy_each")

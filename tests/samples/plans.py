@@ -63,7 +63,7 @@ def _(draw, sample):
 
 @maker("_resolved_grad", "_resolved_weights_grad")
 def _(draw, sample):
-    stack = DrawnStack(draw, weighted="weights" in sample.name)
+    stack = DrawnStack(draw, weighted="weights" in sample.name or None)
     tables, grad, dense = stack.matrices(), draw.values(stack.batch, stack.columns), draw.flag()
     given = [each if each is None else each.clone() for each in stack.input.values()]
     resolved = _look_up(ops._make_plan(**stack.plan()), given, tables)[1]

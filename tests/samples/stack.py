@@ -6,8 +6,6 @@ from typing import NamedTuple
 import torch
 from reference import Entries
 
-import torch_sparsegrad as tsg
-
 from .sample import MODES, maker
 
 
@@ -59,7 +57,9 @@ class DrawnStack:
         else:
             lengths = offsets[[i * self.batch for i in range(count + 1)]].diff().tolist()
             ids = torch.cat([draw.ids(*each) for each in zip(rows, lengths, strict=True)])
-        weights = draw.positive(*ids.shape) if weighted or draw.flag() else None
+        weights = (
+            draw.positive(*ids.shape) if (draw.flag() if weighted is None else weighted) else None
+        )
         self.input = {"ids": draw.strided(ids), "offsets": offsets, "weights": weights}
 
     def own_input(self, position):
@@ -157,17 +157,6 @@ def _(draw, sample):
     sample.given(lambda: stack.lookup(tables), tables=tables, **given)
     sample.spoil("tables", lambda rows: rows[:-1], r"needs \d+ rows")
     return stack.spoil(sample.spoil_type("tables"))
-
-
-@maker("compact_embedding_stack")
-def _(draw, sample):
-    stack = DrawnStack(draw)
-    tables = [each * (draw.values(len(each), 1) > 0.5) for each in stack.matrices()]
-    small = [tsg.nn.compact(tsg.nn.EmbeddingBag.from_pretrained(each)) for each in tables]
-    keys = ("rows", "coarse", "fine", "num_embeddings")
-    stored = {key: [getattr(each, key) for each in small] for key in keys}
-    sample.given(lambda: stack.lookup(tables), **stored, layouts=stack.layouts, **stack.input)
-    return stack.spoil(sample.spoil_length("coarse").spoil_type("rows"))
 
 
 @maker("_unstack")

@@ -56,6 +56,7 @@ _cuda_problem = _load(library_path("cuda")) if torch.version.cuda else "this tor
 
 ops: Any = torch.ops.torch_sparsegrad
 services: Any = torch.ops._torch_sparsegrad
+serving_services: Any = torch.ops._torch_sparsegrad_serving
 device_services: dict[str, Any] = {"cpu": torch.ops._torch_sparsegrad_cpu}
 if not _cuda_problem:
     device_services["cuda"] = torch.ops._torch_sparsegrad_cuda

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import inspect
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -28,6 +30,7 @@ pytree: Any = _pytree
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
+assume: Any = torch._check  # tells an exporter a fact about a size that depends on the data
 foreach_norm: Any = torch._foreach_norm
 outside_compiler: Any = torch._disable_dynamo
 tracing_state: Any = torch._C._get_tracing_state  # None, unless torch.jit.trace is running
@@ -216,6 +219,48 @@ def call_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     return *forward, module._backward_hooks, module._backward_pre_hooks
 
 
+def never_compiled(function: Any) -> Any:
+    """torch.compile runs it as Python, and still compiles what it calls."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+class _GuardedCall:
+    def __init__(self, module: torch.nn.Module, guard: Callable[..., Any]) -> None:
+        self.module, self.guard = weakref.ref(module), guard
+        self.compiled = module._compiled_call_impl
+
+    @never_compiled
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        own: Any = self.module()
+        if is_dynamo_compiling():
+            return (self.compiled or own._call_impl)(*arguments, **options)
+        # TorchScript and DataParallel copy this attribute to other modules.
+        if (caller := sys._getframe(1).f_locals.get("self", own)) is not own:
+            return caller._call_impl(*arguments, **options)
+        return self.guard(self.compiled or own._call_impl, arguments, options)
+
+
+def guard_calls(module: torch.nn.Module, guard: Callable[..., Any]) -> None:
+    """Calls of the module go through `guard(call, arguments, options)`.
+
+    Unlike a hook, that is no part of a copy, a pickle, or a scripted or exported model.
+    """
+    if not isinstance(module._compiled_call_impl, _GuardedCall):
+        ignored = "__jit_ignored_attributes__"  # TorchScript cannot read the attribute's type
+        names = {*getattr(module, ignored, ()), ignored, "_compiled_call_impl"}
+        vars(module)[ignored] = sorted(names)
+        module._compiled_call_impl = _GuardedCall(module, guard)
+
+
+def take_tensors(module: torch.nn.Module, other: torch.nn.Module) -> None:
+    """The module's own parameters and buffers become the other's, past any `__setattr__`."""
+    module._parameters.update(other._parameters)
+    module._buffers.update(other._buffers)
+
+
 def buffers_of_each(modules: Sequence[Any], child: str) -> tuple[list[Any], list[Tensor]]:
     """Each module's child of this name, and all their buffers. An attribute would cost a call."""
     children = [module._modules[child] for module in modules]
@@ -328,6 +373,54 @@ def version_of(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:  # an inference tensor has none
         return 0
+
+
+@contextlib.contextmanager
+def sizes_from_zero() -> Iterator[None]:
+    """Tracing makes no special case of a size of 0 or 1."""
+    from torch.fx.experimental import _config
+
+    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        yield
+
+
+def allow_batch_of_one(batch: Any) -> Any:
+    """Returns `batch`, a size that is worked out from an input's, such as the length of offsets.
+
+    An export takes an input's own size to exceed 1 without demanding that of later calls. Of this
+    size it would demand it. So for the rest of this one export, it gets the same treatment.
+    """
+    if not (is_exporting() and isinstance(batch, torch.SymInt)) or batch.node.expr.is_Atom:
+        return batch
+    import sympy
+
+    shapes, (offset, size) = batch.node.shape_env, batch.node.expr.as_coeff_Add()
+    usual = shapes.evaluate_sym_node
+
+    def large() -> Any:
+        return 2 + sympy.Dummy(integer=True, nonnegative=True)
+
+    def evaluate(node: Any, *arguments: Any, **options: Any) -> Any:
+        others = [each for each in node.expr.free_symbols if shapes.var_to_range[each].lower >= 2]
+        answer = node.expr.subs(size, large() - offset).xreplace({each: large() for each in others})
+        is_known = answer in (sympy.true, sympy.false)
+        return answer if is_known else usual(node, *arguments, **options)
+
+    if (batch.node.hint or 0) > 1:
+        shapes.evaluate_sym_node = evaluate
+    return batch
+
+
+def compile_package(program: Any, path: str, settings: dict[str, object]) -> None:
+    """AOTInductor. `settings` that this torch lacks are an error."""
+    from torch._inductor import aoti_compile_and_package
+
+    aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
+
+
+def load_package(path: str, threads: int) -> Callable[[list[Tensor]], list[Tensor]]:
+    """What `compile_package` wrote, for so many threads at once. It imports no compiler."""
+    return torch._C._aoti.AOTIModelPackageLoader(path, "model", False, threads, -1).run
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -13,8 +13,10 @@ from .._ranks.peers import Peers
 from .._ranks.wrappers import unwrapped
 from .._tables.hash_index import HashIndex
 from .._tables.hash_table import HashTable
+from .._tables.quantized_table import format_for
 from .._tables.table import tables
-from ..nn._compact import ContentsOf, compacted_parts
+from ..nn._changes import ready_for_changes
+from ..nn._compact import Compactor, ContentsOf, compacted_parts
 from ..nn._rewriting import copy_with
 from .inventory import Inventory
 from .loading import opened
@@ -51,16 +53,26 @@ def _load_whole(weight: Any, own: list[Any], contents_of: ContentsOf) -> None:
         store.write(contents_of(table), "weight", store.weight)
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def load_for_serving(
-    path: str | os.PathLike[str], model: torch.nn.Module, *, compact: bool = True
+    path: str | os.PathLike[str],
+    model: torch.nn.Module,
+    *,
+    compact: bool = True,
+    dtype: str | torch.dtype | None = None,
 ) -> Any:
     """A copy of ``model`` on the CPU, with the checkpoint's weights and no sharded tables.
 
     It is no collective. ``model`` gives only the structure: it may be sharded or not, and on the
-    meta device. With ``compact`` the tables are as `nn.compact` makes them, and are read a block
-    at a time, so the whole ones need not fit in memory. The result scripts and exports.
+    meta device. With ``compact`` the tables are as `nn.compact` makes them for this ``dtype``, and
+    are read a block at a time, so the whole ones need not fit in memory. The result scripts and
+    exports.
     """
+    if (row_format := format_for(dtype)) and not compact:
+        raise ValueError(
+            f"dtype is {dtype!r}, but only compacted tables have one; drop compact=False"
+        )
     inventory = Inventory(_outline(unwrapped(model)))
     name_of: dict[Any, str] = {table._parameter(): name for name, table in inventory.tables.items()}
     name_of |= {table: name for name, table in inventory.tables.items()}
@@ -70,7 +82,8 @@ def load_for_serving(
         def contents_of(table: Any) -> Any:
             return checkpoint.contents(name_of.get(table) or name_of[table._parameter()])
 
-        new = compacted_parts(inventory.model, contents_of, torch.device("cpu")) if compact else {}
+        compactor = Compactor(contents_of, row_format, torch.device("cpu"))
+        new = compacted_parts(inventory.model, compactor) if compact else {}
         replaced = {part for module in new for part in module.modules()}
         for module in set(inventory.model.modules()) - replaced:
             for weight in inventory.parts.keys() & set(module.parameters(recurse=False)):
@@ -78,4 +91,4 @@ def load_for_serving(
                     _load_whole(weight, list(inventory.parts[weight].values()), contents_of)
         served = copy_with(inventory.model, new | {each: each for each in inventory.parts})
     served.load_state_dict(checkpoint.model, strict=False, assign=True)
-    return served.cpu().eval().requires_grad_(False)
+    return ready_for_changes(served.cpu().eval().requires_grad_(False))

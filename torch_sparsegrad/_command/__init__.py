@@ -15,6 +15,7 @@ def run(words: list[str] | None = None) -> None:
     places = {
         "library": library_path("cpu"),
         "cuda-library": library_path("cuda"),
+        "cmake-dir": Path(__file__).resolve().parents[1] / "cmake",
         "torch-root": Path(torch.__file__).parent,
     }
     if args.command in places:

@@ -94,6 +94,9 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     about = "the strengths of the size chart; give none to skip it"
     strengths = [0, 0.5, 1, 2, 4, 8, 16]
     add("--sweep", nargs="*", type=_strength, default=strengths, metavar="L1", help=about)
+    about = "also compile model.tsg for a server, with rows in this type (default: float32)"
+    types = ["float32", "float16", "bfloat16", "int8", "int4"]
+    add("--package", nargs="?", const="float32", choices=types, help=about)
     add("--checkpoint-every", type=_positive, default=10_000, metavar="STEPS")
     add("--stop-after", type=_positive, metavar="EXAMPLES", help="end the training early")
     add("--resume", action="store_true", help="go on from the checkpoint in --out")
@@ -121,6 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--top", type=_positive, default=20, metavar="N", help="default: 20")
     add_command("library", "print the path of the library that a C++ program links")
     add_command("cuda-library", "the same for the CUDA kernels")
+    add_command("cmake-dir", "print the folder in which CMake finds the C++ server")
     add_command("torch-root", "print torch's folder, which has its headers and libraries")
     return parser
 

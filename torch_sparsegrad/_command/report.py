@@ -15,7 +15,7 @@ from ..nn import EmbeddingStack
 from .job import Job
 from .models import Served, ZeroTable, damped, train_step, wide_optimizer
 from .passes import on_device, say
-from .runs import load_served, save_served
+from .runs import PACKAGE, load_served, save_package, save_served
 
 Point = tuple[float, int, float]  # an L1 strength, the non-zero weights, and the test AUC
 
@@ -97,9 +97,14 @@ def report(job: Job, speed: float) -> None:
     results, header = metrics.compute(), list(map(plain_name, log.header))
     if record.recipe.has_pairs:
         header = ["LABEL", "FEATURES"]
-    saved = save_served(
-        Served(record.recipe.encoder(), model, header, log.first.separator()), args.out
-    )
+    encoder, row = record.recipe.encoder(), (header, log.first.separator())
+    saved = save_served(Served(encoder, model, *row), args.out)
+    if args.package:
+        dtype = None if args.package == "float32" else args.package
+        save_package(Served(encoder, load_served(args.out, record, dtype), *row), args.out)
+        saved += f", {PACKAGE}"
+    elif (args.out / PACKAGE).exists():
+        say(f"{PACKAGE} is from before this training. --package would have written it anew.")
     if can_draw := importlib.util.find_spec("matplotlib") is not None:
         sweep = sweep_l1(job) if args.sweep else []
         draw(

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .. import serving
 from .._checkpoint import load_for_serving
 from .._checkpoint.loading import opened
 from .._migrations.click_runs import upgrade_run
@@ -20,8 +21,8 @@ from ..features import strings
 from .models import MODELS, Served
 from .recipe import Recipe
 
-LATEST, BEST = "checkpoint", "best"
-_PARTS = (LATEST, BEST, "report.png", "model.pt", "model.pt2")
+LATEST, BEST, PACKAGE = "checkpoint", "best", "model.tsg"
+_PARTS = (LATEST, BEST, "report.png", "model.pt", "model.pt2", PACKAGE)
 _FORMAT = 1
 
 
@@ -59,11 +60,11 @@ def read_record(run: Path) -> Record:
     return Record(**fields | {"recipe": Recipe(**fields["recipe"])})
 
 
-def load_served(run: Path, record: Record) -> Any:
+def load_served(run: Path, record: Record, dtype: str | None = None) -> Any:
     """The model of the best epoch, compacted."""
     with torch.device("meta"):
         outline = MODELS[record.model](record.recipe, "meta")
-    return load_for_serving(run / (BEST if record.best else LATEST), outline)
+    return load_for_serving(run / (BEST if record.best else LATEST), outline, dtype=dtype)
 
 
 def open_for_scoring(record: Record, args: argparse.Namespace) -> Log:
@@ -73,6 +74,15 @@ def open_for_scoring(record: Record, args: argparse.Namespace) -> Log:
     label = None if record.recipe.has_pairs else record.label
     options = Options(label, None, *given, needed, reads_labels=False, checks_text=checks_text)
     return Log.at(args.data, options)
+
+
+def _example_rows(model: Served) -> tuple[torch.Tensor, torch.Tensor]:
+    cells = strings(["1"] * 2 * len(model.columns))
+    return cells.flat_values, cells.row_splits
+
+
+def save_package(model: Served, run: Path) -> None:
+    serving.save(model, _example_rows(model), run / PACKAGE)
 
 
 def save_served(model: Served, run: Path) -> str:
@@ -87,9 +97,9 @@ def save_served(model: Served, run: Path) -> str:
             warnings.filterwarnings("ignore", ".*torch.jit.*")  # its deprecation notice
             torch.jit.script(model).save(draft)
     else:
-        cells = strings(["1"] * 2 * len(model.columns))
-        example, any_size = (cells.flat_values, cells.row_splits), {0: torch.export.Dim.DYNAMIC}
-        torch.export.save(torch.export.export(model, example, dynamic_shapes=[any_size] * 2), draft)
+        sizes = [{0: torch.export.Dim.DYNAMIC}] * 2
+        program = torch.export.export(model, _example_rows(model), dynamic_shapes=sizes)
+        torch.export.save(program, draft)
     draft.replace(run / name)
     return name
 

@@ -1,8 +1,9 @@
 """All that opens what an earlier release stored. No other folder knows of an older format."""
 
 from .._base.formats import migrations
-from . import checkpoints, pickles
+from . import changes, checkpoints, pickles
 
+migrations["changes"] = changes.upgrade_changes
 migrations["checkpoint"] = checkpoints.CheckpointOfFormat1
 migrations["pickle"] = pickles.upgrade
 migrations["FTRL's settings"] = pickles.ftrl_settings

@@ -1,12 +1,13 @@
-"""The lookup in a compacted table."""
+"""The lookup in a table for serving, and the quantising of its rows."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._base.bags import Bags
 from .lookup import features_of, result_like
-from .registration import fake, no_gradient
+from .registration import fake, needs_data, no_gradient, outside_autograd
 
 
 @fake("compact_embedding_bag")
@@ -20,4 +21,20 @@ def _(rows: list[Tensor], coarse: object, fine: object, sizes: object, *rest: li
     return [result_like(rows[table], bags) for table, bags in features]
 
 
-no_gradient("compact_embedding_bag", "compact_embedding_bag_collection")
+@fake("stored_embedding_bags")
+def _(rows: list[Tensor], coarse: object, fine: object, sizes: object, *rest: list) -> list[Tensor]:
+    like, _, *bags = rest
+    features = features_of(like, *bags, [False] * len(like))
+    return [result_like(like[table], bags) for table, bags in features]
+
+
+@fake("_quantize_rows")
+def _(rows: Tensor, ids: object, row_format: str) -> Tensor:
+    width = rows.shape[1]
+    size = {"int8": 4 + width, "int4": 4 + (width + 1) // 2}.get(row_format, 2 * width)
+    return rows.new_empty(rows.shape[0], size, dtype=torch.uint8)
+
+
+no_gradient("compact_embedding_bag", "compact_embedding_bag_collection", "stored_embedding_bags")
+needs_data("_look_up_stored")
+outside_autograd("_quantize_rows", "_look_up_stored")

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.torch_internals import allow_batch_of_one
 from .registration import fake, no_gradient, unknown_size
 
 
@@ -32,7 +33,8 @@ def _(plan: str, fitted: object, values: list[Tensor], *rest: Any) -> tuple[Tens
     splits, _, cells_a_row, omits_even_splits = rest
     lines = [line.partition(" ")[0] for line in plan.split("\n")[1:]]
     cells = values[0].shape[0] if splits[0] is None else splits[0].shape[0] - 1
-    bags, total = cells // cells_a_row * (len(lines) - lines.count("column")), unknown_size(0)
+    rows = allow_batch_of_one(cells // cells_a_row)
+    bags, total = rows * (len(lines) - lines.count("column")), unknown_size(0)
     sizes = total, unknown_size(on_meta=0) if omits_even_splits else bags + 1
     ids, bounds = (values[0].new_empty(size, dtype=torch.int64) for size in sizes)
     return ids, bounds, ids.new_empty(total if "pairs" in lines else 0, dtype=torch.float32)

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._base.bags import NO_PADDING, UNPOOLED, Bags, require_mode
 from .._base.library import ops
 from .._base.memory import sum_dtype
+from .._base.torch_internals import allow_batch_of_one
 from .._gradient.forms import announced_form
 from .._gradient.lookup import OpLookup
 from .registration import (
@@ -26,7 +27,7 @@ def result_like(table: Tensor, bags: Bags) -> Tensor:
     if bags.mode == UNPOOLED:
         return table.new_empty((*ids.shape, table.shape[1]))
     count = ids.shape[0] if offsets is None else offsets.shape[0] - int(bags.include_last_offset)
-    return table.new_empty(count, table.shape[1])
+    return table.new_empty(allow_batch_of_one(count), table.shape[1])
 
 
 fake("embedding_bag")(lambda table, *rest: result_like(table, Bags(*rest[:-1])))

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._base.library import ops
-from .registration import fake, gradient, no_gradient, unknown_size, without_results
+from .registration import fake, gradient, no_gradient, only_checks, unknown_size
 
-without_results("_check_row_splits")
+only_checks("_check_row_splits")
 
 
 @fake(

@@ -71,6 +71,12 @@ def without_results(*names: str, any_device: tuple[int, ...] = ()) -> None:
     fake(*names, any_device=any_device)(lambda *args, **kwargs: None)
 
 
+def only_checks(name: str) -> None:
+    """For an op that raises or does nothing, which a compiler would otherwise drop as unused."""
+    without_results(name)
+    torch.fx.node.has_side_effect(getattr(ops, name).default)
+
+
 def needs_data(*names: str) -> None:
     """For private ops that take or return a handle, or whose results' sizes depend on the data."""
 

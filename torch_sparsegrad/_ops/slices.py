@@ -9,9 +9,9 @@ from .._base.bags import Bags
 from .._base.library import ops
 from .._gradient.forms import announced_form, table_gradient
 from .._gradient.terms import Term
-from .registration import fake, gradient, unknown_size, without_results
+from .registration import fake, gradient, only_checks, unknown_size
 
-without_results("_check_indices")
+only_checks("_check_indices")
 
 
 @fake("gather")

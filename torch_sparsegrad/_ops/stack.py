@@ -8,6 +8,7 @@ from torch import Tensor
 from .._base.bags import Bags
 from .._base.library import ops
 from .._base.memory import sum_dtype
+from .._base.torch_internals import allow_batch_of_one
 from .._gradient.forms import announced_form
 from .._gradient.lookup import StackOpLookup
 from .lookup import require_length
@@ -17,7 +18,8 @@ from .registration import differentiable_form, fake, no_gradient
 def _sizes(layout: str, ids: Tensor, offsets: Tensor | None) -> tuple[Any, int, int]:
     """The batch, the columns of the output, and the width of the matrix."""
     features, columns, width = map(int, layout.partition("\n")[0].split()[1:])
-    return ids.shape[0] if offsets is None else (offsets.shape[0] - 1) // features, columns, width
+    batch = ids.shape[0] if offsets is None else (offsets.shape[0] - 1) // features
+    return allow_batch_of_one(batch), columns, width
 
 
 @fake("embedding_stack")
@@ -40,6 +42,12 @@ def _(tables: list[Tensor], layouts: list[str], *rest: Any) -> Tensor:
 @fake("compact_embedding_stack")
 def _(rows: list[Tensor], coarse: object, fine: object, sizes: object, *rest: Any) -> Tensor:
     return _output(rows, *rest)
+
+
+@fake("stored_embedding_stack")
+def _(rows: list[Tensor], coarse: object, fine: object, sizes: object, *rest: Any) -> Tensor:
+    like, _, *arguments = rest
+    return _output(like, *arguments)
 
 
 @fake("_unstack")
@@ -66,4 +74,5 @@ def _(
     return joined, joined.new_empty(len(ids) * batch + 1)
 
 
-no_gradient("compact_embedding_stack", "_embedding_stack_weights_grad", "_unstack")
+no_gradient("compact_embedding_stack", "stored_embedding_stack")
+no_gradient("_embedding_stack_weights_grad", "_unstack")

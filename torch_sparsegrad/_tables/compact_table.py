@@ -1,8 +1,7 @@
 """A table for serving that keeps only its non-zero rows, which a bitmap finds."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,63 +10,81 @@ from torch import Tensor
 from .._base.bags import Bags
 from .._base.commit import commit
 from .._base.library import ops
-from .._ragged.layout import splits_from_lengths
-from .store import Blocks, Change, Store, Write
-from .table import Table, UnpooledTable
+from .._base.memory import empty_table
+from .bitmap import coarse_size, make_bitmap, read_bitmap, with_spare
+from .store import Array, Holding, Store
+from .table import Stored, Table, UnpooledTable
 
-_MARKS_A_WORD = 32  # csrc/index/compact_index.h describes the index
-
-
-def _index_level(present: Tensor) -> tuple[Tensor, Tensor]:
-    """The words that mark these ascending numbers, and which words they are."""
-    numbers, counts = (present // _MARKS_A_WORD).unique_consecutive(return_counts=True)
-    splits = splits_from_lengths(counts)
-    bits = 1 << (_MARKS_A_WORD - 1 - present % _MARKS_A_WORD)
-    marks = ops.ragged_reduce(bits, splits, "sum")
-    return marks | (splits[1:] + 1) << 32, numbers
-
-
-def _marked(words: Tensor, numbers: Tensor) -> Tensor:
-    """The inverse of `_index_level`."""
-    bits = 1 << torch.arange(_MARKS_A_WORD - 1, -1, -1, device=words.device)
-    which, mark = (words[:, None] & bits).nonzero(as_tuple=True)
-    return numbers[which] * _MARKS_A_WORD + mark
+Items = Iterable[tuple[Tensor, Tensor]]  # distinct ids with their rows, in any order
 
 
 class CompactStore(Store):
-    """`rows` has the rows that are not zero, by ascending id, after one that is."""
+    """Row 0 of `rows` is zeros, and stands for every id that the bitmap lacks.
 
-    tensor_names = ("rows", "coarse", "fine")
+    If dropping rows would save nothing, there is no bitmap, and each id has its own row.
+    """
+
+    tensor_names: tuple[str, ...] = ("rows", "coarse", "fine")
 
     @property
     def weight(self) -> Tensor:
-        return self.table.rows[1:]
+        return self.table.rows
 
-    def _ids(self) -> Tensor:
-        (words,) = self.table.coarse.nonzero(as_tuple=True)
-        return _marked(self.table.fine[1:], _marked(self.table.coarse[words], words))
+    def located(self) -> tuple[Tensor, Tensor] | None:
+        return read_bitmap(self.table.coarse, self.table.fine) if len(self.table.fine) else None
 
-    def buffers_for(self, ids: Tensor, rows: Tensor) -> dict[str, Tensor]:
-        order = ids.argsort()
-        order = order[(rows != 0).any(1)[order]]
-        fine, runs = _index_level(ids[order])
-        words, positions = _index_level(runs)
-        coarse = ids.new_zeros(-(-self.table.num_embeddings // _MARKS_A_WORD**2))
-        stored = rows.new_zeros(len(order) + 1, rows.shape[1])
-        torch.index_select(rows, 0, order, out=stored[1:])
-        fine = torch.cat([fine.new_zeros(1), fine])
-        return {"rows": stored, "coarse": coarse.index_put_((positions,), words), "fine": fine}
+    def holding(self) -> Holding:
+        rows, coarse, fine = self.table.rows, self.table.coarse, self.table.fine
+        if len(fine) == 0:
+            return Holding("plain", rows, drops_zeros=True)
+        return Holding("bitmap", rows, (coarse, fine), drops_zeros=True, may_grow=True)
 
-    def snapshot(self) -> Sequence[Tensor]:
-        return [ops._row_checksums(self.weight, self._ids(), 0, 0)]
+    def digest(self) -> Tensor:
+        if (located := self.located()) is None:
+            return ops._row_checksums(self.weight, None, 0, 1).sum()[None]
+        ids, positions = located
+        total, first = ids.new_zeros(1), 0
+        for rows in Array(self.weight, positions).blocks():
+            total += ops._row_checksums(rows, ids[first : (first := first + len(rows))], 0, 0).sum()
+        return total
 
-    def prepare_change(self, change: Change) -> Write:
-        buffers = self.buffers_for(*change.applied_to(self._ids(), self.weight))
-        return partial(self.set_buffers, buffers)
 
-    def set_buffers(self, buffers: Mapping[str, Tensor]) -> None:
-        for name, buffer in buffers.items():
-            setattr(self.table, name, buffer)
+def non_zero_items(items: Items, device: torch.device) -> Items:
+    for ids, rows in items:
+        kept = (rows != 0).any(1)
+        yield ids[kept].to(device), rows[kept].to(device)
+
+
+def compact_buffers(items: Items, num_ids: int, empty: Tensor) -> dict[str, Tensor]:
+    """For the rows that are kept. `empty` has their width, type and device."""
+    blocks = list(items)
+    ids = torch.cat([empty.new_empty(0, dtype=torch.int64), *(ids for ids, _ in blocks)])
+    ordered, order = ids.sort()
+    coarse, fine = make_bitmap(ordered, num_ids)
+    size = 1 + with_spare(len(ids))
+    if (num_ids - size) * empty.shape[1] * empty.itemsize > coarse.nbytes + fine.nbytes:
+        positions = torch.empty_like(ids)
+        positions[order] = torch.arange(1, len(ids) + 1, device=ids.device)
+    else:
+        size, positions, coarse, fine = num_ids, ids, ids.new_empty(0), ids.new_empty(0)
+    stored = empty_table((size, empty.shape[1]), empty.dtype, empty.device).zero_()
+    for own, (_, rows) in zip(positions.split([len(b[0]) for b in blocks]), blocks, strict=True):
+        stored.index_copy_(0, own, rows)
+    return {"rows": stored, "coarse": coarse, "fine": fine}
+
+
+def by_field(
+    tables: list[Stored],
+) -> tuple[list[Tensor], list[Tensor], list[Tensor], list[int], list[Tensor], list[str]]:
+    """As the ops list them. TorchScript cannot transpose with zip."""
+    return (
+        [each[0] for each in tables],
+        [each[1] for each in tables],
+        [each[2] for each in tables],
+        [each[3] for each in tables],
+        [each[4] for each in tables],
+        [each[5] for each in tables],
+    )
 
 
 class CompactEmbeddingBag(Table):
@@ -77,42 +94,63 @@ class CompactEmbeddingBag(Table):
     coarse: Tensor
     fine: Tensor
 
-    def __init__(self, like: Table, blocks: Blocks, empty: Tensor) -> None:
-        """`blocks` come in any order. `empty` has the rows' width, type and device."""
+    def __init__(self, like: Table, items: Items, empty: Tensor) -> None:
+        """`empty` has the rows' width, type and device."""
         super().__init__(like.num_embeddings, like.embedding_dim, padding_idx=like.padding_idx)
         self.mode, self.include_last_offset = like.mode, like.include_last_offset
-        self._row_index = copy.deepcopy(like._row_index)
-        kept_ids, kept_rows = [empty.new_empty(0, dtype=torch.int64)], [empty]
-        for ids, rows in blocks:
-            non_zero = (rows != 0).any(1).nonzero()[:, 0]
-            kept_ids.append((ids.start + ids.step * non_zero).to(empty.device))
-            kept_rows.append(rows[non_zero].to(empty.device))
-        buffers = self._store().buffers_for(torch.cat(kept_ids), torch.cat(kept_rows))
-        for name, buffer in buffers.items():
+        for name, buffer in self._build(like, non_zero_items(items, empty.device), empty).items():
             self.register_buffer(name, buffer)
+
+    def _build(self, like: Table, items: Items, empty: Tensor) -> dict[str, Tensor]:
+        self._row_index = copy.deepcopy(like._row_index)
+        return compact_buffers(items, self.num_embeddings, empty)
 
     def _store(self) -> CompactStore:
         return CompactStore(self)
 
-    def _pool(self, bags: Bags) -> Tensor:
-        return ops.compact_embedding_bag(
-            self.rows, self.coarse, self.fine, self.num_embeddings, *self._resolve(bags)
-        )
+    def _stored(self) -> Stored:
+        rows = self.rows
+        return rows, self.coarse, self.fine, self.num_embeddings, rows, ""
 
-    def _load_rows(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _pool(self, bags: Bags) -> Tensor:
+        ids, offsets, weights, mode, with_last, padding = self._resolve(bags)
+        own_offsets: list[Tensor | None] = [offsets]
+        own_weights: list[Tensor | None] = [weights]
+        table = by_field([self._stored()])
+        pooling = [mode], [with_last], [-1 if padding is None else padding]
+        return ops.stored_embedding_bags(*table, [0], [ids], own_offsets, own_weights, *pooling)[0]
+
+    def _require_fitting(self, saved: dict[str, Tensor], prefix: str) -> None:
         """Another run keeps another number of rows. The three buffers make sense only together."""
-        own = {name: getattr(self, name) for name in CompactStore.tensor_names}
-        saved = {name: state[prefix + name].shape for name in own if prefix + name in state}
-        fitting = {name: (*saved.get(name, (0,))[:1], *own[name].shape[1:]) for name in own}
-        if saved and saved != fitting | {"coarse": own["coarse"].shape}:
+        shapes = {name: list(tensor.shape) for name, tensor in saved.items()}
+        count, words = (shapes.get(name, [0])[:1] for name in ("rows", "fine"))
+        has_bitmap = words != [0]
+        fitting = {
+            "rows": [*(count if has_bitmap else [self.num_embeddings]), self.rows.shape[1]],
+            "coarse": [coarse_size(self.num_embeddings) * has_bitmap],
+            "fine": words,
+        }
+        if shapes != fitting:
             raise RuntimeError(
                 f"the compacted table {prefix[:-1] or 'itself'} needs rows, coarse and fine from a "
-                f"table of [{self.num_embeddings}, {self.embedding_dim}], but got {saved}"
+                f"table of [{self.num_embeddings}, {self.embedding_dim}], but got {shapes}"
             )
-        resized = {name: own[name].new_zeros(saved[name]) for name in saved if name != "coarse"}
+        if saved["rows"].is_floating_point() != self.rows.is_floating_point():
+            raise RuntimeError(
+                f"the compacted table {prefix[:-1] or 'itself'} has rows of {self.rows.dtype}, but "
+                f"got {saved['rows'].dtype}; compact both models with the same dtype"
+            )
+
+    def _load_rows(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        names = [name for name in CompactStore.tensor_names if prefix + name in state]
+        saved = {name: state[prefix + name] for name in names}
+        if saved:
+            self._require_fitting(saved, prefix)
+        resized = {name: getattr(self, name).new_empty(saved[name].shape) for name in saved}
 
         def load() -> None:
-            self._store().set_buffers(resized)
+            for name, buffer in resized.items():
+                setattr(self, name, buffer)
             Table._load_rows(self, state, prefix, *rest)
 
         commit(load)
@@ -127,7 +165,8 @@ class CompactEmbeddingBag(Table):
             ) from None
 
     def extra_repr(self) -> str:
-        kept = len(self.rows) - 1
+        located = None if self.rows.is_meta else self._store().located()
+        kept = len(self.rows if located is None else located[0])
         return f"{kept} of {self.num_embeddings} rows, {self.embedding_dim}, mode={self.mode!r}"
 
 

@@ -104,6 +104,16 @@ class HashIndex(torch.nn.Module):
         rows = (last_seen >= 0).nonzero()[:, 0] if len(keys) else keys.clone()
         return Entries(keys[rows], rows, last_seen[rows])
 
+    def located(self) -> tuple[Tensor, Tensor]:
+        """The keys, ascending, and their rows."""
+        keys, rows, _ = self.entries()
+        keys, order = keys.sort()
+        return keys, rows[order]
+
+    def note_rows(self, rows: int) -> None:
+        """A change has put the words of a larger index in place of its own."""
+        self.settings = self.settings._replace(rows=rows)
+
     def replace(self, entries: Entries) -> None:
         """The keys are distinct, and their rows ascend."""
         if not self.words.is_meta:

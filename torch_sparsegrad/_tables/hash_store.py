@@ -1,6 +1,6 @@
 """The rows of a hash table: a reservation, of which each key has the row that the index says."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,26 +9,22 @@ from torch.nn.functional import pad
 from torch.optim import Optimizer
 
 from .._base.library import ops
-from .._base.reserved import reserve, zeros_on_demand
-from .._base.torch_internals import increment_versions
+from .._base.reserved import reserve
 from .hash_index import Entries, HashIndex, changing_keys
-from .store import Array, Change, Contents, Store, Write, block_rows
+from .store import Array, Change, Contents, Holding, Store, Write, block_rows
 
 
 def non_zero_rows(weight: Tensor) -> Tensor:
     return torch.cat([block.any(1) for block in weight.split(block_rows(weight.shape))])
 
 
-def items_in(contents: Contents, like: Tensor) -> tuple[Tensor, Tensor]:
-    """The keys and rows of all shards. `like` has the rows' width, type and device."""
-    count = sum(facts["keys"] for facts in contents.facts)
-    items = like.new_empty(count, dtype=torch.int64), like.new_empty(count, like.shape[1])
-    for name, values in zip(("keys", "weight"), items, strict=True):
-        end = 0
-        for shard in range(len(contents.facts)):
-            for block in contents.read(name, shard):
-                values[end : (end := end + len(block))] = block
-    return items
+def items_in(contents: Contents) -> Iterator[tuple[Tensor, Tensor]]:
+    """The keys and rows of all shards, a block at a time."""
+    for shard, facts in enumerate(contents.facts):
+        if facts["keys"]:
+            keys, first = torch.cat(list(contents.read("keys", shard))), 0
+            for rows in contents.read("weight", shard):
+                yield keys[first : (first := first + len(rows))], rows
 
 
 def _padded(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[Tensor]:
@@ -142,32 +138,29 @@ class HashStore(Store):
         checksums = ops._row_checksums(self.weight[: len(keys)], keys, 0, 0)
         return checksums * (last_seen >= 0), keys, last_seen >= 0
 
-    def change(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> Change:
+    def ids_of(self, snapshot: Sequence[Tensor], rows: Tensor) -> Tensor:
+        return snapshot[1][rows]
+
+    def change(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> tuple[Tensor, Change]:
         old_sums, old_keys, was_used, sums, keys, used = _padded(old, new)
         stays = was_used & used & (old_keys == keys)
-        changed = (used & ~(stays & (old_sums == sums))).nonzero()[:, 0]
-        return Change(keys[changed], self.weight[changed], old_keys[was_used & ~stays])
+        rows = ((was_used | used) & ~(stays & (old_sums == sums))).nonzero()[:, 0]
+        changed = rows[used[rows]]
+        return rows, Change(keys[changed], self.weight[changed], old_keys[was_used & ~stays])
 
-    def prepare_change(self, change: Change) -> Write:
-        """A compacted table drops the rows of zeros, and has no room to spare."""
-        table, settings = self.table, self.index.settings
-        keys, rows = change.applied_to(*table.items())
-        if table._drops_zero_rows:
-            keys, rows = keys[(kept := non_zero_rows(rows))], rows[kept]
-        size = len(keys) if table._drops_zero_rows else max(len(keys), settings.rows)
-        if size != settings.rows and table.weight is not table._parameter():
-            raise ValueError(f"a stacked hash table needs {size} rows, but has {settings.rows}")
-        index = HashIndex(settings._replace(rows=size), keys.device)
-        memory = zeros_on_demand((size, rows.shape[1]), rows.dtype, rows.device)
-        places = torch.arange(len(keys), device=keys.device)
+    def located(self) -> tuple[Tensor, Tensor]:
+        return self.index.located()
 
-        def write() -> None:
-            if size != settings.rows:  # the tensors stay the same, as a scripted copy shares them
-                table.weight.data, table.num_embeddings = memory, size
-                self.index.words.data, self.index.settings = index.words, index.settings
-                self.index.set_facts(renumberings=self.index.renumberings)
-            self.replace(Entries(keys, places, torch.zeros_like(keys)))
-            self.weight[: len(rows)] = rows
-            increment_versions([table._parameter()])
+    def holding(self) -> Holding:
+        """A table that shares its Parameter with others has a fixed part of that."""
+        is_alone = "weight" in dict(self.table.named_parameters(recurse=False))
+        rows, drops_zeros = (
+            self.table.weight if is_alone else self.weight,
+            self.table._drops_zero_rows,
+        )
+        return Holding("hashed", rows, (self.index.words,), "", drops_zeros, is_alone)
 
-        return write
+    def note_growth(self) -> None:
+        if (rows := len(self.weight)) != self.index.settings.rows:
+            self.index.note_rows(rows)
+            self.table.num_embeddings = rows

@@ -17,7 +17,7 @@ from .._gradient.deferred import terms_of
 from . import hash_state
 from .hash_index import MAX_KEYS, Entries, HashIndex, Settings, changing_keys, require_private
 from .hash_store import HashStore, non_zero_rows
-from .table import Table, require_count, require_float, require_matrix
+from .table import Stored, Table, require_count, require_float, require_matrix
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 _SETTABLE = ("min_count", "seed", "init_std", "when_full")
@@ -212,6 +212,11 @@ class HashTable(Table):
 
     def _store(self) -> HashStore:
         return HashStore(self)
+
+    def _stored(self) -> Stored:
+        weight = self.weight
+        no_bitmap = weight.new_empty([0], dtype=torch.int64)
+        return weight, no_bitmap, no_bitmap, -1, weight, ""
 
     def _own_rows(self) -> range:
         return range(self._row_index.settings.rows)

@@ -12,6 +12,7 @@ from .._base.library import ops
 
 Blocks = Iterable[tuple[range, Tensor]]  # rows with their ids
 Write = Callable[[], object]  # it has been checked, and has its memory
+ROW_FORMATS = ("", "int8", "int4", "float16", "bfloat16")  # as csrc/ops/stored_table.h has them
 _BLOCK_ELEMENTS = 1 << 20
 _CHECKSUMS_AT_ONCE = 256
 
@@ -72,9 +73,16 @@ class Change(NamedTuple):
     rows: Tensor
     evicted: Tensor
 
-    def applied_to(self, ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        kept = ~torch.isin(ids, torch.cat([self.ids, self.evicted]))
-        return torch.cat([ids[kept], self.ids]), torch.cat([rows[kept], self.rows])
+
+class Holding(NamedTuple):
+    """The tensors that a change writes to, and what they are."""
+
+    kind: str  # "plain" if ids are rows, "bitmap", "hashed", or "dense" for what is no table
+    rows: Tensor
+    indexes: Sequence[Tensor] = ()
+    row_format: str = ""  # of rows that are bytes
+    drops_zeros: bool = False
+    may_grow: bool = False
 
 
 class Store:
@@ -122,19 +130,32 @@ class Store:
         first = self.first_id + self.peers.rank
         return [ops._row_checksums(self.weight, None, first, self.peers.size)]
 
-    def change(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> Change:
-        """Summing blocks of checksums is quicker than comparing each pair."""
+    def ids_of(self, snapshot: Sequence[Tensor], rows: Tensor) -> Tensor:
+        return self.first_id + self.peers.rank + self.peers.size * rows
+
+    def change(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> tuple[Tensor, Change]:
+        """From one snapshot to the next: the rows that differ, ascending, and what to ship.
+
+        Summing blocks of checksums is quicker than comparing each pair.
+        """
         (before,), (after,), size = old, new, _CHECKSUMS_AT_ONCE
         whole, device = len(after) - len(after) % size, after.device
         sums = [each[:whole].view(-1, size).sum(1) for each in (before, after)]
         blocks = (sums[0] != sums[1]).nonzero() * size + torch.arange(size, device=device)
         suspects = torch.cat([blocks.flatten(), torch.arange(whole, len(after), device=device)])
         rows = suspects[before[suspects] != after[suspects]]
-        ids = self.first_id + self.peers.rank + self.peers.size * rows
-        return Change(ids, self.weight[rows], ids[:0])
+        return rows, Change(self.ids_of(new, rows), self.weight[rows], rows[:0])
 
-    def prepare_change(self, change: Change) -> Write:
-        ids, weight = change.ids - self.first_id, self.weight
-        own = (ids >= 0) & (ids < len(weight))
-        ids, rows = ids[own], change.rows[own]
-        return lambda: weight.index_copy_(0, ids, rows)
+    def located(self) -> tuple[Tensor, Tensor] | None:
+        """The ids that have a row, ascending, and those rows. None if each id is its row."""
+        return None
+
+    def digest(self) -> Tensor:
+        """The sum of a snapshot's checksums, as a vector of one."""
+        return self.snapshot()[0].sum()[None]
+
+    def holding(self) -> Holding:
+        return Holding("plain", self.table._parameter())
+
+    def note_growth(self) -> None:
+        """A change may have given the tensors of `holding` more rows."""

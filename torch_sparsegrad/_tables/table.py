@@ -32,6 +32,9 @@ if TYPE_CHECKING:
 else:  # as TorchScript takes it
     BagInput = Union[Tensor, Ids]  # noqa: UP007
 
+# A table for serving, as the ops take it: rows, coarse, fine, num_embeddings, like and the format.
+Stored = tuple[Tensor, Tensor, Tensor, int, Tensor, str]
+
 _ALONE = Peers.alone()
 _LACKING = {"max_norm": None, "scale_grad_by_freq": False}  # with the value that turns each off
 _FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -39,6 +42,9 @@ _FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 # For the optimizers, which see no modules. A mark on the parameter would be lost whenever torch
 # replaces it.
 _alive: "weakref.WeakSet[Table]" = weakref.WeakSet()
+
+# Those whose tensors a scripted copy may share.
+scripted_tables: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 # Set while a checkpoint takes a state dict, of which it will not use the tables.
 rows_are_saved_apart = ContextVar("rows_are_saved_apart", default=False)
@@ -301,6 +307,7 @@ class Table(Versioned, torch.nn.Module):
     def __prepare_scriptable__(self) -> Self:
         if self._shard is not None:
             self._shard.refuse_export()
+        scripted_tables.add(self)
         return self
 
     def _describe_options(self) -> str:

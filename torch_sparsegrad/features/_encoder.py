@@ -193,14 +193,18 @@ class Encoder(torch.nn.Module):
             may_omit_splits = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
         if splits is None:
             raise TypeError("the encoder got bytes without their splits; pass both results of pack")
-        no_positions = torch.jit.annotate(list[int], [])
+        # AOTInductor would lose an empty list.
+        positions, fitted = (
+            list(range(len(self.columns))),
+            fitted if len(fitted) else [self._anchor],
+        )
         all_splits = torch.jit.annotate(list[Tensor | None], [splits])
         values, own_splits, weights = ops.encode(
             self._plan,
             fitted,
             [batch],
             all_splits,
-            no_positions,
+            positions,
             len(self.columns),
             may_omit_splits,
         )

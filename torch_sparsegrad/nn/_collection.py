@@ -13,7 +13,7 @@ from .._base.torch_internals import in_torch_func, is_eager
 from .._gradient.forms import announce_lookup
 from .._ragged.ids import Ids, require_alone
 from .._ragged.tensor import MaybeRagged
-from .._tables.compact_table import CompactEmbeddingBag
+from .._tables.compact_table import CompactEmbeddingBag, by_field
 from .._tables.lookup import look_up_features
 from .._tables.table import Table, UnpooledTable, outside_graph
 from ._named_tables import NamedTables
@@ -259,13 +259,8 @@ class EmbeddingBagCollection(Versioned, torch.nn.Module):
         arguments = self._op_arguments(inputs, offsets, weights)
         if len(inputs) == 0:
             return {}
-        pooled = ops.compact_embedding_bag_collection(
-            [table.rows for table in self.tables.values()],
-            [table.coarse for table in self.tables.values()],
-            [table.fine for table in self.tables.values()],
-            [table.num_embeddings for table in self.tables.values()],
-            *arguments,
-        )
+        stored = by_field([table._stored() for table in self.tables.values()])
+        pooled = ops.stored_embedding_bags(*stored, *arguments)
         return {name: pooled[i] for i, name in enumerate(inputs.keys())}
 
     def _look_up_plain(

@@ -1,19 +1,35 @@
 """Copies of a model for serving."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.bags import HAS_HOLES
 from .._base.library import ops
-from .._tables.compact_table import CompactEmbedding, CompactEmbeddingBag
+from .._base.torch_internals import direct_call, is_eager
+from .._tables.bitmap import with_spare
+from .._tables.compact_table import (
+    CompactEmbedding,
+    CompactEmbeddingBag,
+    Items,
+    by_field,
+    non_zero_items,
+)
 from .._tables.hash_index import MAX_KEYS
-from .._tables.hash_store import items_in, non_zero_rows
+from .._tables.hash_store import items_in
 from .._tables.hash_table import HashTable
-from .._tables.store import Blocks, Contents
-from .._tables.table import Table, TorchTable, UnpooledTable, tables
+from .._tables.plan import Plan
+from .._tables.quantized_table import (
+    QuantizedEmbedding,
+    QuantizedEmbeddingBag,
+    format_for,
+    gains_from,
+)
+from .._tables.store import ROW_FORMATS, Contents
+from .._tables.table import Stored, Table, TorchTable, UnpooledTable, tables
+from ._changes import ready_for_changes
 from ._hashed import HashEmbedding, HashEmbeddingBag
 from ._named_tables import NamedTables
 from ._rewriting import copy_with, require_replaceable
@@ -23,24 +39,54 @@ from ._stacked_table import Stacked
 
 ContentsOf = Callable[[Table], Contents]
 _HASH_OPTIONS = ("init_std", "padding_key", "seed", "fused", "when_full")
+_look_up_stored = direct_call(ops._look_up_stored.default)
 
 
-def _no_rows(table: Table, device: torch.device | None) -> Tensor:
-    return table._parameter().detach().new_empty(0, table.embedding_dim, device=device)
-
-
-def _compacted(like: Table, contents: Contents, device: torch.device | None) -> Table:
-    is_unpooled, empty = isinstance(like, UnpooledTable), _no_rows(like, device)
-    if not isinstance(like, HashTable):
-        kind = CompactEmbedding if is_unpooled else CompactEmbeddingBag
-        return kind(like, contents.blocks("weight"), empty)
-    keys, rows = items_in(contents, empty)
-    kept, names = non_zero_rows(rows), () if is_unpooled else ("mode", "include_last_offset")
+def _frozen_hash_table(like: HashTable, items: Items, empty: Tensor) -> HashTable:
+    none = empty.new_empty(0, dtype=torch.int64), empty
+    keys, rows = map(torch.cat, zip(none, *non_zero_items(items, empty.device), strict=True))
+    is_unpooled = isinstance(like, UnpooledTable)
+    names = () if is_unpooled else ("mode", "include_last_offset")
     options = {name: getattr(like, name) for name in (*_HASH_OPTIONS, *names)}
-    hashed = HashEmbedding if is_unpooled else HashEmbeddingBag
-    table = hashed.from_items(keys[kept], rows[kept], **options)
+    kind = HashEmbedding if is_unpooled else HashEmbeddingBag
+    table = kind.from_items(keys, rows, max_rows=with_spare(len(keys)), **options)
     table._drops_zero_rows = True
     return table
+
+
+class Compactor(NamedTuple):
+    """Where the tables' rows come from, and what they become."""
+
+    contents_of: ContentsOf
+    row_format: str | None
+    device: torch.device | None = None
+
+    def items(self, table: Table) -> Iterator[tuple[Tensor, Tensor]]:
+        """A stacked table's ids are rows of its matrix."""
+        if isinstance(table, HashTable):
+            yield from items_in(self.contents_of(table))
+            return
+        for ids, rows in self.contents_of(table).blocks("weight"):
+            numbers = torch.arange(len(ids), device=rows.device)
+            yield table._first_id() + ids.start + ids.step * numbers, rows
+
+    def table(self, name: str, like: Table, sources: list[Any] | None = None) -> Table:
+        """`sources` have its rows, if `like` itself does not."""
+        sources = sources or [like]
+        items = (block for source in sources for block in self.items(source))
+        empty = (
+            sources[0]._parameter().detach().new_empty(0, like.embedding_dim, device=self.device)
+        )
+        is_unpooled = isinstance(like, UnpooledTable)
+        if self.row_format and gains_from(self.row_format, empty):
+            kind = QuantizedEmbedding if is_unpooled else QuantizedEmbeddingBag
+            try:
+                return kind(like, items, empty, self.row_format)
+            except ValueError as error:
+                raise ValueError(f"{name or 'model'}: {error}") from None
+        if isinstance(like, HashTable):
+            return _frozen_hash_table(like, items, empty)
+        return (CompactEmbedding if is_unpooled else CompactEmbeddingBag)(like, items, empty)
 
 
 class CompactStack(Stack):
@@ -50,81 +96,102 @@ class CompactStack(Stack):
     matrix of its own after those, so that it can grow by itself.
     """
 
-    def __init__(
-        self, like: EmbeddingStack, contents_of: ContentsOf, device: torch.device | None
-    ) -> None:
+    def __init__(self, path: str, like: EmbeddingStack, compactor: Compactor) -> None:
         slices = dict(like._slices)
         hashed = [name for name, place in slices.items() if place.padding_idx == HAS_HOLES]
         for i, name in enumerate(hashed, len(like.weights)):
             slices[name] = slices[name]._replace(matrix=i, first_row=0, rows=MAX_KEYS)
         super().__init__(slices, like.features)
-
-        def blocks(matrix: int) -> Blocks:
-            for table in like._tables_in(matrix):
-                first = table._slice.first_row
-                for ids, rows in contents_of(table).blocks("weight"):
-                    yield range(first + ids.start, first + ids.stop, ids.step), rows
-
-        self.matrices = torch.nn.ModuleList()
-        for i in (matrix for matrix in self._read if matrix < len(like.weights)):
-            empty = _no_rows(like._tables_in(i)[0], device)
-            self.matrices.append(
-                CompactEmbeddingBag(Table(*like.weights[i].shape), blocks(i), empty)
+        self.matrices = torch.nn.ModuleList(
+            compactor.table(
+                f"{path}.weights.{i}".lstrip("."), Table(*like.weights[i].shape), like._tables_in(i)
             )
+            for i in self._read
+            if i < len(like.weights)
+        )
         read = [name for name in hashed if slices[name].matrix in self._read]
         self.tables = NamedTables(
-            {n: _compacted(like.tables[n], contents_of(like.tables[n]), device) for n in read}
+            {n: compactor.table(f"{path}.tables.{n}".lstrip("."), like.tables[n]) for n in read}
         )
+
+    def _tables_in(self, matrix: int) -> list[Any]:
+        """For a matrix of plain tables, the one table that stands for them all."""
+        return [self.matrices[self._read.index(matrix)]]
 
     def _public_op(
         self, layouts: list[str], ids: Tensor, offsets: Tensor | None, weights: Tensor | None
     ) -> Tensor:
-        rows = [matrix.rows for matrix in self.matrices]
-        coarse = [matrix.coarse for matrix in self.matrices]
-        fine = [matrix.fine for matrix in self.matrices]
-        sizes = torch.jit.annotate(list[int], [])
+        stored: list[Stored] = []
         for matrix in self.matrices:
-            sizes.append(matrix.num_embeddings)
-        for table in self.tables.values():  # without a bitmap
-            rows.append(table.weight)
-            sizes.append(table.weight.shape[0])
-        none = [ids.new_empty([0], dtype=torch.int64)] * (len(rows) - len(fine))
-        return ops.compact_embedding_stack(
-            rows, coarse + none, fine + none, sizes, layouts, ids, offsets, weights
-        )
+            stored.append(matrix._stored())  # type: ignore[operator]
+        for table in self.tables.values():
+            stored.append(table._stored())
+        return ops.stored_embedding_stack(*by_field(stored), layouts, ids, offsets, weights)
+
+    def _for_look_up(self, keys: list[str]) -> tuple[Any, ...]:
+        """The plan for ids that are rows already, each feature's hash index, and the tables."""
+        plan, _, _, indexes = self._arrange(keys, self._slices)
+        features = [feature._replace(hash_table=-1) for feature in plan.features]
+        own = [*self.matrices, *self.tables.values()]
+        return Plan(features, plan.widths, plan.num_inputs), indexes, own
+
+    def _pool_planned(self, keys: list[str] | None, arrays: list[Any]) -> Tensor | None:
+        """The public op reads its layouts anew, and guards against a backward pass."""
+        ids, offsets, weights = arrays
+        if weights is not None or not is_eager(ids):
+            return None
+        plan, indexes, own = self._remembered(keys, self._for_look_up)
+        tensors, numbers = [], []
+        for table in own:
+            rows, coarse, fine, num_ids, like, row_format = table._stored()
+            tensors += [rows, coarse, fine, like]
+            numbers += [num_ids, ROW_FORMATS.index(row_format)]
+        if rows.is_meta or like.requires_grad:
+            return None
+        if self._has_keys:
+            ids = self._find_keys(indexes, ids, offsets)
+        return _look_up_stored(plan.handle(rows), tensors, numbers, ids, offsets)
 
 
-def compacted_parts(
-    model: torch.nn.Module, contents_of: ContentsOf, device: torch.device | None = None
-) -> dict[Any, Any]:
+def compacted_parts(model: torch.nn.Module, compactor: Compactor) -> dict[Any, Any]:
     """A replacement for each of the model's stacks, and for each of our tables outside them."""
     new: dict[Any, Any] = {}
-    for path, stack in model.named_modules():
-        if isinstance(stack, EmbeddingStack):
-            require_replaceable(path, stack)
-            new[stack] = CompactStack(stack, contents_of, device)
+    for path, module in model.named_modules():
+        if isinstance(module, CompactEmbeddingBag) and compactor.row_format:
+            raise TypeError(
+                f"{path or 'model'} is compacted already; give dtype with the model that trains"
+            )
+        if isinstance(module, EmbeddingStack):
+            require_replaceable(path, module)
+            new[module] = CompactStack(path, module, compactor)
     for path, table in tables(model).items():
         if not isinstance(table, (TorchTable, Stacked)) and table not in new:
             require_replaceable(path, table)
-            new[table] = _compacted(table, contents_of(table), device)
+            new[table] = compactor.table(path, table)
     return new
 
 
-def compact(model: torch.nn.Module) -> Any:
+@torch.inference_mode(False)  # an inference tensor would not show that it has been written to
+@torch.no_grad()
+def compact(model: torch.nn.Module, *, dtype: str | torch.dtype | None = None) -> Any:
     """A copy of ``model`` for serving, in evaluation mode, whose tables hold only non-zero rows.
 
     It gives the same predictions: a dropped row still counts in a mean. It scripts and exports,
     and its tables do not train. They keep their forward hooks and added attributes; one with a
     ``forward`` of its own is refused.
 
+    With a ``dtype`` of ``"int8"``, ``"int4"``, ``torch.float16`` or ``torch.bfloat16``, the tables
+    store their rows in that, unless they would get no smaller. Results keep the model's type.
+
     >>> table = tsg.nn.EmbeddingBag.from_pretrained(torch.tensor([[0.0], [3.0], [0.0]]))
     >>> tsg.nn.compact(table)(torch.tensor([[0, 1]])).tolist()
     [[1.5]]
     """
+    compactor = Compactor(lambda table: table._store().contents(), format_for(dtype))
     for path, table in tables(model).items():
         if table._shard is not None:
             raise TypeError(
                 f"{path or 'model'} is sharded; save it, and use tsg.distributed.load_for_serving"
             )
-    replacements = compacted_parts(model, lambda table: table._store().contents())
-    return copy_with(model, replacements).eval().requires_grad_(False)
+    served = copy_with(model, compacted_parts(model, compactor))
+    return ready_for_changes(served.eval().requires_grad_(False))

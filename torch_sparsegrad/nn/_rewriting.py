@@ -20,6 +20,8 @@ _OURS = (
     "_row_index",
     "_first_row",
     "_bound",
+    "__jit_ignored_attributes__",
+    *("rows", "coarse", "fine", "source_digest", "_like", "matrices"),
 )
 
 

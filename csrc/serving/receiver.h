@@ -1,0 +1,71 @@
+// Takes a tracker's changes into the tensors of a served model, for Python and C++ alike.
+#pragma once
+
+#include "serving/named_tensors.h"
+#include "serving/patch.h"
+
+namespace tsg {
+
+// A table or a dense tensor. torch_sparsegrad/nn/_parts.py writes these, and packages hold them.
+struct PartFields {
+  enum Kind : int64_t { kDense, kPlain, kBitmap, kHashed };
+
+  Kind kind;
+  int64_t precision;  // which of the change's digests are this part's
+  int64_t format;     // the position of its name in kRowFormats
+  int64_t width;
+  int64_t num_ids;
+  int64_t drops_zeros;
+  int64_t may_grow;
+  // Positions in the state.
+  int64_t digest;  // one word: that of the tracked part, as this one last followed it
+  int64_t rows;
+  int64_t index[2];  // coarse and fine, or a hash table's words
+};
+
+// The state is the model's tensors. The caller holds it, and lets nobody read it during `commit`.
+class Receiver {
+ public:
+  // `outline` is the digest of the parts' names and shapes.
+  Receiver(const std::vector<int64_t>& fields, const Texts& names, int64_t outline,
+           const Tensors& state);
+
+  // Checks the changes, and readies every write. Returns the state from the commit on, in which a
+  // tensor that lacks room has a larger copy.
+  Tensors prepare(Tensors state, const NamedTensors& changes);
+
+  void commit();
+
+  char byte = 0;
+
+ private:
+  struct Part : PartFields {
+    std::string name;
+    std::optional<BitmapEditor> editor;
+    OptionalTensor mirrors[2];  // of an index that is not plain
+  };
+
+  // A part's rows, in its own format.
+  struct Rows {
+    Tensor values;
+    std::vector<ChangedId> ids;
+  };
+
+  void read_indexes(const Tensors& state);
+  std::vector<int64_t> next_digests(const Tensors& state, const NamedTensors& changes) const;
+  static Rows read_rows(const Part& part, int64_t number, const Tensor& table,
+                        const NamedTensors& changes);
+  void prepare_part(Part& part, int64_t number, Tensors& state, const NamedTensors& changes);
+  void prepare_bitmap(Part& part, Tensors& state, const Rows& rows);
+  void prepare_keys(Part& part, Tensors& state, const Rows& rows);
+  void add_rows(const Tensor& table, const Rows& rows, RowEdits edits);
+  void add_words(const Part& part, int which, const Tensors& state, const WordEdits& words);
+
+  std::vector<Part> parts_;
+  int64_t outline_;
+  std::vector<Patch> patches_;
+  bool is_ready_ = false;
+  bool has_run_ahead_ = false;  // the editors know of a change that was never committed
+};
+
+}  // namespace tsg
