@@ -78,45 +78,55 @@ void sum_rows(const Pooling& pooling, const Block& block, Entries entries, const
     const int64_t stride = pooling.source.row_stride;
     const int64_t starts[] = {block.first_column, block.first_column + block.columns - kHalf};
     const int64_t last_byte = Row::size_for(block.first_column + block.columns) - 1;
-    const int64_t distance = prefetch_distance(kMostBytes, kSourceLinesAhead / 2);
+    const int64_t distance = prefetch_distance(kMostBytes, kSourceLinesAhead);
     const int64_t last_to_prefetch = bags.num_ids - distance;
 
-    float* out = run.out;
-    int64_t j = run.bounds[0];
-    for (int64_t i = 0; i < run.count; ++i, out += run.out_stride) {
-      run.next.fetch(i);
-      Vector sums[kHalves * kVectors] = {};
-      for (const int64_t end = run.even ? j + bags.bag_size : run.bounds[i + 1]; j < end; ++j) {
-        if (j < last_to_prefetch) [[likely]] {
-          const uint8_t* later = rows + entries.id(j + distance) * stride;
-          __builtin_prefetch(later);
-          for (int64_t back = 0; back < kMostBytes - Row::kHeadBytes; back += kCacheLine) {
-            __builtin_prefetch(later + last_byte - back);
+    const auto sum_each = [&](const auto& end_of) {
+      float* out = run.out;
+      int64_t j = run.bounds[0];
+      for (int64_t i = 0; i < run.count; ++i, out += run.out_stride) {
+        run.next.fetch(i);
+        Vector sums[kHalves * kVectors] = {};
+        for (const int64_t end = end_of(i, j); j < end; ++j) {
+          if (j < last_to_prefetch) [[likely]] {
+            const uint8_t* later = rows + entries.id(j + distance) * stride;
+            __builtin_prefetch(later);
+            for (int64_t back = 0; back < kMostBytes - Row::kHeadBytes; back += kCacheLine) {
+              __builtin_prefetch(later + last_byte - back);
+            }
+          }
+          const int64_t id = entries.id(j);
+          if (entries.skips(id)) [[unlikely]] {
+            continue;
+          }
+          const Decoder<Row, kHasAvx2> decoder{Row{rows + id * stride}};
+          const float gain = entries.template weight<float>(bags, j);
+#pragma GCC unroll 32
+          for (int k = 0; k < kHalves * kVectors; ++k) {
+            Vector values;
+            decoder.read(starts[k / kVectors] + int64_t{k % kVectors} * kLanes, values);
+            if constexpr (Entries::kWeighted) {
+              values *= gain;
+            }
+            sums[k] += values;
           }
         }
-        const int64_t id = entries.id(j);
-        if (entries.skips(id)) [[unlikely]] {
-          continue;
-        }
-        const Decoder<Row, kHasAvx2> decoder{Row{rows + id * stride}};
-        const float gain = entries.template weight<float>(bags, j);
+        const float scale = run.scales[run.even ? 0 : i];
 #pragma GCC unroll 32
         for (int k = 0; k < kHalves * kVectors; ++k) {
-          Vector values;
-          decoder.read(starts[k / kVectors] + int64_t{k % kVectors} * kLanes, values);
-          if constexpr (Entries::kWeighted) {
-            values *= gain;
-          }
-          sums[k] += values;
+          const Vector scaled = sums[k] * scale;
+          memcpy(out + (starts[k / kVectors] - block.first_column) + int64_t{k % kVectors} * kLanes,
+                 &scaled, sizeof(Vector));
         }
       }
-      const float scale = run.scales[run.even ? 0 : i];
-#pragma GCC unroll 32
-      for (int k = 0; k < kHalves * kVectors; ++k) {
-        const Vector scaled = sums[k] * scale;
-        memcpy(out + (starts[k / kVectors] - block.first_column) + int64_t{k % kVectors} * kLanes,
-               &scaled, sizeof(Vector));
-      }
+    };
+    // One id a bag is the commonest input, and then the loop over a bag's entries goes away.
+    if (!Entries::kWeighted && run.even && bags.bag_size == 1) {
+      sum_each([](int64_t /*bag*/, int64_t begin) { return begin + 1; });
+    } else {
+      sum_each([&](int64_t bag, int64_t begin) {
+        return run.even ? begin + bags.bag_size : run.bounds[bag + 1];
+      });
     }
   });
 }

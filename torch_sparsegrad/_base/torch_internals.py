@@ -261,6 +261,11 @@ def take_tensors(module: torch.nn.Module, other: torch.nn.Module) -> None:
     module._buffers.update(other._buffers)
 
 
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """By name. As attributes, each would cost a microsecond."""
+    return module._buffers
+
+
 def buffers_of_each(modules: Sequence[Any], child: str) -> tuple[list[Any], list[Tensor]]:
     """Each module's child of this name, and all their buffers. An attribute would cost a call."""
     children = [module._modules[child] for module in modules]

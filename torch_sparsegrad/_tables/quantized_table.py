@@ -9,6 +9,7 @@ from torch import Tensor
 from .._base.commit import commit
 from .._base.digests import digest_of
 from .._base.library import ops
+from .._base.torch_internals import own_buffers
 from .bitmap import with_spare
 from .compact_table import CompactEmbeddingBag, CompactStore, Items
 from .hash_index import Entries, HashIndex, Settings
@@ -109,6 +110,9 @@ class QuantizedEmbeddingBag(CompactEmbeddingBag):
 
     def _stored(self) -> Stored:
         num_ids = -1 if self._has_keys else self.num_embeddings
+        if not torch.jit.is_scripting():
+            own = own_buffers(self)
+            return own["rows"], own["coarse"], own["fine"], num_ids, own["_like"], self._row_format
         return self.rows, self.coarse, self.fine, num_ids, self._like, self._row_format
 
     def _skipped_id(self) -> int | None:
