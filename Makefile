@@ -50,13 +50,16 @@ format: $(VENV)/.lint
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP_FILES)
 
-# The fuzzer's cases, the tests and CALLS generated calls, under ASan and UBSan.
+# The fuzzer's cases, the tests and CALLS generated calls, under ASan and UBSan. Then the C++ server
+# under ThreadSanitizer.
 CALLS ?= 100000
 sanitize: $(VENV)/.examples $(VENV)/.test
 	$(NATIVE) build/native/cpu-address/library.so build/native/cpu-address/decoders
 	build/native/cpu-address/decoders tests/native/fuzz_cases/*
 	$(BIN)/python tests/native_builds.py -m pytest $(ARGS)
 	$(BIN)/python tests/native_builds.py tests/generated_calls.py --soak $(CALLS)
+	$(NATIVE) SANITIZE=thread
+	SERVER_LIBRARY=$(CURDIR)/build/native/cpu-thread/library.so $(BIN)/python -m pytest tests/serving/test_cpp_server.py
 
 # Needs clang with libFuzzer.
 SECONDS ?= 600

@@ -9,7 +9,7 @@ from typing import Any
 import torch_sparsegrad as tsg
 
 _MODULES: tuple[Any, ...] = (tsg, tsg.data, tsg.features, tsg.nn, tsg.optim, tsg.metrics)
-_MODULES += (tsg.sparsecore, tsg.distributed)
+_MODULES += (tsg.sparsecore, tsg.distributed, tsg.serving)
 _HOOKS = {"extra_repr", "get_extra_state", "set_extra_state", "add_param_group", "count", "index"}
 
 

@@ -25,4 +25,11 @@ for package in dist/*.whl dist/*.tar.gz "git+file://localhost$root"; do
   env/bin/python check_command.py env/bin/torch-sparsegrad "$log"
   env/bin/python quick_start.py
 done
+
+echo "== a package, and the C++ server from the installed header"
+env/bin/torch-sparsegrad train --data logs --out packaged --package int8 --sweep >/dev/null
+cmake -S "$root/examples/serve" -B serve -Dtorch_sparsegrad_DIR="$(env/bin/torch-sparsegrad cmake-dir)" \
+  -DPYTHON="$work/env/bin/python" >/dev/null
+cmake --build serve >/dev/null
+serve/serve packaged/model.tsg --text "$(head -n 1 logs/day_0.tsv)"
 echo "The install checks passed."

@@ -106,11 +106,18 @@ def test_an_unfused_step():
     assert counted(optimizer.step)[1] == 1
 
 
-def test_a_compacted_lookup():
-    model = tsg.nn.compact(collection(26)[0])
-    assert counted(lambda: model(dict.fromkeys(model.tables, IDS))) == (5, 1, 0)
-    model = tsg.nn.compact(stack(26)[0])
-    assert counted(lambda: model(IDS[:, :1].repeat(1, 26))) == (7, 2, 0)
+@pytest.mark.parametrize("dtype", [None, "int4"])
+@pytest.mark.parametrize("drops_rows", [False, True])
+def test_a_compacted_lookup(drops_rows, dtype):
+    def compacted(model):
+        for weight in model.parameters() if drops_rows else ():
+            weight.data[::2] = 0
+        return tsg.nn.compact(model, dtype=dtype)
+
+    model = compacted(collection(26)[0])
+    assert counted(lambda: model(dict.fromkeys(model.tables, IDS))) == (4 + drops_rows, 1, 0)
+    model = compacted(stack(26)[0])
+    assert counted(lambda: model(IDS[:, :1].repeat(1, 26))) == (6 + drops_rows, 1 + drops_rows, 0)
 
 
 def test_ftrls_default_adds_three_launches_and_a_wait_for_26_tables():

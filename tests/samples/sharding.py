@@ -12,7 +12,7 @@ ops = torch.ops.torch_sparsegrad
 # No compiler sees these: they have handles, which cannot be copied or traced, or read an index.
 NOT_TRACED = {
     *("_make_plan", "_look_up", "_look_up a stack", "_resolved_grad", "_resolved_weights_grad"),
-    *("_number_keys", "_admit_keys_", "_list_keys", "_replace_keys_"),
+    *("_number_keys", "_admit_keys_", "_list_keys", "_replace_keys_", "_look_up_stored"),
     *("_route_features", "_route_stack", "_route_csr"),
     *("_pool_answers_", "_sum_queries", "_drop_unused_keys", "_routed_weights_grad"),
 }
