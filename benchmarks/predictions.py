@@ -1,10 +1,12 @@
 """The formulas of docs/sharding.md: beside runs on 2, 3 and 4 ranks, and alone for 8 and 64."""
 
+import contextlib
 import os
 import time
 from typing import NamedTuple
 
 import models
+import network
 import ranks
 import resident
 import torch
@@ -15,7 +17,8 @@ from timing import Contender, Row, Settings
 from workloads import BATCHES
 
 MEASURED, PREDICTED = (2, 3, 4), (8, 64)
-HEADER, RIDING, FLOAT, KEY = 96, 2**20, 4, 4  # bytes
+HEADERS, RIDING, FLOAT, KEY = 264, 2**20, 4, 4  # bytes; the headers are a step's, for one rank
+DELAY = 0.001  # seconds, each way
 LARGE = 2**23  # of a message that shows the cost of a byte
 
 
@@ -45,11 +48,12 @@ def predict(model: Model, world: int) -> Prediction:
             distinct = sum(len(each.ids.unique()) for each in table.batches("cpu", seed)) / BATCHES
             queries, keys = queries + distinct, keys + distinct
     others = (world - 1) / world
-    ids, rows = others * KEY * (keys + queries * (row >= 128)), others * queries * row
-    collectives = 3 + 2 * (ids > RIDING) + (rows + ids * (ids <= RIDING) > RIDING)
+    ids, rows = others * KEY * keys, others * queries * row
+    lengths = others * KEY * queries * (row >= 128)
+    collectives = 3 + 2 * (ids > RIDING) + 2 * (lengths > RIDING) + (rows > RIDING)
     output = model.batch * len(model.rows) * row
     memory = 2 * queries * row + output + 64 * model.batch * sum(model.ids_a_bag)
-    return Prediction(2 * (ids + rows + HEADER * (world - 1)), memory, collectives)
+    return Prediction(2 * (ids + lengths + rows) + HEADERS * (world - 1), memory, collectives)
 
 
 def _swap(size: int) -> Contender:
@@ -57,14 +61,23 @@ def _swap(size: int) -> Contender:
     return lambda index: dist.all_to_all_single(received, sent)
 
 
-def _measure(rank: int, world: int, model: Model) -> dict[str, float]:
-    step = sharded_step(model, own_batches(model, rank))
-    sent, collectives = ranks.traffic(step)
+def _times(rank: int, world: int, step: Contender) -> dict[str, float]:
     found = ranks.race({"ms": step}, 3)
     found["ms"] *= min(world, len(os.sched_getaffinity(0))) / world  # ranks take turns on a core
     if world == 2:
         found |= ranks.race({"work": step}, 1, time.thread_time)
-        found |= ranks.race({"small": _swap(HEADER), "large": _swap(LARGE)}, 1)
+        found |= ranks.race({"small": _swap(HEADERS), "large": _swap(LARGE)}, 1)
+    return found
+
+
+def _costs(found: dict[str, float]) -> Costs:
+    return Costs(found["work"], found["small"], (found["large"] - found["small"]) / LARGE)
+
+
+def _measure(rank: int, world: int, model: Model) -> dict[str, float]:
+    step = sharded_step(model, own_batches(model, rank))
+    sent, collectives = ranks.traffic(step)
+    found = _times(rank, world, step)
     resident.release_freed_memory_at_once()
     step(0)
     before = resident.resident()
@@ -77,8 +90,8 @@ def more_ranks(settings: Settings) -> list[Row]:
     rows: list[Row] = []
     for model in models.chosen(settings):
         measured = {world: ranks.on_ranks(world, _measure, model) for world in MEASURED}
-        work, small, large = (measured[2][name] for name in ("work", "small", "large"))
-        costs = Costs(work, small, (large - small) / LARGE)
+        costs = _costs(measured[2])
+        work, small = costs.work, costs.message
         print(
             f"{model.name}, in ms: work {work:.3g}, message {small:.2g}, MB {costs.byte * 1e6:.2g}"
         )
@@ -93,4 +106,26 @@ def more_ranks(settings: Settings) -> list[Row]:
                 row |= {"sent": found["sent"] / own.sent, "held": found["memory"] / own.memory}
                 row["time"] = found["ms"] / ms
             rows.append(row)
+    return rows
+
+
+def _time_a_step(rank: int, world: int, model: Model) -> dict[str, float]:
+    return _times(rank, world, sharded_step(model, own_batches(model, rank)))
+
+
+def distant_ranks(settings: Settings) -> list[Row]:
+    """The formula's time in ms for 2 ranks on hosts a millisecond apart, and the measured time."""
+    rows: list[Row] = []
+    with contextlib.ExitStack() as stack:
+        try:
+            hosts = stack.enter_context(network.two_hosts(DELAY))
+        except OSError as error:
+            return [{"skipped": f"network namespaces need root and TUN devices ({error})"}]
+        for model in models.chosen(settings):
+            found = ranks.on_ranks(2, _time_a_step, model, hosts=hosts)
+            costs = _costs(found)
+            ms = predict(model, 2).time(2, costs)
+            row: Row = {"model": model.name, "work": costs.work, "message": costs.message}
+            row |= {"MB": costs.byte * 1e6, "predicted": ms, "measured": found["ms"]}
+            rows.append(row | {"ratio": found["ms"] / ms})
     return rows

@@ -3,17 +3,23 @@
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import network
 import torch
 import torch.distributed as dist
 from timing import Contender
 from workloads import BATCHES
 
 
-def _main(rank: int, world: int, work: Any, arguments: Any, folder: str) -> None:
+def _main(
+    rank: int, world: int, work: Any, arguments: Any, folder: str, hosts: Sequence[str]
+) -> None:
+    if hosts:
+        network.enter(hosts[rank])
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", world_size=world, rank=rank)
     torch.save(work(rank, world, *arguments), f"{folder}/{rank}")
@@ -22,11 +28,11 @@ def _main(rank: int, world: int, work: Any, arguments: Any, folder: str) -> None
 
 
 def on_ranks(
-    world: int, work: Callable[..., dict[str, float]], *arguments: object
+    world: int, work: Callable[..., dict[str, float]], *arguments: object, hosts: Sequence[str] = ()
 ) -> dict[str, float]:
     """The worst rank's figures from `work(rank, world, *arguments)`."""
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_main, (world, work, arguments, folder), world)
+        torch.multiprocessing.spawn(_main, (world, work, arguments, folder, hosts), world)
         results = [torch.load(f"{folder}/{rank}") for rank in range(world)]
     return {name: max(result[name] for result in results) for name in results[0]}
 
@@ -68,3 +74,18 @@ def traffic(step: Contender) -> tuple[float, float]:
         step(index)
     collectives = group._get_sequence_number_for_group() - collectives
     return (_loopback_bytes() - sent) / dist.get_world_size() / BATCHES, collectives / BATCHES
+
+
+def bare_collectives(step: Contender) -> Contender:
+    """Runs all-to-alls of the sizes that a settled step's have, one after another, and no more."""
+    for index in range(2 * BATCHES + 1):  # so that the next is not one that audits the shards
+        step(index % BATCHES)
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as noted:
+        step(1)
+    calls = [(a.clone(), b.clone(), *sizes) for (a, b, *sizes), _ in noted.call_args_list]
+
+    def run(index: int) -> None:
+        for call in calls:
+            dist.all_to_all_single(*call)
+
+    return run

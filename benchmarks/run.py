@@ -44,13 +44,15 @@ SUITES = {
         ),
         *(layouts.csr, layouts.compact),
         *(serving.quantized, serving.changes, serving.requests_during_changes, serving.routes),
-        *(sharded_models.sharded_models, predictions.more_ranks),
+        *(sharded_models.sharded_models, sharded_models.sharded_limits),
+        *(sharded_models.sharded_dlrm, predictions.more_ranks, predictions.distant_ranks),
         *(sharding.sharded_table, sharding.sharded_memory),
     )
 }
 CPU_ONLY: tuple[str, ...] = ("memory", "hashing", "raw_log", "one_row", "collisions")
 CPU_ONLY += ("quantized", "changes", "requests_during_changes", "routes")
 CPU_ONLY += ("sharded_models", "more_ranks", "sharded_table", "sharded_memory")
+CPU_ONLY += ("sharded_limits", "sharded_dlrm", "distant_ranks")
 
 
 def describe_machine(settings: Settings) -> str:

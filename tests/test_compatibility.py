@@ -38,7 +38,14 @@ NOT_FROZEN = {
     *("_update_", "_csr_update_rows_", "_look_up", "_look_up_many", "_route_ids"),
     *("_see_keys_", "_new_keys", "_count_keys_", "_insert_keys_", "_draw_rows_", "_check_bags"),
     *("_look_up_stack", "_embedding_stack_grad", "_embedding_stack_dense_grad", "_unstack"),
-    *("_key_owners", "_answer_queries", "_quantize_rows", *NOT_TRACED),
+    *(
+        "_key_owners",
+        "_answer_queries",
+        "_admit_keys_",
+        "_pool_answers_",
+        "_quantize_rows",
+        *NOT_TRACED,
+    ),
 }
 
 

@@ -130,6 +130,12 @@ void for_each(const Context& context, int64_t count, const Body& body) {
   for_each_row(context, count, 0, [=](int64_t i, Team /*team*/) { body(i); });
 }
 
+// The same for items that each have a loop of their own, over `work` elements in all.
+template <class Body>
+void for_each_item(const Context& context, int64_t count, int64_t work, const Body& body) {
+  for_each_row(context, count, work, [=](int64_t i, Team /*team*/) { body(i); });
+}
+
 // Calls `body(row, columns)` so that each cell of a matrix is in the `columns` of one call.
 template <class Body>
 void for_each_cell(const Context& context, int64_t rows, int64_t width, const Body& body) {

@@ -9,7 +9,7 @@ namespace {
 
 // Bytes that travel as a kernel's argument.
 template <int kBytes>
-struct Parcel {
+struct InlineBytes {
   static constexpr int kCapacity = kBytes;
   char* target;
   int64_t size;
@@ -22,9 +22,9 @@ struct Parcel {
   }
 };
 
-// Several jobs' small parcels fit one launch.
-using SmallParcel = Parcel<256>;
-using LargeParcel = Parcel<kArgumentBytes - 64>;
+// Several jobs' small copies fit one launch.
+using SmallInlineBytes = InlineBytes<256>;
+using LargeInlineBytes = InlineBytes<kArgumentBytes - 64>;
 
 // More bytes than this are no description of tables, and take too many launches.
 constexpr int64_t kMostByValue = 1 << 20;
@@ -32,9 +32,9 @@ constexpr int64_t kMostByValue = 1 << 20;
 template <class Kind>
 void send(const Context& context, char* device, const char* host, int64_t bytes) {
   for (int64_t done = 0; done < bytes; done += Kind::kCapacity) {
-    Kind parcel{device + done, smaller<int64_t>(bytes - done, Kind::kCapacity), {}};
-    memcpy(parcel.bytes, host + done, parcel.size);
-    launch(context, kBlockThreads, parcel);
+    Kind copy{device + done, smaller<int64_t>(bytes - done, Kind::kCapacity), {}};
+    memcpy(copy.bytes, host + done, copy.size);
+    launch(context, kBlockThreads, copy);
   }
 }
 
@@ -85,10 +85,10 @@ void copy_to_device(const Context& context, void* device, const void* host, int6
 void send_to_device(const Context& context, void* device, const void* host, int64_t bytes) {
   auto* to = static_cast<char*>(device);
   const auto* from = static_cast<const char*>(host);
-  if (bytes <= SmallParcel::kCapacity) {
-    send<SmallParcel>(context, to, from, bytes);
+  if (bytes <= SmallInlineBytes::kCapacity) {
+    send<SmallInlineBytes>(context, to, from, bytes);
   } else if (bytes <= kMostByValue) {
-    send<LargeParcel>(context, to, from, bytes);
+    send<LargeInlineBytes>(context, to, from, bytes);
   } else {
     submit_alone(context, [=, &context, copy = std::vector(from, from + bytes)] {
       copy_to_device(context, to, copy.data(), bytes);

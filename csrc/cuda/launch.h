@@ -146,6 +146,11 @@ void for_each(const Context& context, int64_t count, const Body& body) {
   for_each_lane(context, count, 0, [=] __device__(int64_t i, int /*lane*/) { body(i); });
 }
 
+template <class Body>
+void for_each_item(const Context& context, int64_t count, int64_t /*work*/, const Body& body) {
+  for_each(context, count, body);
+}
+
 // `live_rows`, on the device, may lower the number of rows.
 template <class Body>
 void for_each_cell(const Context& context, int64_t rows, int64_t width, const Body& body,

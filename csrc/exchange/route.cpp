@@ -11,31 +11,30 @@ namespace tsg {
 namespace {
 
 // Sorts the ids of each bag by their owners, with a cursor for each owner and bag.
-struct Dealer {
+struct OwnerSort {
   Bags bags;
-  int64_t* cursors;  // at this one's first bag, in the first owner's row
-  int64_t units;     // the length of those rows
-  int64_t shards;
-  int shift;  // negative unless the shards are a power of two
+  const int64_t* live_ids;  // how many of the ids there are, if only the device knows yet
+  int64_t* cursors;         // at this one's first bag, in the first owner's row
+  int64_t units;            // the length of those rows
+  Place place;
 
-  Dealer(const Bags& dealt, int64_t* first_cursor, int64_t row_length, int64_t owners)
-      : bags(dealt),
-        cursors(first_cursor),
-        units(row_length),
-        shards(owners),
-        shift(std::has_single_bit(uint64_t(owners)) ? std::countr_zero(uint64_t(owners)) : -1) {}
-
-  // Calls `body(entry, owner, key, place)`, and moves the cursor on from that place.
+  // Calls `body(entry, owner, key, position)`, and moves the cursor on from that position.
   template <class Body>
-  void deal(const Context& context, const Body& body) const {
-    const Dealer dealer = *this;
-    for_each_row(context, bags.num_bags, bags.num_ids, [=] TSG_HOST_DEVICE(int64_t bag, Team team) {
-      const int64_t end = team.leads() ? smaller(dealer.bags.end(bag), dealer.bags.num_ids) : 0;
-      for (int64_t j = dealer.bags.begin(bag); j < end; ++j) {
-        if (const int64_t id = dealer.bags.ids[j]; id >= 0) {
-          const int64_t key = dealer.shift >= 0 ? id >> dealer.shift : quotient(id, dealer.shards);
-          const int64_t owner = id - key * dealer.shards;
-          body(j, owner, key, dealer.cursors[owner * dealer.units + bag]++);
+  void run(const Context& context, const Body& body) const {
+    const OwnerSort sort = *this;
+    const Place own = place;
+    const int shift =
+        std::has_single_bit(uint64_t(own.shards)) ? std::countr_zero(uint64_t(own.shards)) : -1;
+    for_each_item(context, bags.num_bags, bags.num_ids, [=] TSG_HOST_DEVICE(int64_t bag) {
+      const int64_t count = sort.live_ids != nullptr ? *sort.live_ids : sort.bags.num_ids;
+      const int64_t end = smaller(sort.bags.end(bag), count);
+      for (int64_t j = sort.bags.begin(bag); j < end; ++j) {
+        if (const int64_t id = sort.bags.ids[j]; id >= 0) {
+          const int64_t key = shift >= 0 ? id >> shift : id / own.shards;
+          const int64_t holder = id - key * own.shards;
+          const int64_t others_place = holder - (holder > own.rank ? 1 : 0);
+          const int64_t owner = others_place + (holder == own.rank ? own.shards - 1 - holder : 0);
+          body(j, owner, key, sort.cursors[owner * sort.units + bag]++);
         }
       }
     });
@@ -60,14 +59,18 @@ struct PlaceKey {
   }
 };
 
-// For each owner, where its rows' keys start and where its bags' do. And where the last ones end.
+// For each owner, where its rows' keys start and where its bags' do. Then where the last ones end,
+// and the other words.
 std::vector<int64_t> read_bounds(const Context& context, const int64_t* cursors, int64_t shards,
-                                 int64_t units, int64_t chunks) {
-  const auto memory = context.scratch<int64_t>(2 * shards + 1);
-  int64_t* bounds = memory.get();
-  for_each(context, 2 * shards + 1,
-           [=] TSG_HOST_DEVICE(int64_t i) { bounds[i] = cursors[i / 2 * units + i % 2 * chunks]; });
-  return download(context, Indices(bounds, 2 * shards + 1));
+                                 int64_t units, int64_t chunks, Indices other_words) {
+  const int64_t own = 2 * shards + 1;
+  const int64_t count = own + larger<int64_t>(other_words.size, 0);
+  const auto memory = context.scratch<int64_t>(count);
+  int64_t* words = memory.get();
+  for_each(context, count, [=] TSG_HOST_DEVICE(int64_t i) {
+    words[i] = i < own ? cursors[i / 2 * units + i % 2 * chunks] : other_words[i - own];
+  });
+  return download(context, Indices(words, count));
 }
 
 void write_lengths(const Context& context, const int64_t* cursors, int64_t units,
@@ -106,8 +109,12 @@ void list_row_queries(const Context& context, const Bags& groups, const int32_t*
 }  // namespace
 
 Route::Route(const Context& context, RoutedBags by_row, RoutedBags by_bag, int64_t num_rows,
-             int64_t shards, DType dtype)
-    : by_row_(std::move(by_row)), by_bag_(std::move(by_bag)), shards_(shards), dtype_(dtype) {
+             Place place, DType dtype, Indices other_words)
+    : by_row_(std::move(by_row)),
+      by_bag_(std::move(by_bag)),
+      rank_(place.rank),
+      shards_(place.shards),
+      dtype_(dtype) {
   for (RoutedBags* each : {&by_row_, &by_bag_}) {
     each->memory.push_back(attach_scales(context, each->term.bags, dtype, /*always=*/true));
   }
@@ -121,27 +128,36 @@ Route::Route(const Context& context, RoutedBags by_row, RoutedBags by_bag, int64
   if (bags.num_ids > 0) {
     groups_ = group_by_id(context, entries, num_rows, dtype, sections);
   }
-  chunks_ = single_entry_bags(groups_.settle_count(context), groups_.distinct_ids);
-  chunks_.bag_size = larger<int64_t>(256, 4 * shards);
+  chunks_ = single_entry_bags(groups_.bags.num_bags, groups_.distinct_ids);
+  // One thread sorts a chunk, so a GPU takes short ones, as far as their cursors stay few.
+  chunks_.bag_size =
+      waits_to_read() ? larger<int64_t>(1, shards_ / 8) : larger<int64_t>(256, 4 * shards_);
   chunks_.num_bags = divide_up(chunks_.num_ids, chunks_.bag_size);
-  count_keys(context);
+  count_keys(context, other_words);
 }
 
-void Route::count_keys(const Context& context) {
+void Route::count_keys(const Context& context, Indices other_words) {
   cursors_ = zeroed<int64_t>(context, shards_ * units() + 1);
-  Dealer(chunks_, cursors_.get(), units(), shards_).deal(context, OnlyCount{});
-  Dealer(by_bag_.term.bags, cursors_.get() + chunks_.num_bags, units(), shards_)
-      .deal(context, OnlyCount{});
+  const Place place{rank_, shards_};
+  OwnerSort{chunks_, groups_.live_bags, cursors_.get(), units(), place}.run(context, OnlyCount{});
+  OwnerSort{by_bag_.term.bags, nullptr, cursors_.get() + chunks_.num_bags, units(), place}.run(
+      context, OnlyCount{});
   exclusive_scan(context, cursors_.get(), shards_ * units() + 1);
-  const auto bounds = read_bounds(context, cursors_.get(), shards_, units(), chunks_.num_bags);
+  const auto bounds =
+      read_bounds(context, cursors_.get(), shards_, units(), chunks_.num_bags, other_words);
+  other_words_.assign(bounds.begin() + 2 * shards_ + 1, bounds.end());
   std::vector<Firsts> firsts;
+  int64_t distinct = 0;
   for (int64_t owner = 0; owner < shards_; ++owner) {
     const int64_t rows = bounds[2 * owner + 1] - bounds[2 * owner];
+    distinct += rows;
     firsts.push_back({num_keys_, num_queries_, num_queries_ + rows});
     num_queries_ += queries_.emplace_back(rows + by_bag_.term.bags.num_bags);
     num_keys_ += keys_.emplace_back(bounds[2 * owner + 2] - bounds[2 * owner]);
   }
   firsts_ = upload(context, firsts);
+  groups_.bags.num_bags = groups_.distinct_ids.size = chunks_.num_ids = distinct;
+  groups_.live_bags = nullptr;
 }
 
 void Route::write_queries(const Context& context, Indices keys, Indices lengths) {
@@ -158,15 +174,15 @@ void Route::write_queries(const Context& context, Indices keys, Indices lengths)
   if (lengths.present()) {
     write_lengths(context, cursors_.get() + chunks_.num_bags, units(), bag_answers_, lengths);
   }
-  Dealer(bags, cursors_.get() + chunks_.num_bags, units(), shards_)
-      .deal(context, PlaceKey{keys, firsts_.get(), nullptr});
+  OwnerSort{bags, nullptr, cursors_.get() + chunks_.num_bags, units(), {rank_, shards_}}.run(
+      context, PlaceKey{keys, firsts_.get(), nullptr});
   place_rows(context, keys);
 }
 
 void Route::place_rows(const Context& context, Indices keys) {
   query_of_group_ = context.scratch<int32_t>(chunks_.num_ids);
-  Dealer(chunks_, cursors_.get(), units(), shards_)
-      .deal(context, PlaceKey{keys, firsts_.get(), query_of_group_.get()});
+  OwnerSort{chunks_, nullptr, cursors_.get(), units(), {rank_, shards_}}.run(
+      context, PlaceKey{keys, firsts_.get(), query_of_group_.get()});
   row_answers_ = by_row_.term.bags;
   const auto queries = context.scratch<int32_t>(row_answers_.num_ids);
   by_row_.memory.push_back(queries);

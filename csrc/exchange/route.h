@@ -3,6 +3,9 @@
 // Row i lives on shard i % shards, as its row i / shards. This rank sends each owner *queries*,
 // which are bags of that owner's rows, and pools the answers. A query is one distinct row, or, for
 // long bags, all that the owner has of one bag. Backward sends a gradient for each query.
+//
+// The owners come in the order of their ranks, but with this rank last. The others' share of any
+// array is then one piece, which a collective takes as it is.
 #pragma once
 
 #include "lookup/group_by_id.h"
@@ -23,6 +26,11 @@ inline bool pools_at_owners(int64_t ids, int64_t bags, int64_t table_rows, int64
   return shards > 1 && ids > 3 * shards * bags && table_rows >= 4 * shards * bags;
 }
 
+struct Place {
+  int64_t rank;
+  int64_t shards;
+};
+
 class Route {
  public:
   // Where an owner's share starts. Its queries for rows come before those for bags.
@@ -32,9 +40,12 @@ class Route {
     int64_t bag_query;
   };
 
-  // `by_bag` has no weights. Ids are below `num_rows`. On CUDA this waits for the stream.
-  Route(const Context& context, RoutedBags by_row, RoutedBags by_bag, int64_t num_rows,
-        int64_t shards, DType dtype);
+  // `by_bag` has no weights. Ids are below `num_rows`. On CUDA this waits for the stream, once, and
+  // so it also reads `other_words` from the device for the caller.
+  Route(const Context& context, RoutedBags by_row, RoutedBags by_bag, int64_t num_rows, Place place,
+        DType dtype, Indices other_words = {});
+
+  const std::vector<int64_t>& other_words() const { return other_words_; }
 
   // For each owner: how many queries it gets, and how many keys those hold.
   const std::vector<int64_t>& queries() const { return queries_; }
@@ -51,8 +62,9 @@ class Route {
   // `scale` times the gradient of each query, in the sum type.
   void sum(const Context& context, const Matrix& grad, double scale, const Matrix& sums) const;
 
-  // Whether those sums are not finite, or may cease to be at their owners. CUDA waits here.
-  bool may_overflow(const Context& context, const Matrix& sums) const;
+  // Sets the device's word to whether those sums are not finite, or may cease to be at their
+  // owners.
+  void find_overflow(const Context& context, const Matrix& sums, int64_t* may_overflow) const;
 
   // Makes absent the keys that no used bag has. `used` has a flag for each row of the output.
   void drop_unused(const Context& context, const bool* used, Indices keys) const;
@@ -63,13 +75,14 @@ class Route {
 
  private:
   int64_t units() const { return chunks_.num_bags + by_bag_.term.bags.num_bags; }
-  void count_keys(const Context& context);
+  void count_keys(const Context& context, Indices other_words);
   void place_rows(const Context& context, Indices keys);
   void sum_rows(const Context& context, const Matrix& grad, double scale, const Matrix& sums) const;
   void sum_bags(const Context& context, const Matrix& grad, double scale, const Matrix& sums) const;
 
   RoutedBags by_row_;
   RoutedBags by_bag_;
+  int64_t rank_;
   int64_t shards_;
   DType dtype_;
   Groups groups_;  // of by_row_'s entries, by their positions
@@ -82,6 +95,7 @@ class Route {
   Bags bag_answers_;  // the same for by_bag_, with one query for each owner
   std::vector<int64_t> queries_;
   std::vector<int64_t> keys_;
+  std::vector<int64_t> other_words_;
   int64_t num_queries_ = 0;
   int64_t num_keys_ = 0;
 };

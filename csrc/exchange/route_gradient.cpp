@@ -94,10 +94,9 @@ void repeat_rows(const Context& context, const Term& term, int64_t times, int64_
 }
 
 template <class S>
-bool any_beyond(const Context& context, const S* values, int64_t count, S limit) {
+void find_beyond(const Context& context, const S* values, int64_t count, S limit, int64_t* found) {
   constexpr int64_t kBlock = 4096;
-  const auto memory = zeroed<int64_t>(context, 1);
-  int64_t* found = memory.get();
+  zero_bytes(context, found, sizeof(int64_t));
   for_each_run<kBlock>(context, count, count,
                        [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
                          int any = 0;
@@ -108,7 +107,6 @@ bool any_beyond(const Context& context, const S* values, int64_t count, S limit)
                            atomic_write(found, 1);
                          }
                        });
-  return read_value(context, found) != 0;
 }
 
 void drop_unused_rows(const Context& context, const Bags& groups, const int32_t* query_of_group,
@@ -180,11 +178,11 @@ void Route::sum_bags(const Context& context, const Matrix& grad, double scale,
   Lookup(context, grad, queries, bag_answers_.ids).write(sums);
 }
 
-bool Route::may_overflow(const Context& context, const Matrix& sums) const {
+void Route::find_overflow(const Context& context, const Matrix& sums, int64_t* may_overflow) const {
   const int64_t addends = shards_ * (1 + by_bag_.term.bags.num_ids);
-  return with_sum_type(dtype_, [&]<class S>() {
-    return any_beyond(context, static_cast<const S*>(sums.data), sums.rows * sums.width,
-                      std::numeric_limits<S>::max() / static_cast<S>(addends));
+  with_sum_type(dtype_, [&]<class S>() {
+    find_beyond(context, static_cast<const S*>(sums.data), sums.rows * sums.width,
+                std::numeric_limits<S>::max() / static_cast<S>(addends), may_overflow);
   });
 }
 

@@ -106,7 +106,60 @@ Scratch<int64_t> offsets_of(const Context& context, Indices lengths, int64_t tot
   return memory;
 }
 
+// Each key is a row, or skipped. A CPU looks whether any is, as its loops are quicker without.
+template <class Row>
+Bags bags_over(const Context& context, const std::vector<KeyRange>& ranges, Indices keys,
+               Indices lengths, std::vector<std::shared_ptr<void>>& memory) {
+  const auto rows = rows_of_keys<Row>(context, ranges, keys);
+  memory.push_back(rows);
+  Bags bags = single_entry_bags(keys.size, Indices(rows.get(), keys.size));
+  int64_t first_skipped = waits_to_read() ? 1 : 0;
+  if (const Row* all = rows.get(); !waits_to_read()) {
+    find_first(context, keys.size, &first_skipped,
+               [=] TSG_HOST_DEVICE(int64_t j) { return all[j] < 0; });
+  }
+  bags.padding_id = first_skipped != 0 ? kSkippedId : kNoPadding;
+  if (lengths.present()) {
+    const auto offsets = offsets_of(context, lengths, keys.size);
+    memory.push_back(offsets);
+    bags.num_bags = lengths.size;
+    bags.offsets = Indices(offsets.get(), lengths.size);
+  }
+  return bags;
+}
+
+template <class T>
+void sample_digest_as(const Context& context, const Matrix& shard, int64_t first_row, int64_t count,
+                      int64_t step, int64_t* digest) {
+  for_each_row(context, 1, 0, [=] TSG_HOST_DEVICE(int64_t /*only*/, Team team) {
+    const auto bits = [&](int64_t i) {
+      return bits_as<uint64_t>(double(Sum<T>(shard.at<T>(first_row + i * step, 0))));
+    };
+    const uint64_t hash =
+        team.wrapping_sum(count, [&](int64_t i) { return scramble(bits(i) + i); });
+    const uint64_t unlike_first =
+        team.wrapping_sum(count, [&](int64_t i) { return uint64_t{bits(i) != bits(0)}; });
+    if (team.leads()) {
+      *digest = unlike_first == 0 ? 0 : static_cast<int64_t>(hash | 1);
+    }
+  });
+}
+
 }  // namespace
+
+Bags bags_of_queries(const Context& context, int64_t num_rows, Indices keys, Indices lengths,
+                     std::vector<std::shared_ptr<void>>& memory) {
+  const std::vector<KeyRange> all{{0, num_rows, 0, 1}};
+  return num_rows <= INT32_MAX ? bags_over<int32_t>(context, all, keys, lengths, memory)
+                               : bags_over<int64_t>(context, all, keys, lengths, memory);
+}
+
+void sample_digest(const Context& context, const Matrix& shard, int64_t first_row, int64_t count,
+                   int64_t step, int64_t* digest) {
+  with_float_type(shard.dtype, [&]<class T>() {
+    sample_digest_as<T>(context, shard, first_row, count, step, digest);
+  });
+}
 
 RoutedBags join_features(const Context& context, std::span<const PlacedBags> features,
                          const Matrix& out) {
@@ -166,13 +219,11 @@ RoutedBags join_features(const Context& context, std::span<const PlacedBags> fea
 }
 
 RoutedBags stack_features(const Context& context, const StackLayout& layout,
-                          const StackInput& input, const Matrix& out) {
+                          const StackInput& input, const Matrix& out, Fault* fault) {
   if (layout.features.empty()) {
     return {};
   }
-  const FaultLog log(context, /*may_defer=*/false);
-  const auto stacked = std::make_shared<StackedBags>(context, layout, input, out, log.record());
-  log.raise();
+  const auto stacked = std::make_shared<StackedBags>(context, layout, input, out, fault);
   RoutedBags result{stacked->term(), {}, {stacked}};
   if (const Bags& bags = result.term.bags; bags.weights != nullptr) {
     const auto positions = context.scratch<int32_t>(bags.num_ids);
@@ -210,19 +261,11 @@ void answer_queries(const Context& context, std::span<const Matrix> tables,
       end_row = larger(end_row, range.first_row + range.rows * range.row_step);
     }
   }
-  const auto offsets = lengths.present() ? offsets_of(context, lengths, keys.size) : nullptr;
-  const auto pool = [&](const auto& rows) {
-    Bags queries = single_entry_bags(keys.size, Indices(rows.get(), keys.size));
-    queries.padding_id = kSkippedId;
-    queries.num_bags = out.rows;
-    queries.offsets = lengths.present() ? Indices(offsets.get(), lengths.size) : Indices();
-    Lookup(context, all, queries).write(out);
-  };
-  if (end_row <= INT32_MAX) {
-    pool(rows_of_keys<int32_t>(context, ranges, keys));
-  } else {
-    pool(rows_of_keys<int64_t>(context, ranges, keys));
-  }
+  std::vector<std::shared_ptr<void>> memory;
+  const Bags queries = end_row <= INT32_MAX
+                           ? bags_over<int32_t>(context, ranges, keys, lengths, memory)
+                           : bags_over<int64_t>(context, ranges, keys, lengths, memory);
+  Lookup(context, all, queries).write(out);
 }
 
 void fill_normal_rows(const Context& context, const Matrix& shard, uint64_t seed,

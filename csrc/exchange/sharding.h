@@ -19,9 +19,9 @@ struct PlacedBags {
 RoutedBags join_features(const Context& context, std::span<const PlacedBags> features,
                          const Matrix& out);
 
-// Throws for an id that is outside its own table.
+// An id that is outside its own table goes into `fault`.
 RoutedBags stack_features(const Context& context, const StackLayout& layout,
-                          const StackInput& input, const Matrix& out);
+                          const StackInput& input, const Matrix& out, Fault* fault);
 
 // Renumbers ids that count the rows of equal shards end to end.
 void interleave_shards(const Context& context, Indices ids, int64_t shard_rows, int64_t shards);
@@ -31,6 +31,14 @@ void interleave_shards(const Context& context, Indices ids, int64_t shard_rows, 
 void answer_queries(const Context& context, std::span<const Matrix> tables,
                     std::span<const int64_t> first_keys, Indices keys, Indices lengths,
                     const Matrix& out);
+
+// The queries as bags over one table's rows, in memory of their own.
+Bags bags_of_queries(const Context& context, int64_t num_rows, Indices keys, Indices lengths,
+                     std::vector<std::shared_ptr<void>>& memory);
+
+// Writes a hash of the first values of `count` rows that lie `step` apart, or 0 if those are equal.
+void sample_digest(const Context& context, const Matrix& shard, int64_t first_row, int64_t count,
+                   int64_t step, int64_t* digest);
 
 // Standard normal values that depend on the seed, the row's id and the column alone. Row r of the
 // shard has the id first_row + r * row_step.

@@ -60,7 +60,7 @@ void list_absent(const Context& context, const KeyRequest& request, int64_t* key
       keys[before[j]] = request.keys[j];
       rows[before[j]] = request.rows + request.keys.position(j);
       if (counts != nullptr) {
-        counts[before[j]] = request.counts[request.keys.position(j)];
+        counts[before[j]] = request.counts[request.keys.position(j)] & KeySlot::kLowHalf;
       }
     }
   });

@@ -29,8 +29,9 @@ struct HashTable {
 struct KeyRequest {
   int64_t table;
   KeyColumn keys;
-  int32_t* rows;                    // gets each key's row, at the key's position
-  const int64_t* counts = nullptr;  // how often each has occurred, by position; null: once
+  int32_t* rows;  // gets each key's row, at the key's position
+  const int64_t* counts =
+      nullptr;  // by position, in its low half: how often each has occurred; null: once
 };
 
 class Admission {

@@ -83,23 +83,6 @@ void HashIndex::turn_clock_back(const Context& context) {
   write_facts(context);
 }
 
-void number_keys(const Context& context, const HashIndex& index, const KeyColumn& keys,
-                 int64_t label, int64_t* ids, int64_t* requests) {
-  const auto memory = context.scratch<int64_t>(2 * keys.size);
-  int64_t* firsts = memory.get();
-  int64_t* totals = firsts + keys.size;
-  find_first_entries(context, keys, nullptr, firsts, totals);
-  const IndexFacts facts = index.facts;
-  for_each(context, keys.size, [=] TSG_HOST_DEVICE(int64_t j) {
-    const int64_t at = keys.position(j);
-    const int64_t key = requests[2 * at] = keys[j];
-    requests[2 * at + 1] = label << 32 | totals[j];
-    const int64_t owner = owner_of(key, facts.lines, facts.shards);
-    const bool is_padding = facts.has_padding != 0 && key == facts.padding_key;
-    ids[at] = is_padding ? kSkippedId : keys.position(firsts[j]) * facts.shards + owner;
-  });
-}
-
 void find_owners(const Context& context, Indices keys, int64_t lines, int64_t shards,
                  int64_t* owners) {
   for_each(context, keys.size,

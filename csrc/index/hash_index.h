@@ -79,12 +79,6 @@ struct HashIndex {
 // Fills in the facts of each. On CUDA this waits for the stream.
 void read_facts(const Context& context, const std::vector<HashIndex*>& indexes);
 
-// Numbers one feature's keys as the ids of a sharded table: `shards` times the position of the
-// key's first entry, plus its owner. Padding becomes kSkippedId. `requests` has two words for each
-// position: the key, and `label` << 32 plus, at a first entry, the number of the key's entries.
-void number_keys(const Context& context, const HashIndex& index, const KeyColumn& keys,
-                 int64_t label, int64_t* ids, int64_t* requests);
-
 void find_owners(const Context& context, Indices keys, int64_t lines, int64_t shards,
                  int64_t* owners);
 

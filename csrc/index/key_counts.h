@@ -24,7 +24,9 @@ struct Counters {
 // The shard that holds a key's line of counters, and so the key. Without any `lines`, the key's
 // whole hash stands for its line.
 TSG_HOST_DEVICE inline int64_t owner_of(int64_t key, int64_t lines, int64_t shards) {
-  return static_cast<int64_t>(scramble(~key) % (lines > 0 ? lines : UINT64_MAX) % shards);
+  const uint64_t hash = scramble(~key);
+  const uint64_t line = lines > 0 ? hash % lines : hash + (hash == UINT64_MAX ? 1 : 0);
+  return static_cast<int64_t>((shards & (shards - 1)) == 0 ? line & (shards - 1) : line % shards);
 }
 
 // Adds the counts of distinct keys, and then writes 1 for each key that has occurred enough, and 0

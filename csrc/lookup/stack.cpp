@@ -205,10 +205,14 @@ std::vector<int64_t> feature_starts(const Context& context, const StackInput& in
     return starts;
   }
   const auto memory = context.scratch<int64_t>(features + 1);
-  int64_t* starts = memory.get();
+  write_feature_starts(context, input, features, memory.get());
+  return download(context, Indices(memory.get(), features + 1));
+}
+
+void write_feature_starts(const Context& context, const StackInput& input, int64_t features,
+                          int64_t* starts) {
   for_each(context, features + 1,
            [=] TSG_HOST_DEVICE(int64_t i) { starts[i] = input.bags.begin(i * input.batch); });
-  return download(context, Indices(starts, features + 1));
 }
 
 StackedBags::StackedBags(const Context& context, const StackLayout& layout, const StackInput& input,

@@ -39,6 +39,9 @@ struct StackInput {
 // Where the entries of each of the input's features begin, and where the last one's end.
 std::vector<int64_t> feature_starts(const Context& context, const StackInput& input,
                                     int64_t features);
+// The same, on the device.
+void write_feature_starts(const Context& context, const StackInput& input, int64_t features,
+                          int64_t* starts);
 
 class StackedBags {
  public:

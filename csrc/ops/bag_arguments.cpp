@@ -33,6 +33,11 @@ Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_r
   } else if (offsets) {
     bags.offsets = call.index_vector(offsets_name, *offsets);
     bags.num_bags = bags.offsets.size - (include_last_offset ? 1 : 0);
+    // A batch that was cut to no examples has lost its last offset too.
+    if (bags.num_bags < 0 && bags.num_ids == 0) {
+      bags.offsets = {};
+      bags.num_bags = 0;
+    }
   } else {
     bags.num_bags = ids.size(0);
     bags.bag_size = ids.size(1);

@@ -84,14 +84,14 @@ Fault* deferred_status(const Call& call, int32_t device) {
 }
 
 #ifdef USE_CUDA
-STABLE_TORCH_LIBRARY(_torch_sparsegrad_cuda, library) {
+STABLE_TORCH_LIBRARY_FRAGMENT(_torch_sparsegrad_cuda, library) {
   define_ops(library);
 }
 STABLE_TORCH_LIBRARY_IMPL(_torch_sparsegrad_cuda, CompositeExplicitAutograd, library) {
   implement_ops(library);
 }
 #else
-STABLE_TORCH_LIBRARY(_torch_sparsegrad_cpu, library) {
+STABLE_TORCH_LIBRARY_FRAGMENT(_torch_sparsegrad_cpu, library) {
   define_ops(library);
 }
 STABLE_TORCH_LIBRARY_IMPL(_torch_sparsegrad_cpu, CompositeExplicitAutograd, library) {

@@ -1,10 +1,8 @@
 // What a hash table's index does outside `_look_up`: for exported models, shards and eviction.
 #include "core/limits.h"
 #include "device/device.h"
-#include "lookup/indexing.h"
-#include "ops/hash_arguments.h"
+#include "ops/keyed_input.h"
 #include "ops/register.h"
-#include "ops/stack_arguments.h"
 
 namespace tsg {
 namespace {
@@ -30,29 +28,6 @@ Tensor rows_of_keys(const Tensor& slots, const Tensor& keys, std::optional<int64
             KeyColumn::all_of(given), data_of<int32_t>(rows), zeroed<int64_t>(call, 1).get());
   return rows;
 }
-
-// A stack's input, with the position in `indexes` of each feature's index, or -1 if it has none.
-class KeyedInput {
- public:
-  KeyedInput(Call& call, const std::vector<int64_t>& feature_indexes, int64_t num_indexes,
-             const Tensor& ids, const OptionalTensor& offsets) {
-    const int64_t count = std::ssize(feature_indexes);
-    require(count > 0, "feature_indexes is empty, but must name at least one feature");
-    Checks checks(call);
-    const StackInput input =
-        StackArguments{ids, offsets, std::nullopt}.read(call, count, DType::kFloat32, checks);
-    all_ids = input.bags.ids;
-    columns = feature_columns(call, input, count);
-    for (int64_t i = 0; i < count; ++i) {
-      require(feature_indexes[i] >= -1 && feature_indexes[i] < num_indexes,
-              Name("feature_indexes", i), " is ", feature_indexes[i], ", but there are ",
-              num_indexes, " indexes");
-    }
-  }
-
-  Indices all_ids;
-  std::vector<KeyColumn> columns;
-};
 
 Tensor find_keys(const Tensors& indexes, const std::vector<int64_t>& feature_indexes,
                  const Tensor& ids, const OptionalTensor& offsets) {
@@ -81,84 +56,6 @@ Tensor find_keys(const Tensors& indexes, const std::vector<int64_t>& feature_ind
         }
       });
   return out;
-}
-
-// The asking side of a sharded lookup: see number_keys. A feature's label is its index's position.
-// It raises whatever the tables themselves would raise at their owners.
-std::tuple<Tensor, Tensor> number(const Tensors& matrices, const Tensors& indexes,
-                                  const std::vector<int64_t>& places,
-                                  const std::vector<bool>& admits, const Tensors& states,
-                                  const std::vector<double>& starts,
-                                  const std::vector<int64_t>& feature_indexes, const Tensor& ids,
-                                  const OptionalTensor& offsets) {
-  require(!matrices.empty(), "matrices is empty");
-  Call call("the table", matrices[0]);
-  const KeyedInput input(call, feature_indexes, std::ssize(admits), ids, offsets);
-  const HashTables hashed(call, {matrices, indexes, places, admits, states, starts});
-  const Tensor numbers = call.empty(shape_of(ids), ScalarType::Long);
-  const Tensor requests = call.empty({input.all_ids.size, 2}, ScalarType::Long);
-  if (std::ranges::min(feature_indexes) < 0) {
-    copy_indices(call, input.all_ids, new_indices(numbers));
-    zero_bytes(call, requests.mutable_data_ptr(), requests.numel() * int64_t{sizeof(int64_t)});
-  }
-  for_each_job(
-      call, std::ssize(feature_indexes),
-      [&](int64_t i) { return 2 * input.columns[i].size * kProbeWork; },
-      [&](int64_t i) {
-        if (const int64_t t = feature_indexes[i]; t >= 0) {
-          number_keys(call, hashed.tables[t].index, input.columns[i], t, data_of<int64_t>(numbers),
-                      data_of<int64_t>(requests));
-        }
-      });
-  return {numbers, requests};
-}
-
-// The owner's side. The first `sizes[0]` keys are for the first table, and so on, and a table with
-// a negative size takes no part. A trial changes nothing, and returns the keys that would need
-// rows.
-std::tuple<Tensor, Tensors> admit(const Tensors& matrices, const Tensors& indexes,
-                                  const std::vector<int64_t>& places,
-                                  const std::vector<bool>& admits, const Tensors& states,
-                                  const std::vector<double>& starts, const Tensor& keys,
-                                  const Tensor& counts, const std::vector<int64_t>& sizes,
-                                  const std::vector<int64_t>& quotas, bool is_trial) {
-  require(!matrices.empty(), "matrices is empty");
-  Call call("the table", matrices[0]);
-  const Indices given = call.index_vector("keys", keys);
-  const Indices amounts = call.index_vector("counts", counts);
-  require_type("counts", counts, ScalarType::Long);
-  require_shape("counts", counts, {given.size});
-  require_length("sizes", sizes.size(), admits.size());
-  require_length("quotas", quotas.size(), admits.size());
-  Checks checks(call);
-  checks.in_range("counts", amounts, kMaxIds + 1, "counts in one call");
-  checks.run();
-  HashTables hashed(call, {matrices, indexes, places, admits, states, starts});
-  const Tensor rows = call.empty({given.size}, ScalarType::Int);
-  std::vector<KeyRequest> requests;
-  int64_t taken = 0;
-  for (int64_t t = 0; t < std::ssize(sizes); ++t) {
-    require_count({"quotas", t}, hashed.tables[t].quota = quotas[t], kMaxIds);
-    if (sizes[t] >= 0) {
-      require_count({"sizes", t}, sizes[t], given.size - taken);
-      requests.push_back({t,
-                          {given, taken, sizes[t]},
-                          data_of<int32_t>(rows),
-                          static_cast<const int64_t*>(amounts.data)});
-      taken += sizes[t];
-    }
-  }
-  require(taken == given.size, "sizes add up to ", taken, ", but there are ", given.size, " keys");
-  Admission admission(call, hashed.tables, requests, is_trial);
-  is_trial ? admission.undo() : admission.commit();
-  hashed.finish();
-  Tensors new_keys;
-  for (int64_t t = 0; is_trial && t < std::ssize(sizes); ++t) {
-    const Indices own = admission.new_keys(t);
-    copy_indices(call, own,
-                 new_indices(new_keys.emplace_back(call.empty({own.size}, ScalarType::Long))));
-  }
-  return {rows, new_keys};
 }
 
 Tensor key_owners(const Tensor& keys, int64_t lines, int64_t shards) {
@@ -208,8 +105,6 @@ void replace_keys(const Tensor& words, const Tensor& keys, const Tensor& rows,
 TSG_KERNELS(library) {
   implement<rows_of_keys>(library, "find_rows");
   implement<find_keys>(library, "find_keys");
-  implement<number>(library, "_number_keys", "a sharded lookup");
-  implement<admit>(library, "_admit_keys_", "a sharded lookup");
   implement<key_owners>(library, "_key_owners");
   implement<list_keys>(library, "_list_keys", "a hash table");
   implement<replace_keys>(library, "_replace_keys_", "a hash table");

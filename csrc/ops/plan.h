@@ -1,6 +1,8 @@
 // What a module looks up, and what one call's ids have been resolved to. Python holds handles.
 #pragma once
 
+#include <map>
+
 #include "ops/handles.h"
 #include "ops/stack_arguments.h"
 
@@ -21,6 +23,8 @@ struct Plan {
   // A stack's features share one input and one output, and it has a layout for each matrix. Without
   // layouts, each feature has an input and an output of its own.
   std::vector<SharedLayout> layouts;
+  // By matrix: which features its last sharded lookup on a GPU pooled at their owners.
+  std::map<int64_t, std::vector<bool>> last_pooled;
   char byte = 0;
 };
 

@@ -140,14 +140,23 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   define("find_rows(Tensor slots, Tensor keys, int? padding_key=None) -> Tensor");
   define(
       "find_keys(Tensor[] indexes, int[] feature_indexes, Tensor ids, Tensor? offsets) -> Tensor");
-  define("_number_keys(" + hashed +
-         ", int[] feature_indexes, Tensor ids, Tensor? offsets) -> (Tensor ids, Tensor requests)");
-  define("_admit_keys_(" + hashed +
-         ", Tensor keys, Tensor counts, int[] sizes, int[] quotas, bool is_trial) "
-         "-> (Tensor rows, Tensor[] new_keys)");
   define("_key_owners(Tensor keys, int lines, int num_shards) -> Tensor");
   define("_list_keys(Tensor index) -> (Tensor keys, Tensor last_seen)");
   define("_replace_keys_(Tensor(a!) index, Tensor keys, Tensor rows, Tensor last_seen) -> ()");
+
+  // key_requests.cpp
+  define("_number_keys(" + hashed +
+         ", int[] feature_indexes, Tensor ids, Tensor? offsets) -> (Tensor ids, Tensor requests, "
+         "int[] entries)");
+  define(
+      "_list_requests_(Tensor(a!) requests, Tensor[] numbers, bool may_repeat, Tensor[] indexes, "
+      "bool[] admits, int[] entries, int copies) -> (Tensor[] requests, Tensor report)");
+  define(
+      "_survey_tables(Tensor[] indexes, int[] max_rows, Tensor[] reports, Tensor[] requests) -> "
+      "(int[] disputed, int[] read, int[] tight, int absent)");
+  define("_resolve_requests_(" + hashed +
+         ", Tensor[] requests, int[] read, int[] first_keys, int[] quotas, ScalarType key_type, "
+         "bool is_trial) -> (Tensor[] keys, Tensor[] new_keys)");
 
   // checksums.cpp
   define("_row_checksums(Tensor table, Tensor? ids, int first_id, int id_step) -> Tensor");
@@ -239,24 +248,29 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
       "Tensor sorted_sample_ids, Tensor sorted_token_ids, Tensor sorted_gains)");
 
   // route.cpp
-  const std::string routed = "-> (Tensor route, Tensor keys, Tensor? lengths, int[] sizes)";
+  const std::string routed =
+      "int rank) -> (Tensor route, Tensor[] keys, Tensor[] lengths, Tensor[] answers, int[] sizes)";
   define(
-      "_route_features(Tensor like, int[] table_rows, Tensor?[] arrays, int[] layouts, int "
-      "num_shards, bool may_pool) " +
+      "_route_features(Tensor like, int[] table_rows, Tensor?[] arrays, int[] layouts, "
+      "bool may_pool, int num_shards, " +
       routed);
   define("_route_stack(Tensor like, int num_rows, Tensor plan, int matrix, " + input +
-         ", int num_shards, bool may_pool) " + routed);
+         ", bool may_pool, int num_shards, " + routed);
   define("_route_csr(Tensor like, " + csr + minibatches +
-         "int input_size, int table_rows, int num_replicas, int num_sparsecores_per_device) " +
+         "int input_size, int table_rows, int num_sparsecores_per_device, int num_replicas, " +
          routed);
-  define("_pool_answers_(Tensor route, Tensor answers, Tensor(a!) out) -> ()");
+  define("_pool_answers(Tensor[] routes, Tensor[] answers) -> Tensor");
   define(
-      "_sum_queries(Tensor route, Tensor grad, float scale) -> (Tensor sums, bool may_overflow)");
-  define("_drop_unused_keys(Tensor route, Tensor keys, Tensor used) -> Tensor");
+      "_sum_queries(Tensor route, Tensor grad, float scale) -> (Tensor[] sums, Tensor "
+      "may_overflow)");
+  define("_drop_unused_keys(Tensor route, Tensor[] keys, Tensor used) -> Tensor[]");
   define("_routed_weights_grad(Tensor route, Tensor grad, Tensor answers) -> Tensor");
 
   // sharding.cpp
   define(
-      "_answer_queries(Tensor[] shards, int[] first_keys, Tensor keys, Tensor? lengths) -> Tensor");
+      "_answer_queries_(Tensor[] shards, int[] first_keys, Tensor keys, Tensor? lengths, "
+      "Tensor(a!)? out=None) -> Tensor?");
+  define("_resolve_queries(Tensor like, int num_rows, Tensor[] keys, Tensor?[] lengths) -> Tensor");
+  define("_sample_digest(Tensor shard, int first_row, int count, int step) -> Tensor");
   define("_normal_rows_(Tensor(a!) shard, int seed, SymInt first_row, SymInt row_step) -> ()");
 }

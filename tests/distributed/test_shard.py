@@ -346,9 +346,9 @@ def counting():
     """A list that gets the bytes for other ranks of each all-to-all."""
     swap, sent = dist.all_to_all_single, []
 
-    def counted(out, data, received, sizes, group):
-        sent.append(sum(sizes) - sizes[dist.get_rank()])
-        return swap(out, data, received, sizes, group)
+    def counted(out, data, received, sizes, group, **options):
+        sent.append((sum(sizes) - sizes[dist.get_rank()]) * data[:1].nbytes)
+        return swap(out, data, received, sizes, group, **options)
 
     dist.all_to_all_single = counted
     yield sent
@@ -371,11 +371,12 @@ def steady_step(model, ids):
 
 
 def traffic(rank, world):
-    others, header = (world - 1) / world, 96 * 2 * (world - 1)
+    others, header = (world - 1) / world, (72 + 40) * 2 * (world - 1)
 
     def require(found, queries, keys, width, lengths=0):
         least = header + others * (2 * 4 * width * queries + 2 * 4 * (keys + lengths))
-        assert found[0] == 3 and least <= found[1] <= 1.07 * least
+        announcements = 40 * (world - 1) * (3 if lengths else 1)  # of the other payloads
+        assert found[0] == 3 and least <= found[1] - announcements <= 1.07 * least
 
     for rows, repeats in ((120, 1), (120, 50), (10**5, 1)):
         table = shard(tsg.nn.EmbeddingBag(rows, 8))

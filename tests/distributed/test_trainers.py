@@ -11,6 +11,7 @@ from helpers import five_rows, flat
 from processes import python
 from ranks import on_ranks
 from test_checkpoint_safety import MakesAFolder
+from test_even import joined_batches, own_batches
 from test_shard import MIN_ROWS, built, contents, ids_at, optimizer_for
 from torch.testing import assert_close
 
@@ -377,3 +378,66 @@ def iterate_ragged_batches(rank, world):
 @pytest.mark.parametrize("world", [1, 2])
 def test_accelerate_names_the_option_with_which_ragged_batches_work(world):
     on_ranks(world, iterate_ragged_batches)
+
+
+class WithUnequalData(Recommender):
+    def __init__(self, counts, has_length):
+        super().__init__(is_manual=False)
+        self.counts, self.has_length = counts, has_length
+
+    def train_dataloader(self):
+        batches = own_batches(self.global_rank, self.counts)
+        return loader(batches if self.has_length else Stream(batches))
+
+    val_dataloader = test_dataloader = predict_dataloader = train_dataloader
+
+    def training_step(self, ids):
+        return self.model(ids) * self.trainer.world_size
+
+    def validation_step(self, ids):
+        self.log("loss", self.model(ids) / len(ids), sync_dist=True)
+
+    test_step = validation_step
+
+    def predict_step(self, ids):
+        return self.model.bag(ids)
+
+    def configure_optimizers(self):
+        return optimizer_for(self)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+def fit_unequal_data(rank, world, counts, has_length):
+    as_torchrun_would(rank, world)
+    strategy = tsg.distributed.lightning_strategy(min_rows=MIN_ROWS)
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=world, strategy=strategy, max_epochs=2, **QUIET
+    )
+    trainer.fit(module := WithUnequalData(counts, has_length))
+    losses = [
+        trainer.callback_metrics["loss"].item(),
+        trainer.test(module, verbose=False)[0]["loss"],
+    ]
+    assert len(torch.cat(trainer.predict(module))) == sum(map(len, own_batches(rank, counts)))
+    return contents(module.model), losses
+
+
+@pytest.mark.parametrize(("counts", "has_length"), [((2, 3), True), ((0, 3, 5), False)])
+def test_lightning_finishes_with_unequal_data(counts, has_length):
+    model, batches = built(sharded=False), joined_batches(counts)
+    optimizer = optimizer_for(model)
+    for ids in batches * 2:
+        model(ids).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        loss = sum(model.eval()(ids).item() for ids in batches) / sum(map(len, batches))
+    results = on_ranks(len(counts), fit_unequal_data, counts, has_length)
+    assert_close(results, [(contents(model), [loss, loss])] * len(counts), atol=1e-5, rtol=1e-4)

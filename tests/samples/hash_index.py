@@ -88,18 +88,22 @@ def _(draw, sample):
     of_feature = [draw.pick([0, 1, draw.pick([-1, 0])]) for _ in range(len(stack.features) + 1)]
 
     def expected():
-        found, requests = list(listed), [[0, 0] for _ in listed]
+        found, requests, entries = list(listed), [], [-1, -1]
         for position, t in enumerate(of_feature):
-            firsts = {}
-            for at in stack.own_input(position)[0].tolist() if t >= 0 else ():
-                first = firsts.setdefault(key := listed[at], at)
-                requests[at] = [key, t << 32]
+            places, firsts = stack.own_input(position)[0].tolist(), {}
+            if t < 0:
+                requests += [[0, 0]] * len(places)
+                continue
+            entries[t] = max(entries[t], 0) + len(places)
+            for at in places:
+                first = firsts.setdefault(key := listed[at], len(requests))
+                requests.append([key, t << 32])
                 requests[first][1] += 1
                 number = first * shards + scramble(~key) % (lines or 2**64 - 1) % shards
                 row = known[t].get(key, -1) if sample.name == "find_keys" else number
                 found[at] = -2 if key == padding else row
-        results = _longs(found).view(ids.shape), _longs(requests).view(-1, 2)
-        return results[: 1 if sample.name == "find_keys" else 2]
+        results = _longs(found).view(ids.shape), _longs(requests).view(-1, 2), _longs(entries)
+        return results[: 1 if sample.name == "find_keys" else 3]
 
     given = {"feature_indexes": of_feature, "ids": ids, "offsets": offsets}
     if sample.name == "find_keys":
@@ -107,8 +111,79 @@ def _(draw, sample):
     else:
         matrices = [draw.values(each.settings.rows, 1) for each in indexes]
         sample.given(expected, **_hash_arguments(matrices, indexes, False), **given)
+        sample.run = lambda: _as_tensors(sample.op(**sample.arguments))
     sample.spoil("feature_indexes", lambda own: [2, *own[1:]], r"feature_indexes\[0\] is 2")
     return sample.spoil("ids", torch.Tensor.float, "ids is float32")
+
+
+def _as_tensors(results):
+    return [each if isinstance(each, torch.Tensor) else _longs(each) for each in results]
+
+
+def _requests(keys, counts, table=0):
+    return torch.stack([keys, counts + (table << 32)], 1)
+
+
+@maker("_list_requests_")
+def _(draw, sample):
+    """However often a request is taken, its count is passed on once."""
+    size, may_repeat, copies = draw.rows(), draw.flag(), draw.between(1, 3)
+    requests = _requests(torch.arange(size) * 3 - 7, draw.ids(9, size).long(), 1)
+    drawn = draw.ids(size, 40)
+    numbers = list((drawn if may_repeat else drawn.unique()).tensor_split([5]))
+    indexes = [index_with({7: 0, 9: 4}, 8), index_with({}, 3)]
+
+    def expected():
+        taken, totals = torch.cat(numbers).long(), torch.zeros(size, dtype=torch.int64)
+        totals[taken] = requests[taken, 1] % 2**32
+        report = _longs([2, 6, 3, 0, -1, 2]).repeat(copies, 1)
+        return requests[taken, 0], torch.ones_like(taken), totals, report
+
+    def run():
+        parts, report = sample.op(**sample.arguments | {"requests": requests.clone()})
+        assert list(map(len, parts)) == list(map(len, numbers))
+        keys, words = torch.cat(parts).t()
+        totals = keys.new_zeros(size).index_add(0, torch.cat(numbers), words % 2**32)
+        return [keys, words >> 32, totals, report]
+
+    buffers = [buffer for each in indexes for buffer in each.buffers()]
+    facts = {"indexes": buffers, "admits": [True, False], "entries": [6, -1], "copies": copies}
+    sample.given(expected, requests=requests, numbers=numbers, may_repeat=may_repeat, **facts)
+    sample.run, sample.spoilers = run, []  # a call that fails may have taken counts
+    return sample.spoil_value("copies", -1).spoil_type("requests")
+
+
+@maker("_survey_tables")
+def _(draw, sample):
+    """Two ranks report on two tables, each of which has 10 rows on a rank."""
+    indexes, max_rows = [index_with({5: 0, 6: 1}, 10) for _ in range(2)], [draw.between(8, 20), 16]
+    reports = [
+        [[draw.between(0, 8), draw.between(-1, 5), draw.pick([3, 3, 3, 2])] for _ in range(2)]
+        for _ in range(2)
+    ]
+    keys = [draw.ids(9, draw.between(0, 30)).long() for _ in range(2)]
+    requests = torch.cat([_requests(own, torch.ones_like(own), t) for t, own in enumerate(keys)])
+
+    def expected():
+        disputed, read, tight = [], [], []
+        for t in range(2):
+            held, entries, conduct = zip(*(own[t] for own in reports), strict=True)
+            room = min(max_rows[t] - sum(held), 10 - max(held))
+            disputed += [t] * (conduct[0] != conduct[1])
+            read += [t] * (max(entries) >= 0)
+            tight += [t] * (conduct[0] == 3 and sum(max(e, 0) for e in entries) > room)
+        absent = sum(key not in (5, 6) for t in tight for key in keys[t].tolist())
+        return _as_tensors([disputed, read, tight, [absent]])
+
+    def run():
+        *tables, absent = sample.op(**sample.arguments)
+        return _as_tensors([*tables, [absent]])
+
+    given = {"reports": [_longs(own).view(1, -1) for own in reports], "max_rows": max_rows}
+    buffers = [buffer for each in indexes for buffer in each.buffers()]
+    sample.given(expected, indexes=buffers, requests=list(requests.tensor_split([7])), **given)
+    sample.run, sample.spoilers = run, []  # the requests are read only if a table may fill up
+    return sample.spoil("reports", lambda own: own[:, 1:], "5 words").spoil_type("reports")
 
 
 def _hash_arguments(matrices, indexes, admits, states=(), starts=()):
@@ -122,7 +197,7 @@ def _hash_arguments(matrices, indexes, admits, states=(), starts=()):
     }
 
 
-@maker("_admit_keys_")
+@maker("_resolve_requests_")
 def _(draw, sample):
     """Each key has a line of counters to itself, so none comes in early."""
     keys, min_count = _draw_keys(draw)[0][:3000].long(), draw.pick([1, 1, 3, 300])
@@ -143,7 +218,7 @@ def _(draw, sample):
     after, new_state = table.double().clone(), state.clone()
     for key, row in added.items():
         after[row], new_state[row] = torch.tensor(normal_row(-5, key, draw.width)) * 0.5, 0.25
-    rows = _longs((rows_of | added).get(key, -1) for key in keys.tolist())
+    rows = _longs((rows_of | added).get(key, -101) + 100 for key in keys.tolist())
     seen = set() if is_trial else set(keys.tolist())
     by_row = sorted((row, key, 9 if key in seen else 5) for key, row in (rows_of | added).items())
 
@@ -154,19 +229,20 @@ def _(draw, sample):
         used = (times >= 0).nonzero()[:, 0]
         entries = torch.stack([used, held[used], times[used]], 1)
         assert not is_trial or all(map(torch.equal, own["indexes"], sample.arguments["indexes"]))
-        return [found[0], *found[1], own["matrices"][0], own["states"][0], entries]
+        return [torch.cat(found[0]), *found[1], own["matrices"][0], own["states"][0], entries]
 
     sample.given(
         lambda: [rows, [_longs(wanting)] * is_trial, after, new_state, _longs(by_row).view(-1, 3)],
         **_hash_arguments([table], [index], True, [state], [0, 0.25]),
-        keys=keys,
-        counts=counts,
-        sizes=[len(keys)],
+        requests=list(_requests(keys, counts).tensor_split([len(keys) // 3])),
+        read=[0],
+        first_keys=[100],
+        key_type=draw.index_dtype,
         quotas=[quota],
         is_trial=is_trial,
     )
     sample.run, sample.has_float32_steps = run, True
-    sample.spoil("sizes", lambda own: [own[0] + 1], "sizes").spoil_length("counts")
+    sample.spoil("read", lambda own: [1], "a table that is read").spoil_type("requests")
     sample.spoil("places", lambda own: [0, 1, 0], "a hash table needs")
     return sample.spoil("places", lambda own: [0, 0, 1], "new AveragedModel").spoil_type("matrices")
 

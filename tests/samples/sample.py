@@ -220,7 +220,6 @@ class Sample:
                 self.spoil_element(name, at, value, rf"{name}.*\[{at}\] = {value}")
         if closed and offsets[-1] > 0:
             self.spoil(name, lambda t: t.clamp(max=t[-1] - 1), f"{name}.* ends short")
-        if closed:
             self.spoil(name, lambda tensor: tensor[:0], name)
         self.spoil(name, lambda tensor: tensor[None], f"{name}.* dimension")
         return self.spoil(name, torch.Tensor.double, f"{name}.* is float64")

@@ -4,6 +4,8 @@ import torch
 from reference import Entries
 
 from .csr import _draw_packed, _spoil_packed
+from .features import signed
+from .hash_index import scramble
 from .lookup import _draw_features, as_lists, pack_bags, spoil_bags, spoil_layouts
 from .sample import maker
 from .stack import DrawnStack
@@ -12,25 +14,32 @@ ops = torch.ops.torch_sparsegrad
 # No compiler sees these: they have handles, which cannot be copied or traced, or read an index.
 NOT_TRACED = {
     *("_make_plan", "_look_up", "_look_up a stack", "_resolved_grad", "_resolved_weights_grad"),
-    *("_number_keys", "_admit_keys_", "_list_keys", "_replace_keys_", "_look_up_stored"),
-    *("_route_features", "_route_stack", "_route_csr"),
-    *("_pool_answers_", "_sum_queries", "_drop_unused_keys", "_routed_weights_grad"),
+    *("_list_keys", "_replace_keys_", "_look_up_stored"),
+    *("_number_keys", "_list_requests_", "_survey_tables", "_resolve_requests_"),
+    *("_route_features", "_route_stack", "_route_csr", "_sample_digest"),
+    *("_answer_queries_", "_resolve_queries"),
+    *("_pool_answers", "_sum_queries", "_drop_unused_keys", "_routed_weights_grad"),
 }
 
 
 class Routed:
     """`table` has the rows by id, so shard s is `table[s::shards]`."""
 
-    def __init__(self, returned, table, shards):
-        self.route, self.keys, lengths, sizes = returned
-        self.table, self.queries = table, sum(sizes[:shards])
-        self.owners = torch.repeat_interleave(torch.tensor(sizes[shards : 2 * shards]))
+    def __init__(self, returned, table, shards, rank):
+        self.route, self.shares, lengths, rooms, sizes = returned
+        self.keys, self.table, self.shards = torch.cat(self.shares), table, shards
+        self.queries = len(rooms[2])
+
+        def owners(of_others, own):
+            assert of_others[rank] == 0
+            return torch.tensor([*range(shards), rank]).repeat_interleave(
+                torch.tensor([*of_others, len(own)])
+            )
+
+        self.owners = owners(sizes[shards : 2 * shards], self.shares[1])
         ones = torch.ones(self.queries, dtype=torch.int64)
-        self.query_of_key = torch.repeat_interleave(ones if lengths is None else lengths.long())
-        self.shards = shards
-        assert torch.equal(
-            self.owners, torch.repeat_interleave(torch.tensor(sizes[:shards]))[self.query_of_key]
-        )
+        self.query_of_key = torch.repeat_interleave(torch.cat(lengths).long() if lengths else ones)
+        assert torch.equal(self.owners, owners(sizes[:shards], rooms[1])[self.query_of_key])
 
     def entries(self, keys=None):
         keys = self.keys if keys is None else keys
@@ -40,17 +49,14 @@ class Routed:
     def answers(self):
         return self.entries().lookup(self.table).to(self.table.dtype)
 
-    def pool(self, shape):
-        ops._pool_answers_(self.route, self.answers(), out := self.table.new_zeros(shape))
-        return out
-
     def gradient(self, sums):
+        sums = torch.cat(sums)
         return self.entries().dense_gradient(sums, len(self.table)).to(sums.dtype)
 
     def both(self, grad):
         sums, overflows = ops._sum_queries(self.route, grad, 1.0)
         assert not overflows
-        return [self.pool(grad.shape), self.gradient(sums)]
+        return [ops._pool_answers([self.route], [self.answers()]), self.gradient(sums)]
 
 
 class DrawnFeatures:
@@ -59,6 +65,7 @@ class DrawnFeatures:
     def __init__(self, draw, weighted=False):
         self.sizes, _, self.features, lists = _draw_features(draw)
         self.owners, self.shards = lists["feature_tables"], draw.between(1, 5)
+        self.place = self.shards, draw.between(0, self.shards - 1)
         if draw.size == "small" and not weighted and draw.flag():
             self.sizes[self.owners[0]] = max(self.sizes[self.owners[0]], 70)
             self.features[0] |= {"ids": draw.ids(70, 3, 17), "offsets": None, "weights": None}
@@ -73,11 +80,12 @@ class DrawnFeatures:
             "like": self.table,
             "table_rows": self.sizes,
             "num_shards": self.shards,
+            "rank": self.place[1],
             "may_pool": draw.dtype.itemsize >= 4,
         }
 
     def routed(self):
-        return Routed(ops._route_features(**pack_bags(self.arguments)), self.table, self.shards)
+        return Routed(ops._route_features(**pack_bags(self.arguments)), self.table, *self.place)
 
     def entries(self, features=None):
         parts = [Entries.of_bags(**bags) for bags in features or self.features]
@@ -103,9 +111,10 @@ def _call(sample):
 def _(draw, sample):
     drawn = DrawnFeatures(draw)
     sample.given(lambda: _both(drawn.entries(), drawn.table, drawn.grad), **drawn.arguments)
-    sample.run = lambda: Routed(_call(sample), drawn.table, drawn.shards).both(drawn.grad)
+    sample.run = lambda: Routed(_call(sample), drawn.table, *drawn.place).both(drawn.grad)
     sample.slack = drawn.slack()
     spoil_layouts(sample).spoil_value("num_shards", 0, 2**40).spoil_type("like")
+    sample.spoil_value("rank", -1, drawn.shards)
     return spoil_bags(draw, sample, drawn.features[-1], drawn.sizes[drawn.owners[-1]])
 
 
@@ -118,10 +127,11 @@ def _(draw, sample):
         values, rows = stack.row_gradient(grad)
         return stack.lookup([table]), values.new_zeros(table.shape).index_add(0, rows, values)
 
-    options = {"num_shards": shards, "may_pool": draw.dtype.itemsize >= 4}
+    rank = draw.between(0, shards - 1)
+    options = {"num_shards": shards, "rank": rank, "may_pool": draw.dtype.itemsize >= 4}
     sample.given(expected, like=table, num_rows=len(table), matrix=0, **stack.input, **options)
     sample.pack = lambda rest: rest | {"plan": ops._make_plan(**stack.plan())}
-    sample.run = lambda: Routed(_call(sample), table, shards).both(grad)
+    sample.run = lambda: Routed(_call(sample), table, shards, rank).both(grad)
     return stack.spoil(sample.spoil_value("num_shards", 0))
 
 
@@ -137,8 +147,10 @@ def _(draw, sample):
         return out, gradient[by_id]
 
     sizes = {"input_size": entries.num_bags, "table_rows": table_rows, "num_replicas": replicas}
-    sample.given(expected, like=table, **packed, **sizes)
-    sample.run = lambda: Routed(_call(sample), table[by_id], replicas).both(grad)
+    sample.given(
+        expected, like=table, **packed, **sizes, rank=(rank := draw.between(0, replicas - 1))
+    )
+    sample.run = lambda: Routed(_call(sample), table[by_id], replicas, rank).both(grad)
     sample.has_float32_steps, sample.slack = True, 1 + len(entries.ids) / 20
     return _spoil_packed(draw, sample.spoil_value("num_replicas", 0), entries, table_rows)
 
@@ -152,13 +164,13 @@ def _with_route(sample, drawn, routed):
     return sample.spoil("route", lambda _: routed.route.clone(), "route is not a handle")
 
 
-@maker("_pool_answers_")
+@maker("_pool_answers")
 def _(draw, sample):
     drawn = DrawnFeatures(draw)
-    routed, sample.written = drawn.routed(), ("out",)
-    out = drawn.table.new_zeros(drawn.grad.shape)
-    sample.given(lambda: drawn.entries().lookup(drawn.table), answers=routed.answers(), out=out)
-    return _with_route(sample.spoil_length("answers", "out").spoil_type("out"), drawn, routed)
+    routed = drawn.routed()
+    sample.given(lambda: drawn.entries().lookup(drawn.table), answers=[routed.answers()])
+    sample.pack, sample.slack = lambda rest: rest | {"routes": [routed.route]}, drawn.slack()
+    return sample.spoil_length("answers").spoil_type("answers")
 
 
 @maker("_sum_queries")
@@ -177,8 +189,8 @@ def _(draw, sample):
     drawn = DrawnFeatures(draw)
     routed, entries = drawn.routed(), drawn.entries()
     used = draw.values(entries.num_bags) > 0
-    sample.given(lambda: entries.ids[used[entries.bags]].unique(), keys=routed.keys, used=used)
-    sample.run = lambda: [routed.entries(_call(sample)).ids.unique()]
+    sample.given(lambda: entries.ids[used[entries.bags]].unique(), keys=routed.shares, used=used)
+    sample.run = lambda: [routed.entries(torch.cat(_call(sample))).ids.unique()]
     return _with_route(sample.spoil_length("keys", "used"), drawn, routed)
 
 
@@ -200,7 +212,7 @@ def _(draw, sample):
     return sample
 
 
-@maker("_answer_queries")
+@maker("_answer_queries_")
 def _(draw, sample):
     """Keys before, between and after the tables name no row."""
     sizes = [draw.pick([0, draw.rows()]) for _ in range(draw.between(1, 3))]
@@ -216,5 +228,46 @@ def _(draw, sample):
         return Entries.of_bags(keys + 1, offsets, None, "sum", True).lookup(table)
 
     sample.given(expected, shards=shards, first_keys=first_keys, keys=keys, lengths=lengths)
+    if draw.flag():
+        sample.arguments["out"] = shards[0].new_zeros(expected().shape)
+        sample.spoil_length("out").written = ("out",)
     sample.spoil("first_keys", lambda firsts: firsts[1:], "first_keys has")
     return sample.spoil_type("shards", "keys")
+
+
+@maker("_resolve_queries")
+def _(draw, sample):
+    """A key outside the table names no row."""
+    rows, splits = draw.rows(), draw.splits()
+    keys = [draw.ids(rows + 2, count) - 1 for count in (int(splits[-1]), 5)]
+    like, lengths = draw.values(0, draw.width), [splits.diff(), None]
+    offsets = splits, torch.arange(6)
+    grads = [draw.values(len(each) - 1, draw.width) for each in offsets]
+
+    def expected():
+        return [
+            Entries.of_bags(own + 1, bounds, None, "sum", True).dense_gradient(grad, rows + 2)[1:-1]
+            for own, bounds, grad in zip(keys, offsets, grads, strict=True)
+        ]
+
+    def run():
+        handle = _call(sample)
+        return [ops._resolved_grad(g, handle, i, True, False)[0] for i, g in enumerate(grads)]
+
+    sample.given(expected, like=like, num_rows=rows, keys=keys, lengths=lengths).run = run
+    return sample.spoil_value("num_rows", -1).spoil_type("keys", "like")
+
+
+@maker("_sample_digest")
+def _(draw, sample):
+    shard = draw.values(draw.rows(), draw.width)
+    shard = shard.fill_(1) if draw.between(0, 3) == 0 else shard
+    first, count, step = draw.between(0, 3), draw.between(0, 70), draw.between(1, 3)
+
+    def expected():
+        bits = shard[first::step, :1][:count].flatten().double().view(torch.int64).tolist()
+        total = sum(scramble(word + i) for i, word in enumerate(bits))
+        return signed([total % 2**64 | 1 if len(set(bits)) > 1 else 0])
+
+    sample.given(expected, shard=shard, first_row=first, count=count, step=step)
+    return sample.spoil_value("step", 0).spoil_value("count", -1).spoil_type("shard")

@@ -14,7 +14,7 @@ def _(indexes: list[Tensor], feature_indexes: list[int], ids: Tensor, offsets: o
 
 
 fake("_key_owners")(lambda keys, *rest: keys.new_empty(keys.shape, dtype=torch.int64))
-needs_data("_number_keys", "_admit_keys_", "_list_keys", "_replace_keys_")
+needs_data("_list_keys", "_replace_keys_")
 
 
 @fake("_row_checksums")
@@ -22,4 +22,4 @@ def _(table: Tensor, *rest: object) -> Tensor:
     return table.new_empty(table.shape[0], dtype=torch.int64)
 
 
-outside_autograd("_number_keys", "_admit_keys_", "_row_checksums")
+outside_autograd("_row_checksums")

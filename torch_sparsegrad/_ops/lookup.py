@@ -27,6 +27,7 @@ def result_like(table: Tensor, bags: Bags) -> Tensor:
     if bags.mode == UNPOOLED:
         return table.new_empty((*ids.shape, table.shape[1]))
     count = ids.shape[0] if offsets is None else offsets.shape[0] - int(bags.include_last_offset)
+    count = 0 if isinstance(count, int) and count < 0 else count  # no ids need no last offset
     return table.new_empty(allow_batch_of_one(count), table.shape[1])
 
 

@@ -16,8 +16,7 @@ from torch import Tensor
 
 from .._base.shards import require_local_state
 from .._base.torch_internals import group_timeout
-from .parcels import Bytes, Parcel, interleave, pack, row_bytes, sort_out, unpack
-from .post import NOTES, Opening, Post, has_reached_all, reaches_all
+from .channel import NOTES, Channel, Meeting, Payload, Wait, has_reached_all, reaches_all
 
 Result = TypeVar("Result")
 Group = Optional["dist.ProcessGroup"]  # a torch without torch.distributed lacks the class
@@ -81,7 +80,7 @@ class Peers:
 
     def carrier(self, device: torch.device) -> torch.device:
         """The device from which a tensor of this one travels."""
-        return device if self.size == 1 else Post.of(self._resolved()).carrier(device)
+        return device if self.size == 1 else Channel.of(self._resolved()).carrier(device)
 
     def bound_device(self) -> torch.device | None:
         return self._resolved().bound_device_id if self.name else None
@@ -96,23 +95,23 @@ class Peers:
         doing: str,
         error: Exception | None = None,
         notes: Sequence[int] = (),
-        ids: Sequence[Parcel] = (),
-        rows: Sequence[Parcel] = (),
-        device: torch.device = _CPU,
-    ) -> Opening:
-        """Tells all ranks `notes`, and delivers the parcels, which are on `device`."""
+        payloads: dict[int, Payload] | None = None,
+        last_note: Tensor | None = None,
+    ) -> Meeting:
+        """Tells the other ranks `notes`, and delivers the payloads, which are by label.
+
+        `last_note` is an int64 on any device, which a GPU need not stop for. A world of one drops it.
+        """
         notes = [*notes, *[0] * (NOTES - len(notes))]
         if self.size == 1:
             if error is not None:
                 raise error
-            packed = [pack(parcels, 1, device) for parcels in (ids, rows)]
-            arrived = [unpack([label], each) for label, each in packed]
-            return Opening(True, [notes], arrived[0] | arrived[1])
-        post = Post.of(self._resolved())
-        opening = post.open(fingerprint(doing), error is not None, notes, (ids, rows), device)
-        if not opening.agree:
+            return Meeting(True, notes, payloads or {})
+        greeting = [fingerprint(doing), error is not None, *notes]
+        meeting = Channel.of(self._resolved()).meet(greeting, last_note, payloads or {})
+        if not meeting.agree:
             self._raise_everywhere(doing, error)
-        return opening
+        return meeting
 
     def _raise_everywhere(self, doing: str, error: Exception | None) -> NoReturn:
         reports = self.gather((doing, error and f"{type(error).__name__}: {error}"))
@@ -126,8 +125,9 @@ class Peers:
         )
         message = (
             f"the ranks are out of step: rank {self.rank} is at {doing}, but rank {rank} is at "
-            f"{other}. Every rank must build the same tables, and look them up, in the same order; "
-            "if a loss may skip them all, wrap the model with tsg.distributed.data_parallel"
+            f"{other}. Every rank must build the same tables, and look them up, in the same order. "
+            "If their data may end at different steps, loop over tsg.distributed.even(batches); if "
+            "a loss may skip all tables, wrap the model with tsg.distributed.data_parallel"
         )
         raise reaches_all(RuntimeError(message))
 
@@ -147,22 +147,13 @@ class Peers:
         self.meet(doing, error)
         return cast(Result, result)
 
-    def swap(self, parcels: Sequence[Parcel], counts: Sequence[list[int]]) -> list[Tensor]:
-        """One collective with no header. `counts` has the rows that each rank sends, by parcel."""
+    def start_swap(
+        self, sent: Sequence[Payload], rooms: Sequence[Payload], apart: bool = False
+    ) -> Wait:
+        """`Channel.start_swap`. It has no header, so it must follow a meeting."""
         if self.size == 1:
-            return [parcel.values for parcel in parcels]
-        sent = interleave([Bytes.of(values, own) for _, values, own in parcels])
-        widths = [row_bytes(parcel.values) for parcel in parcels]
-        contents = [
-            [(i + 1, counts[i][rank] * width) for i, width in enumerate(widths)]
-            for rank in range(self.size)
-        ]
-        sizes = [sum(size for _, size in pieces) for pieces in contents]
-        arrived = sort_out(Post.of(self._resolved()).swap(sent, sizes).data, contents)
-        return [
-            arrived[i + 1].read(values.dtype, values.device, sum(counts[i]), *values.shape[1:])
-            for i, (_, values, _) in enumerate(parcels)
-        ]
+            return lambda: None
+        return Channel.of(self._resolved()).start_swap(sent, rooms, apart)
 
     def gather(self, value: Result) -> list[Result]:
         """Every rank's value, for small Python objects."""

@@ -2,14 +2,50 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from .._base.torch_internals import inside_compiled
+from .peers import Peers
 
 
-class NoDenseLayers(torch.nn.Module):
+class _Joinable:
+    """DDP's `join` lets a rank that has run out of data only pretend to take part. It cannot with
+    tables, as it must go on serving and updating its rows, so unequal data raises and names `even`.
+    """
+
+    peers: Peers
+    is_joining = False  # whether each call opens with a meeting
+
+    @contextlib.contextmanager
+    def join(
+        self,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+    ) -> Iterator[None]:
+        self.is_joining = enable
+        try:
+            yield
+        finally:
+            self.is_joining = False
+        if enable:
+            self.peers.meet("the end of join()")
+
+    def join_hook(self, **options: Any) -> NoReturn:
+        raise RuntimeError(
+            "Join cannot stand in for a rank that has rows of tables to serve and update; loop over "
+            "tsg.distributed.even(batches) instead"
+        )
+
+
+class WithTables(_Joinable, DistributedDataParallel):
+    """DDP for the dense layers of a model that has tables too."""
+
+
+class NoDenseLayers(_Joinable, torch.nn.Module):
     """Stands in for DDP, which refuses a model that leaves it nothing to reduce."""
 
     def __init__(self, module: torch.nn.Module) -> None:

@@ -159,6 +159,9 @@ class Batch:
         """With the other ranks' examples of the same step."""
         return Batch(self._everyones or self._rows, self._places, False)
 
+    def _without_examples(self) -> "Batch":
+        return Batch(self._rows.part(0, 0), self._places, self.labels is not None)
+
     def _packed(self) -> tuple[Tensor, Tensor, tuple[str, ...]] | None:
         """The text, the cells' splits and the header, if the cells still lie row by row."""
         if self._rows.header is None or not len(self):

@@ -15,6 +15,7 @@ from ._csr import (
     sparse_dense_matmul_with_csr_input,
 )
 from ._data_parallel import data_parallel
+from ._even import even
 from ._modules import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
 from ._shard import shard
 from ._trainers import lightning_strategy, shard_for_accelerate
@@ -23,6 +24,7 @@ __all__ = [
     "ShardedEmbeddingBag",
     "ShardedEmbeddingBagCollection",
     "data_parallel",
+    "even",
     "lightning_strategy",
     "load",
     "load_for_serving",

@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 
 from .._base.library import ops
-from .._base.memory import empty_table
 from .._base.torch_internals import increment_versions
 from .._functional import csr_updates
 from .._functional.csr_updates import Function, UpdateOp, publish
 from .._gradient.modes import last_derivative, require_no_transform
 from .._ops.csr import require_constant_gains
-from .._ranks.parcels import Parcel
+from .._ranks.channel import Payload
 from .._ranks.peers import Group, Peers
 from .._tables.table import require_float, require_matrix
-from ._exchange.lanes import ROLES, ROWS, Queries, Route
+from ._exchange.queries import KEYS, SUMS, Route, received_queries
 
-_LABEL = ROLES  # of the only lane
+_LABEL = 0  # of the only table
 
 
 class _Packed(NamedTuple):
@@ -35,7 +34,7 @@ class _Packed(NamedTuple):
             raise ValueError(
                 f"row_pointers is on {self.arrays[0].device}, but the table is on {like.device}"
             )
-        sizes = (self.minibatches, samples, table_rows, peers.size, self.cores)
+        sizes = (self.minibatches, samples, table_rows, self.cores, peers.size, peers.rank)
         return Route.of(ops._route_csr(like, *self.arrays, *sizes), peers.size)
 
 
@@ -43,15 +42,13 @@ def _describe(phase: str, table: Tensor, cores: int) -> str:
     return f"a CSR {phase} on {list(table.shape)} {table.dtype} rows of {cores} core(s)"
 
 
-def _sum_at_owners(
-    peers: Peers, doing: str, route: Route, grad: Tensor, table_rows: int
-) -> tuple[Tensor, Tensor]:
+def _sum_at_owners(peers: Peers, doing: str, route: Route, grad: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the rows of this rank's table that any replica names, and a gradient for each."""
-    sums, _ = ops._sum_queries(route.handle, grad, 1.0)
-    parcels = route.parcels(_LABEL), [Parcel(_LABEL + ROWS, sums, route.num_queries)]
-    arrived = peers.meet(doing, None, (), *parcels, grad.device).arrived
-    rows = Queries.read(arrived, _LABEL, table_rows, grad).keys
-    return rows, arrived[_LABEL + ROWS].read(sums.dtype, grad.device, len(rows), grad.shape[1])
+    (others, own), _ = ops._sum_queries(route.handle, grad, 1.0)
+    payloads = route.payloads(_LABEL) | {_LABEL + SUMS: Payload(others, route.num_queries)}
+    arrived = peers.meet(doing, payloads=payloads).arrived
+    rows, sums = (arrived[_LABEL + role].values.to(grad.device) for role in (KEYS, SUMS))
+    return torch.cat([route.own.keys, rows]), torch.cat([own, sums])
 
 
 class _Matmul(torch.autograd.Function):
@@ -63,12 +60,17 @@ class _Matmul(torch.autograd.Function):
             require_matrix("embedding_table", table)
             require_float("embedding_table", table.dtype)
             route = packed.route(samples, len(table), table, peers)
-            doing, questions = _describe("lookup", table, packed.cores), route.parcels(_LABEL)
-            arrived = peers.meet(doing, ids=questions, device=table.device).arrived
-        keys, _, counts = Queries.read(arrived, _LABEL, len(table), table)
-        reply = Parcel(_LABEL, ops.gather(table, keys), counts)
-        out = empty_table((samples, table.shape[1]), table.dtype, table.device)
-        ops._pool_answers_(route.handle, *peers.swap([reply], [route.num_queries]), out)
+            doing = _describe("lookup", table, packed.cores)
+            arrived = peers.meet(doing, payloads=route.payloads(_LABEL)).arrived
+        queries, counts = received_queries(arrived, _LABEL, table.device)
+        reply = Payload(ops._answer_queries_([table], [0], *queries), counts)
+        wait = peers.start_swap([reply], [Payload(route.answers[0], route.num_queries)])
+        ops._answer_queries_([table], [0], *route.own, route.answers[1])
+        wait()
+        out, route = (
+            ops._pool_answers([route.handle], route.answers[2:]),
+            route._replace(answers=()),
+        )
         ctx.facts = peers, _describe("backward pass", table, packed.cores), len(table), route
         return out
 
@@ -79,7 +81,7 @@ class _Matmul(torch.autograd.Function):
         def of_table(grad: Tensor) -> Tensor:
             with peers.sharing_errors():
                 require_constant_gains(ctx.needs_input_grad[1])
-                rows, values = _sum_at_owners(peers, doing, route, grad, table_rows)
+                rows, values = _sum_at_owners(peers, doing, route, grad)
             return ops.densify(rows, values, table_rows)
 
         return last_derivative(of_table, grad), None, None, None, None
@@ -121,7 +123,7 @@ def _update(op: UpdateOp, arguments: list[Any]) -> None:
         require_no_transform("a collective CSR update", arguments)
         ops._csr_update_rows_(op.rule, grad, None, *rest)  # without rows, it only checks
         route = packed.route(len(grad), len(table), grad, peers)
-        rows, values = _sum_at_owners(peers, doing, route, grad, len(table))
+        rows, values = _sum_at_owners(peers, doing, route, grad)
     ops._csr_update_rows_(op.rule, values, rows, *rest)
     increment_versions([table, *states])
 

@@ -26,7 +26,7 @@ from .._gradient.deferred import terms_of
 from .._gradient.forms import Form
 from .._gradient.terms import Term, sum_terms, sum_to_dense
 from .._ranks.peers import Peers, fingerprint
-from .._ranks.wrappers import NoDenseLayers
+from .._ranks.wrappers import NoDenseLayers, WithTables
 from .._tables.hash_table import HashTable
 from .._tables.table import tables
 from ..optim._base import RowOptimizer
@@ -101,11 +101,9 @@ class _Replicas:
     def before_call(self, wrapper: Any, inputs: object) -> None:
         self.require_frozen_keys()
         self._has_finished = False
-        if (
-            self.apart
-            and isinstance(wrapper, DistributedDataParallel)
-            and wrapper.will_sync_module_buffers()
-        ):
+        if getattr(wrapper, "is_joining", False):
+            self.peers.meet(f"a call of model #{self.number} inside join()")
+        elif isinstance(wrapper, WithTables) and wrapper.will_sync_module_buffers():
             self.peers.meet(f"the broadcast of the buffers of model #{self.number}")
 
     @outside_compiler
@@ -135,7 +133,7 @@ class _Replicas:
         backward.afterwards[self.number] = partial(self._finish, averaged, syncs)
         for peers in self._groups if syncs or not is_bypassed else ():
             backward.join(peers)
-        if syncs and self.apart and isinstance(wrapper, DistributedDataParallel):
+        if syncs and isinstance(wrapper, WithTables):
             # DDP's own collectives have no header, and would wait for a rank that is elsewhere.
             self.peers.meet(f"the start of a backward pass, {_describe_call(is_bypassed)}")
 
@@ -252,9 +250,11 @@ def data_parallel(
         named = model.named_parameters(remove_duplicate=False)
         names = [name for name, parameter in named if parameter in replicas.apart]
         with hide_from_ddp(model, [*names, *own]):
-            wrapper = DistributedDataParallel(model, **ddp_arguments)
+            kind = WithTables if replicas.apart else DistributedDataParallel
+            wrapper = kind(model, **ddp_arguments)
     else:
         wrapper = NoDenseLayers(model)
+    vars(wrapper)["peers"] = peers
     for tensor in to_broadcast:
         peers.broadcast(tensor)
     wrapper.register_forward_pre_hook(replicas.before_call)

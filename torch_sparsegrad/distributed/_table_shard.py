@@ -11,9 +11,9 @@ from .._base.shards import ShardParameter, ShardRows, as_shard, require_local_st
 from .._base.torch_internals import is_exporting, tracing_state
 from .._ranks.peers import Peers
 from .._tables.table import Table
-from ._exchange.lanes import number_table
+from ._exchange.groups import number_table
 from ._exchange.lookup import look_up
-from ._tampering import Witness, audit
+from ._tampering import ShardHistory, audit
 
 
 class Shard:
@@ -29,14 +29,14 @@ class Shard:
         return {"peers": self.peers}
 
     def enlist(self, table: Table) -> None:
-        self.number, self.witness = number_table(table, self.peers), Witness(table)
+        self.number, self.history = number_table(table, self.peers), ShardHistory(table)
 
     def mark(self, table: Table) -> None:
         if self.peers.size > 1 and type(table._parameter()) in (torch.nn.Parameter, ShardRows):
             as_shard(table._parameter(), ShardParameter, self.peers, table._whole_rows())
 
     def trust(self, table: Table) -> None:
-        self.witness = Witness(table)
+        self.history = ShardHistory(table)
         table._mark_weight()
 
     def audit(self, tables: Sequence[Table]) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.library import ops
 from .._gradient.deferred import DeferredGradient
 from .._gradient.terms import term_of
 from .._ranks.peers import Peers
@@ -21,13 +22,25 @@ _FEWEST_VALUES = 3  # training can make two rows equal, but hardly three pairs o
 Sample = tuple[float, ...]
 
 
+def _sampled_rows(table: Table) -> range:
+    """Rows that every rank's shard has."""
+    own = table._own_rows()
+    common = own.stop // own.step
+    return range(0, common, common // _SAMPLED_ROWS + 1)
+
+
 def _sample(table: Table) -> Sample:
-    """The first element of the same rows on every rank."""
-    weight, own = table._rows_in(table._parameter().detach()), table._own_rows()
+    """The first element of each of those."""
+    weight, rows = table._rows_in(table._parameter().detach()), _sampled_rows(table)
     if weight.is_meta or weight.numel() == 0:
         return ()
-    common = own.stop // own.step
-    return tuple(weight[: common : common // _SAMPLED_ROWS + 1, 0].tolist())
+    return tuple(weight[: rows.stop : rows.step, 0].tolist())
+
+
+def digest_of(table: Table) -> Tensor:
+    """A hash of the sample, on the table's device. It is 0 if all of the sample is one value."""
+    rows = _sampled_rows(table)
+    return ops._sample_digest(table._parameter(), table._first_row, len(rows), rows.step)
 
 
 def _total(gradient: Tensor | None) -> float:
@@ -44,12 +57,12 @@ class Report(NamedTuple):
     new_gradient: float
 
 
-class Witness:
+class ShardHistory:
     """What a shard held when it was last known to be right."""
 
     def __init__(self, table: Table) -> None:
         self._known = _sample(table)
-        self._common: Sample = ()  # what an audit found on every rank, and let pass
+        self.common_digest = 0  # what an audit found on every rank, and let pass
         self._lookups, self._trained = 0, False
         self._gradient: Tensor | None = None
         self._gradient_total = 0.0
@@ -66,17 +79,11 @@ class Witness:
         if self.is_due() and not isinstance(gradient, DeferredGradient):
             self._gradient, self._gradient_total = gradient, _total(gradient)
 
-    def digest(self, table: Table) -> int:
-        """0 if it would mean nothing that the other ranks have the same."""
-        new = _sample(table)
-        return 0 if new == self._common or len(set(new)) < 2 else hash(new)
-
     def report(self, table: Table) -> Report:
         totals = self._gradient_total, _total(self._gradient)
         return Report(self._known, _sample(table), self._trained, *totals)
 
-    def accept(self, report: Report, is_common: bool) -> None:
-        self._common = report.new if is_common else ()
+    def accept(self, report: Report) -> None:
         self._known, self._trained = report.new, False
         self._gradient, self._gradient_total = None, 0.0
 
@@ -114,7 +121,7 @@ def _was_filled_alike(reports: Sequence[Report], are_equal: bool) -> bool:
 
 def audit(tables: Sequence[Table], peers: Peers) -> None:
     """A collective, whose verdict is the same on every rank."""
-    own = [table._shard.witness.report(table) for table in tables]
+    own = [table._shard.history.report(table) for table in tables]
     for table, reports in zip(tables, zip(*peers.gather(own), strict=True), strict=True):
         name, common = f"sharded table #{table._shard.number}", reports[0].new
         are_equal = len(set(common)) > 1 and all(report.new == common for report in reports)
@@ -130,19 +137,20 @@ def audit(tables: Sequence[Table], peers: Peers) -> None:
                 f"of {peers.size} have equal rows. Use torch.nn.init on the weight itself, or "
                 "reset_parameters(), or write each rank's own rows, whole[rank::world]"
             )
-        table._shard.witness.accept(reports[peers.rank], are_equal)
+        table._shard.history.accept(reports[peers.rank])
 
 
-def header_notes(tables: Sequence[Table]) -> tuple[int, int]:
-    return any(table._shard.witness.is_due() for table in tables), tables[0]._shard.witness.digest(
-        tables[0]
-    )
+def is_audit_due(tables: Sequence[Table]) -> bool:
+    return any([table._shard.history.is_due() for table in tables])
 
 
-def audit_if_asked(tables: Sequence[Table], peers: Peers, notes: list[list[int]]) -> None:
-    """`notes` has each rank's `header_notes`."""
-    digests = {each[1] for each in notes}
-    if any(each[0] for each in notes) or (len(digests) == 1 and 0 not in digests):
+def audit_if_asked(
+    tables: Sequence[Table], peers: Peers, is_due: bool, digests: Sequence[int]
+) -> None:
+    """`digests` has each rank's of the first table."""
+    first, common = tables[0]._shard.history, digests[0] if len(set(digests)) == 1 else 0
+    if is_due or common not in (0, first.common_digest):
         audit(tables, peers)
+        first.common_digest = common
     for table in tables:
-        table._shard.witness.saw_lookup()
+        table._shard.history.saw_lookup()

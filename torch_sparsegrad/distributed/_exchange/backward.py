@@ -12,36 +12,35 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._base.memory import sum_dtype
 from ..._base.shards import ShardGradient
 from ..._base.torch_internals import after_backward, current_backward, gradient_hooks
 from ..._gradient.deferred import DeferredGradient, Ledger, terms_of
 from ..._gradient.forms import Form, table_gradient
 from ..._gradient.terms import Term
-from ..._ranks.parcels import Bytes, Parcel
+from ..._ranks.channel import NOTES, Payload, joined
 from ..._ranks.peers import Peers
 from ..._tables.table import Table
-from .lanes import FACTS, ROWS, Lane, Route
+from .groups import TableGroup
+from .queries import FACTS, SUMS, Route, received_queries
 
 
 class Shipment(NamedTuple):
-    """The gradient of one lookup in one lane."""
+    """The gradient of one lookup in one group of tables."""
 
-    lane: Lane
+    group: TableGroup
     route: Route
     used: list[bool]  # for each table, whether the loss depends on it
-    sums: Tensor  # for each query
-    may_overflow: bool
+    sums: list[Tensor]  # for each of the other ranks' queries, and for each of this rank's
+    may_overflow: Tensor
 
-    def ids(self) -> list[Parcel]:
-        lane, parcels = self.lane, self.route.parcels(self.lane.label)
+    def payloads(self) -> dict[int, Payload]:
+        group, payloads = self.group, self.route.payloads(self.group.label)
+        payloads[group.label + SUMS] = Payload(self.sums[0], self.route.num_queries)
         if len(self.used) > 1:
-            votes = self.sums.new_tensor([self.used] * lane.shards, dtype=torch.bool)
-            parcels.append(Parcel(lane.label + FACTS, votes, [1] * lane.shards))
-        return parcels
-
-    def rows(self) -> Parcel:
-        return Parcel(self.lane.label + ROWS, self.sums, self.route.num_queries)
+            votes = self.may_overflow.new_tensor([self.used] * group.shards)[1:]
+            one_each = [int(rank != group.rank) for rank in range(group.shards)]
+            payloads[group.label + FACTS] = Payload(votes, one_each)
+        return payloads
 
 
 class _Outbox:
@@ -54,23 +53,24 @@ class _Outbox:
 
     def deliver(self) -> None:
         shipments, self.shipments = self.shipments, []
-        opening = self.peers.meet(
-            "the end of a backward pass",
-            self.error,
-            [any(each.may_overflow for each in shipments)],
-            [parcel for each in shipments for parcel in each.ids()],
-            [each.rows() for each in shipments],
-            shipments[0].sums.device if shipments else torch.device("cpu"),
+        by_label: dict[int, list[Payload]] = {}
+        may_overflow = None
+        for shipment in shipments:
+            for label, payload in shipment.payloads().items():
+                by_label.setdefault(label, []).append(payload)
+            own = shipment.may_overflow
+            may_overflow = own if may_overflow is None else may_overflow + own.to(may_overflow)
+        payloads = {label: joined(each) for label, each in by_label.items()}
+        meeting = self.peers.meet(
+            "the end of a backward pass", self.error, (), payloads, may_overflow
         )
-        # The shipments may be all that still holds a module, so they go only now.
-        lanes = list(Lane.each_in(opening.arrived, self.peers))
-        del shipments
         arrived: dict[Tensor, tuple[Table, list[Term]]] = {}
-        for lane in lanes:
-            for table, term in _terms_for(lane, opening.arrived):
-                arrived.setdefault(table._parameter(), (table, []))[1].append(term)
-        overflowed = self.peers.size > 1 and any(notes[0] for notes in opening.notes)
-        _accumulate(arrived, overflowed)
+        for group in TableGroup.each_in(meeting.arrived, self.peers):
+            kept = [each for each in shipments if each.group.label == group.label]
+            for table, terms in _terms_for(group, meeting.arrived, kept):
+                arrived.setdefault(table._parameter(), (table, []))[1].extend(terms)
+        del shipments, by_label, payloads
+        _accumulate(arrived, overflowed=any(meeting.note(NOTES - 1)))
 
 
 class BackwardPass:
@@ -116,18 +116,22 @@ class BackwardPass:
             self.afterwards[key]()
 
 
-def _terms_for(lane: Lane, arrived: dict[int, Bytes]) -> Iterator[tuple[Table, Term]]:
+def _terms_for(
+    group: TableGroup, arrived: dict[int, Payload], own: Sequence[Shipment]
+) -> Iterator[tuple[Table, list[Term]]]:
     """A table that any rank's loss used gets a gradient on all, if only an empty one."""
-    queries, like, used = lane.queries_in(arrived), lane.like, [True]
-    shape = sum(queries.counts), like.shape[1]
-    sums = arrived[lane.label + ROWS].read(sum_dtype(like.dtype), like.device, *shape)
-    if len(lane.tables) > 1:
-        votes = arrived[lane.label + FACTS].read(torch.bool, like.device, -1, len(lane.tables))
-        used = votes.any(0).tolist()
-    terms = lane.by_table(queries.term(sums))
-    for table, weight, term, is_used in zip(lane.tables, lane.weights, terms, used, strict=True):
-        if is_used and weight.requires_grad:
-            yield table, term
+    queries, sums = [each.route.own for each in own], [each.sums[1] for each in own]
+    if group.shards > 1:
+        queries.append(received_queries(arrived, group.label, group.like.device)[0])
+        sums.append(arrived[group.label + SUMS].values.to(group.like.device))
+    used = [True]
+    if len(group.tables) > 1:
+        votes = arrived[group.label + FACTS].values.tolist() + [each.used for each in own]
+        used = list(map(any, zip(*votes, strict=True)))
+    by_table = zip(group.tables, group.terms_by_table(queries, sums), used, strict=True)
+    for table, terms, is_used in by_table:
+        if is_used and table._parameter().requires_grad:
+            yield table, terms
 
 
 def _accumulate(arrived: dict[Tensor, tuple[Table, list[Term]]], overflowed: bool) -> None:
@@ -143,7 +147,7 @@ def _accumulate(arrived: dict[Tensor, tuple[Table, list[Term]]], overflowed: boo
         if overflowed and weight.grad is not None:
             _flag_overflow(weight)
         if table._shard.peers.size > 1:
-            table._shard.witness.saw_gradient(weight.grad)
+            table._shard.history.saw_gradient(weight.grad)
             _flag_shard(weight.grad)
 
 

@@ -1,6 +1,7 @@
-"""The sharded lookup: route the ids, fetch the answers, and pool those.
+"""The sharded lookup, in stages: route the ids, ask the owners, answer, and pool the answers.
 
-All tables of a call share one exchange. The callers run inside `Peers.sharing_errors`.
+All tables of a call share one exchange of two collectives. The callers run inside
+`Peers.sharing_errors`.
 """
 
 from collections.abc import Sequence
@@ -11,58 +12,79 @@ from torch import Tensor
 from ..._base.bags import HAS_HOLES, UNPOOLED, Bags, listed
 from ..._base.library import ops
 from ..._gradient.modes import require_no_transform
-from ..._ranks.parcels import Parcel
+from ..._ranks.channel import Meeting, Payload
 from ..._ranks.peers import Peers
 from ..._tables.plan import Plan
 from ..._tables.table import Table
-from .._tampering import audit_if_asked, header_notes
-from .keyed import KeyedRequest
-from .lanes import Lane, Route, kind_of
+from .._tampering import audit_if_asked, digest_of, is_audit_due
+from .groups import TableGroup, kind_of
+from .keyed import KeyRequests
 from .pooling import Answered, RoutedLookup
+from .queries import KEYS, Route, received_queries
 
 Arrays = Sequence[Tensor | None]
+_AUDIT_IS_DUE, _ANSWERS_ARE_LARGE, _DIGEST = range(3)  # the notes of a lookup's meeting
+_MOST_JOINED_BYTES = 1 << 20  # past this, copying answers costs more than another collective
 
 
 class Request(NamedTuple):
-    """What a lookup asks of one lane's owners."""
+    """What a lookup asks of the owners of one group's rows."""
 
-    lane: Lane
+    group: TableGroup
     route: Route
-    keyed: KeyedRequest | None = None
+    keyed: KeyRequests | None = None
 
 
-def _fetch(requests: Sequence[Request]) -> list[Answered]:
-    """Two collectives: the header with the queries, and the answers."""
-    shared = [request for request in requests if request.lane.peers]
-    peers = cast(Peers, shared[0].lane.peers)
-    tables = [table for request in shared for table in request.lane.tables]
-    names = [lane.name + (keyed.describe() if keyed else "") for lane, _, keyed in shared]
-    questions = [
-        parcel
-        for lane, route, keyed in shared
-        for parcel in (keyed.parcels(route) if keyed else route.parcels(lane.label))
-    ]
-    notes = header_notes(tables) if peers.size > 1 else ()
-    doing, device = f"a lookup in {', and '.join(names)}", shared[0].lane.like.device
-    opening = peers.meet(doing, None, notes, questions, device=device)
+def _ask(requests: Sequence[Request], peers: Peers) -> Meeting:
+    """Delivers the queries. Whatever can fail on some rank fails here on all, with no change."""
+    payloads: dict[int, Payload] = {}
+    tables, names, answer_bytes = [], [], 0
+    for group, route, keyed in requests:
+        own = keyed.payloads(route) if keyed else route.payloads(group.label)
+        if group.peers:
+            payloads |= own
+            tables += group.tables
+            names.append(group.name)
+            answer_bytes += route.answers[0].nbytes
+        elif keyed:
+            keyed.decide(own)
+    notes = is_audit_due(tables), answer_bytes > _MOST_JOINED_BYTES
+    digest = digest_of(tables[0]) if peers.size > 1 else None
+    meeting = peers.meet(f"a lookup in {', and '.join(names)}", None, notes, payloads, digest)
     if peers.size > 1:
-        audit_if_asked(tables, peers, opening.notes)
-    for _, _, keyed in shared:
-        if keyed:
-            keyed.decide(opening.arrived)
-    replies, counts = [], []
-    for lane, route, keyed in shared:
-        queries = keyed.resolve() if keyed else lane.queries_in(opening.arrived)
-        own = [lane.answer(queries.keys, queries.lengths), *([queries.keys] if keyed else [])]
-        replies += [Parcel(lane.label, values, queries.counts) for values in own]
-        counts += [route.num_queries] * len(own)
-    received, answered = iter(peers.swap(replies, counts)), []
-    for lane, route, keyed in requests:
-        answers = next(received) if lane.peers else lane.answer(route.keys, route.lengths)
-        if keyed:  # the gradients go to the rows that the keys have now
-            route = route._replace(keys=next(received))
-        answered.append(Answered(lane, route, answers))
+        audit_if_asked(tables, peers, any(meeting.note(_AUDIT_IS_DUE)), meeting.note(_DIGEST))
+    for group, _, keyed in requests:
+        if keyed and group.peers:
+            keyed.decide(meeting.arrived)
+    return meeting
+
+
+def _answer(requests: Sequence[Request], peers: Peers, meeting: Meeting) -> list[Answered]:
+    """Answers the other ranks, and then this one while those answers travel."""
+    replies, rooms, answered = [], [], []
+    for group, route, keyed in requests:
+        if keyed:  # the gradients will go to the rows that the keys have now
+            their_keys, own_keys = keyed.resolve()
+            route = route.with_keys(own_keys.new_empty(route.others.keys.shape), own_keys)
+        if group.shards > 1:
+            queries, counts = received_queries(meeting.arrived, group.label, group.like.device)
+            if keyed:
+                queries = queries._replace(keys=their_keys)
+                replies.append(Payload(their_keys, meeting.arrived[group.label + KEYS].counts))
+                rooms.append(Payload(route.others.keys, route.num_keys))
+            replies.append(Payload(group.answer(queries), counts))
+            rooms.append(Payload(route.answers[0], route.num_queries))
+        answered.append(Answered(group, route))
+    wait = peers.start_swap(replies, rooms, apart=any(meeting.note(_ANSWERS_ARE_LARGE)))
+    for group, route in answered:
+        group.answer(route.own, out=route.answers[1])
+    wait()
     return answered
+
+
+def _exchange(requests: Sequence[Request]) -> list[Answered]:
+    peers = cast(Peers, next(each.group.peers for each in requests if each.group.peers))
+    return _answer(requests, peers, _ask(requests, peers))
 
 
 def look_up(
@@ -80,26 +102,25 @@ def look_up(
 
 
 def _look_up_features(tables: Sequence[Table], features: list[tuple[int, Bags]]) -> list[Tensor]:
-    """Every table joins a lane, as another rank may have a feature that this one lacks."""
+    """Every table joins a group, as another rank may have a feature that this one lacks."""
     by_kind: dict[object, list[Table]] = {}
     for table in dict.fromkeys(tables):
         if table._shard:
             table._require_declared_shape()
         by_kind.setdefault(kind_of(table), []).append(table)
     requests, members = [], []
-    for lane in map(Lane, by_kind.values()):
-        within = {table: i for i, table in enumerate(lane.tables)}
+    for group in map(TableGroup, by_kind.values()):
+        within = {table: i for i, table in enumerate(group.tables)}
         own = {
             i: (within[tables[t]], b) for i, (t, b) in enumerate(features) if tables[t] in within
         }
-        requests.append(_request(lane, list(own.values())))
+        requests.append(_route_features(group, list(own.values())))
         members.append(own)
     outputs: dict[int, Tensor] = {}
-    for answered, own in zip(_fetch(requests), members, strict=True):
+    for answered, own in zip(_exchange(requests), members, strict=True):
         if own:
-            shape = sum(answered.route.parts), answered.lane.like.shape[1]
-            lookup = RoutedLookup([answered], shape, list(own.values()))
-            outputs.update(zip(own, lookup.record(answered.lane.weights), strict=True))
+            lookup = RoutedLookup([answered], list(own.values()))
+            outputs.update(zip(own, lookup.record(answered.group.weights), strict=True))
     return [
         outputs[i].view(*bags.ids.shape, outputs[i].shape[1])
         if bags.mode == UNPOOLED
@@ -108,24 +129,24 @@ def _look_up_features(tables: Sequence[Table], features: list[tuple[int, Bags]])
     ]
 
 
-def _request(lane: Lane, features: list[tuple[int, Bags]]) -> Request:
+def _route_features(group: TableGroup, features: list[tuple[int, Bags]]) -> Request:
     for _, bags in features:
-        if bags.ids.device != lane.like.device:
+        if bags.ids.device != group.like.device:
             raise ValueError(
-                f"input is on {bags.ids.device}, but the table is on {lane.like.device}"
+                f"input is on {bags.ids.device}, but the table is on {group.like.device}"
             )
     # Unpooled padding reads its stored row, so it is left out only of the gradient.
     read = [(t, b._replace(padding_idx=None) if b.mode == UNPOOLED else b) for t, b in features]
-    keyed, rows = None, lane.rows
-    if lane.is_keyed:  # to the route, each feature is a table of its own entries
-        keyed = KeyedRequest(lane, lane.tables, dict(enumerate(range(len(lane.tables)))))
-        rows = [bags.ids.numel() * lane.shards for _, bags in features]
+    keyed, rows = None, group.rows
+    if group.is_keyed:  # to the route, each feature is a table of its own entries
+        keyed = KeyRequests(group, group.tables, dict(enumerate(range(len(group.tables)))))
+        rows = [bags.ids.numel() * group.shards for _, bags in features]
         for i, (t, bags) in enumerate(features):
             ids = keyed.number([t], bags.ids.reshape(-1, 1), None).view(bags.ids.shape)
-            padding = None if lane.tables[t].padding_key is None else HAS_HOLES
+            padding = None if group.tables[t].padding_key is None else HAS_HOLES
             read[i] = i, bags._replace(ids=ids, padding_idx=padding)
-    routed = ops._route_features(lane.like, rows, *listed(read), lane.shards, lane.may_pool)
-    return Request(lane, Route.of(routed, lane.shards), keyed)
+    routed = ops._route_features(group.like, rows, *listed(read), *group.routing)
+    return Request(group, Route.of(routed, group.shards), keyed)
 
 
 def _look_up_stack(
@@ -133,23 +154,20 @@ def _look_up_stack(
 ) -> Sequence[Tensor]:
     requests = []
     for matrix, table in enumerate(tables):
-        lane, (ids, offsets, weights) = Lane([table]), given
-        keyed, rows = None, lane.rows[0]
-        if lane.is_keyed:
+        group, (ids, offsets, weights) = TableGroup([table]), given
+        keyed, rows = None, group.rows[0]
+        if group.is_keyed:
             own = {
                 t: i for i, t in enumerate(t for t, m in plan.hash_matrices.items() if m == matrix)
             }
-            keyed = KeyedRequest(
-                lane, [hash_tables[t] for t in own], dict.fromkeys(own.values(), 0)
+            keyed = KeyRequests(
+                group, [hash_tables[t] for t in own], dict.fromkeys(own.values(), 0)
             )
             by_position = {each.position: own.get(each.hash_table, -1) for each in plan.features}
             feature_tables = [by_position.get(i, -1) for i in range(plan.num_inputs)]
-            ids, rows = keyed.number(feature_tables, ids, offsets), ids.numel() * lane.shards
-        arrays, handle = (ids, offsets, weights), plan.handle(lane.like)
-        routed = ops._route_stack(
-            lane.like, rows, handle, matrix, *arrays, lane.shards, lane.may_pool
-        )
-        requests.append(Request(lane, Route.of(routed, lane.shards), keyed))
-    shape = requests[0].route.parts[0], plan.num_columns
-    lookup = RoutedLookup(_fetch(requests), shape, [(0, Bags._make((*given, "sum", False, None)))])
+            ids, rows = keyed.number(feature_tables, ids, offsets), ids.numel() * group.shards
+        arrays, handle = (ids, offsets, weights), plan.handle(group.like)
+        routed = ops._route_stack(group.like, rows, handle, matrix, *arrays, *group.routing)
+        requests.append(Request(group, Route.of(routed, group.shards), keyed))
+    lookup = RoutedLookup(_exchange(requests), [(0, Bags._make((*given, "sum", False, None)))])
     return lookup.record([table._parameter() for table in tables])

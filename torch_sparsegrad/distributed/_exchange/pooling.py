@@ -9,29 +9,28 @@ from torch import Tensor
 
 from ..._base.bags import UNPOOLED, Bags
 from ..._base.library import ops
-from ..._base.memory import empty_table
 from ..._base.torch_internals import fills_grad
 from ..._gradient.forms import Form, form_of, require_same_numbering
 from ..._gradient.lookup import Grads, Lookup
 from ..._ranks.peers import attempt
 from .backward import BackwardPass, Shipment, gradient_of, hold_back_hooks
-from .lanes import Lane, Queries, Route
+from .groups import TableGroup
+from .queries import Route
 
 
 class Answered(NamedTuple):
-    lane: Lane
-    route: Route
-    answers: Tensor | None
+    group: TableGroup
+    route: Route  # whose `answers` are filled
 
 
-def _wanted(lane: Lane, forms: Sequence[Form]) -> list[bool]:
+def _wanted(group: TableGroup, forms: Sequence[Form]) -> list[bool]:
     """Whether the running backward pass is to give each table a gradient. Raises if it cannot."""
     wanted = []
-    for table, weight, form in zip(lane.tables, lane.weights, forms, strict=True):
+    for table, weight, form in zip(group.tables, group.weights, forms, strict=True):
         is_own = weight is table._parameter() and weight.is_leaf
-        fills = fills_grad(weight) if lane.peers else True
+        fills = fills_grad(weight) if group.peers else True
         refusal = None
-        if lane.peers and not is_own:
+        if group.peers and not is_own:
             refusal = "a parametrization, or a weight that was swapped for the call, cannot have it"
         elif fills is None:
             refusal = "torch.autograd.grad cannot return it; call backward()"
@@ -48,11 +47,10 @@ def _own_gradients(shipment: Shipment | None, forms: Sequence[Form]) -> list[Ten
     """Of replicated tables, whose sums need not travel."""
     if shipment is None:
         return [None] * len(forms)
-    queries = Queries(shipment.route.keys, shipment.route.lengths, [])
-    terms = shipment.lane.by_table(queries.term(shipment.sums))
+    terms = shipment.group.terms_by_table([shipment.route.own], shipment.sums[1:])
     return [
-        gradient_of(form, [term]) if used else None
-        for form, term, used in zip(forms, terms, shipment.used, strict=True)
+        gradient_of(form, own) if used else None
+        for form, own, used in zip(forms, terms, shipment.used, strict=True)
     ]
 
 
@@ -69,20 +67,18 @@ def _join(grads: Sequence[Tensor | None], parts: Sequence[int]) -> Tensor | None
 
 
 class RoutedLookup(Lookup):
-    """Fills one matrix of this shape: a lane's features end to end, or a stack's result.
+    """Fills one matrix: a group's features end to end, or a stack's result.
 
-    Its matrices are the weights of all its lanes.
+    Its matrices are the weights of all its groups.
     """
 
-    def __init__(
-        self, answered: list[Answered], shape: tuple[int, int], features: list[tuple[int, Bags]]
-    ) -> None:
-        self._answered, self._shape, self._sizes = answered, shape, answered[0].route.parts
+    def __init__(self, answered: list[Answered], features: list[tuple[int, Bags]]) -> None:
+        self._answered, self._sizes = answered, answered[0].route.parts
         self._read = [table for table, _ in features]
         self.weights = [bags.weights for _, bags in features]
         self.parts = [(table, i) for i, table in enumerate(self._read)]
-        lanes = [each.lane for each in answered]
-        pairs = (pair for lane in lanes for pair in zip(lane.tables, lane.weights, strict=True))
+        groups = [each.group for each in answered]
+        pairs = (pair for group in groups for pair in zip(group.tables, group.weights, strict=True))
         self.forms = [form_of(weight, table) for table, weight in pairs]
         ids, _, _, mode, _, padding = features[0][1]
         self._unpadded = (
@@ -94,17 +90,17 @@ class RoutedLookup(Lookup):
         return set()  # it has the answers
 
     def run(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
-        out = empty_table(self._shape, matrices[0].dtype, matrices[0].device)
-        for _, route, answers in self._answered:
-            ops._pool_answers_(route.handle, answers, out)
+        routes = [route for _, route in self._answered]
+        out = ops._pool_answers([r.handle for r in routes], [r.answers[2] for r in routes])
         if not any(each is not None and each.requires_grad for each in self.weights):
-            self._answered = [each._replace(answers=None) for each in self._answered]
+            self._answered = [Answered(g, r._replace(answers=())) for g, r in self._answered]
         return [out] if len(self._sizes) == 1 else out.unsafe_split_with_sizes(self._sizes)
 
     def weights_gradients(self, grads: Grads, wanted: Sequence[bool], matrices: Any) -> Grads:
         if (joined := _join(grads, self._sizes)) is None:
             return grads
-        flat: Any = sum(ops._routed_weights_grad(r.handle, joined, a) for _, r, a in self._answered)
+        routes = [route for _, route in self._answered]
+        flat: Any = sum(ops._routed_weights_grad(r.handle, joined, r.answers[2]) for r in routes)
         parts = flat.split(self._entries)
         return [
             p if w and g is not None else None for p, w, g in zip(parts, wanted, grads, strict=True)
@@ -113,24 +109,24 @@ class RoutedLookup(Lookup):
     def matrix_gradients(self, grads: Grads, wanted: Sequence[bool]) -> Grads:
         joined = _join(grads, self._sizes)
         of_tables: list[Tensor | None] = []
-        for lane, route, _ in self._answered:
-            forms = self.forms[len(of_tables) :][: len(lane.tables)]
+        for group, route in self._answered:
+            forms = self.forms[len(of_tables) :][: len(group.tables)]
             own = _own_gradients(None, forms)
-            if lane.peers:
-                hold_back_hooks(lane.weights)
-            if joined is not None and lane.like.requires_grad:
-                summing = partial(self._sum, lane, route, forms, grads, joined)
-                if lane.peers:
-                    BackwardPass.current().add(lane.peers, *attempt(summing))
+            if group.peers:
+                hold_back_hooks(group.weights)
+            if joined is not None and group.like.requires_grad:
+                summing = partial(self._sum, group, route, forms, grads, joined)
+                if group.peers:
+                    BackwardPass.current().add(group.peers, *attempt(summing))
                 else:
                     own = _own_gradients(summing(), forms)
             of_tables += own
         return of_tables
 
     def _sum(
-        self, lane: Lane, route: Route, forms: Sequence[Form], grads: Grads, joined: Tensor
+        self, group: TableGroup, route: Route, forms: Sequence[Form], grads: Grads, joined: Tensor
     ) -> Shipment | None:
-        wanted = _wanted(lane, forms)
+        wanted = _wanted(group, forms)
         counts = [g is not None and wanted[t] for t, g in zip(self._read, grads, strict=True)]
         used = {table for table, own in zip(self._read, counts, strict=True) if own}
         if not used:
@@ -141,7 +137,8 @@ class RoutedLookup(Lookup):
             flags, sizes = (joined.new_tensor(e, dtype=torch.int64) for e in (counts, route.parts))
             rows = flags.bool().repeat_interleave(sizes)
         if rows is not None:
-            route = route._replace(keys=ops._drop_unused_keys(route.handle, route.keys, rows))
-        scale = 1 / lane.shards if lane.peers and lane.tables[0].average_gradients else 1.0
+            keys = [route.others.keys, route.own.keys]
+            route = route.with_keys(*ops._drop_unused_keys(route.handle, keys, rows))
+        scale = 1 / group.shards if group.peers and group.tables[0].average_gradients else 1.0
         is_used = [table in used for table in range(len(forms))]
-        return Shipment(lane, route, is_used, *ops._sum_queries(route.handle, joined, scale))
+        return Shipment(group, route, is_used, *ops._sum_queries(route.handle, joined, scale))

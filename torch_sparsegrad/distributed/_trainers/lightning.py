@@ -22,7 +22,9 @@ from ..._ranks.peers import Peers
 from ..._tables.table import tables
 from ...optim import clip_grad_norm_, clip_grad_value_
 from .._data_parallel import data_parallel, own_to_each_rank
+from .._even import has_examples
 from .._shard import shard
+from .even_loader import even_loader, log_without_weight
 
 _Base: Any = Any if TYPE_CHECKING else object
 _KEY = "lightning"  # in `extra`, for Lightning's own state, which may hold any object
@@ -104,6 +106,28 @@ class _WithShards(_Base):
     def configure_ddp(self) -> None:
         devices = self.determine_ddp_device_ids()
         self.model = data_parallel(self._module, device_ids=devices, **self._for_ddp)
+
+    def process_dataloader(self, dataloader: object) -> object:
+        return even_loader(dataloader, Peers.of_model(self._module, None))
+
+    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The first argument is the batch."""
+        if self.world_size == 1 or not args or has_examples(args[0]):
+            return step(*args, **kwargs)
+        vars(self._module)["log"] = partial(log_without_weight, self._module.log)
+        try:
+            return step(*args, **kwargs)
+        finally:
+            del vars(self._module)["log"]
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().training_step, *args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().validation_step, *args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().test_step, *args, **kwargs)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return {}  # save_checkpoint reads the module itself

@@ -1,0 +1,216 @@
+#include "exchange/channel.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <utility>
+
+#include "core/error.h"
+#include "device/device.h"
+
+namespace tsg {
+namespace {
+
+// A message is a header, an entry for each payload, the rows that ride, and zeros.
+struct MessageHeader {
+  int64_t tag;
+  int64_t has_failed;
+  int64_t lacks_room;
+  int64_t needed;  // the room to have if the ranks must meet again
+  int64_t next_room;
+  int64_t entries;
+  std::array<int64_t, Channel::kNotes> notes;
+};
+
+struct MessageEntry {
+  int64_t label;
+  int64_t width;
+  int64_t row_bytes;
+  int64_t rows;
+  int32_t type;
+  int32_t way;
+
+  int64_t riding_bytes() const { return way == Payload::kRides ? rows * row_bytes : 0; }
+};
+
+constexpr int64_t kHeaderBytes = sizeof(MessageHeader);
+constexpr int64_t kEntryBytes = sizeof(MessageEntry);
+
+MessageEntry entry_for(const Payload& payload, int64_t rank) {
+  return {payload.label,        payload.width,         payload.row_bytes,
+          payload.counts[rank], int32_t(payload.type), int32_t(payload.way)};
+}
+
+std::vector<int64_t> with_headers(std::vector<int64_t> rooms) {
+  std::ranges::for_each(rooms, [](int64_t& room) { room += kHeaderBytes; });
+  return rooms;
+}
+
+// The start of each message, on the host. It has the header and, as a rule, all the entries.
+std::vector<std::vector<char>> read_starts(const Context& context, const char* messages,
+                                           const std::vector<int64_t>& sizes) {
+  constexpr int64_t kLongest = kHeaderBytes + 32 * kEntryBytes;
+  const auto together = context.scratch<char>(kLongest * std::ssize(sizes));
+  std::vector<BlockCopy> copies;
+  int64_t total = 0;
+  for (const int64_t size : sizes) {
+    copies.push_back({together.get() + total, messages, smaller(size, kLongest)});
+    total += copies.back().elements;
+    messages += size;
+  }
+  copy_bytes(context, copies);
+  std::vector<char> all(total);
+  copy_to_host(context, all.data(), together.get(), total);
+  std::vector<std::vector<char>> starts;
+  auto next = all.begin();
+  for (const BlockCopy& copy : copies) {
+    starts.emplace_back(next, next + copy.elements);
+    next += copy.elements;
+  }
+  return starts;
+}
+
+void take_entries(const std::vector<MessageEntry>& entries, const char* rows, int64_t rank,
+                  int64_t ranks, std::map<int64_t, Payload>& arrived) {
+  for (const MessageEntry& entry : entries) {
+    const Payload first{entry.label,     entry.type,      entry.width,
+                        entry.row_bytes, Payload::kRides, std::vector<int64_t>(ranks)};
+    Payload& payload = arrived.try_emplace(entry.label, first).first->second;
+    payload.way = larger(payload.way, Payload::Way(entry.way));  // if one rank's follows, all do
+    payload.counts[rank] = entry.rows;
+    payload.pieces.push_back({nullptr, rows, entry.riding_bytes()});
+    rows += entry.riding_bytes();
+  }
+}
+
+}  // namespace
+
+void copy_bytes(const Context& context, const std::vector<BlockCopy>& copies) {
+  if (waits_to_read()) {
+    return copy_blocks(context, copies, 1);
+  }
+  for (const BlockCopy& copy : copies) {
+    if (copy.elements > 0) {
+      copy.from == nullptr ? memset(copy.to, 0, copy.elements)
+                           : memcpy(copy.to, copy.from, copy.elements);
+    }
+  }
+}
+
+Channel::Channel(int64_t rank, int64_t size) : rank_(rank), room_(size), their_room_(size) {}
+
+std::vector<int64_t> Channel::sent_bytes() const {
+  return with_headers(room_);
+}
+
+std::vector<int64_t> Channel::received_bytes() const {
+  return with_headers(their_room_);
+}
+
+// Learns from this meeting. It leaves a little to spare, and forgets a large size slowly.
+Channel::Rooms Channel::predict_next_room() {
+  if (payloads_.empty()) {
+    expected_.erase(recent_tags_);
+  } else {
+    Rooms& rooms = expected_.try_emplace(recent_tags_, size()).first->second;
+    for (int64_t rank = 0; rank < size(); ++rank) {
+      rooms[rank] = larger(needed_[rank] + needed_[rank] / 16, rooms[rank] - rooms[rank] / 64);
+    }
+  }
+  recent_tags_ = {recent_tags_.second, greeting_.tag};
+  const auto known = expected_.find(recent_tags_);
+  return known == expected_.end() ? Rooms(size()) : known->second;
+}
+
+void Channel::plan(const Greeting& greeting, std::vector<Payload> payloads) {
+  greeting_ = greeting;
+  payloads_ = std::move(payloads);
+  needed_.assign(size(), 0);
+  for (Payload& payload : payloads_) {
+    for (int64_t rank = 0; rank < size(); ++rank) {
+      needed_[rank] += kEntryBytes + entry_for(payload, rank).riding_bytes();
+    }
+  }
+  room_[rank_] = their_room_[rank_] = needed_[rank_];
+  lacks_room_ = !std::ranges::equal(needed_, room_, std::less_equal());
+  if (!std::exchange(is_repeated_, false)) {
+    next_room_ = predict_next_room();
+  }
+}
+
+void Channel::write(const Context& context, char* messages) const {
+  const int64_t count = lacks_room_ ? 0 : std::ssize(payloads_);
+  const int64_t start_bytes = kHeaderBytes + count * kEntryBytes;
+  const auto staged = context.scratch<char>(size() * start_bytes);
+  std::vector<char> starts(size() * start_bytes);
+  std::vector<const char*> next_rows(count);
+  std::transform(payloads_.begin(), payloads_.begin() + count, next_rows.begin(),
+                 [](const Payload& payload) { return payload.data; });
+  std::vector<BlockCopy> copies;
+  const auto append = [&](const void* from, int64_t bytes) {
+    copies.push_back({std::exchange(messages, messages + bytes), from, bytes});
+  };
+  for (int64_t rank = 0; rank < size(); ++rank) {
+    const char* end = messages + kHeaderBytes + room_[rank];
+    const MessageHeader header{greeting_.tag,       greeting_.has_failed ? 1 : 0,
+                               lacks_room_ ? 1 : 0, needed_[rank],
+                               next_room_[rank],    count,
+                               greeting_.notes};
+    memcpy(&starts[rank * start_bytes], &header, kHeaderBytes);
+    const char* start = staged.get() + rank * start_bytes;
+    constexpr int64_t kLastNote = kHeaderBytes - sizeof(int64_t);
+    append(start, kLastNote);
+    const void* last_note = greeting_.last_note;
+    append(last_note != nullptr ? last_note : start + kLastNote, sizeof(int64_t));
+    append(start + kHeaderBytes, count * kEntryBytes);
+    for (int64_t i = 0; i < count; ++i) {
+      const MessageEntry entry = entry_for(payloads_[i], rank);
+      memcpy(&starts[rank * start_bytes + kHeaderBytes + i * kEntryBytes], &entry, kEntryBytes);
+      append(std::exchange(next_rows[i], next_rows[i] + entry.riding_bytes()),
+             entry.riding_bytes());
+    }
+    append(nullptr, end - messages);
+  }
+  send_to_device(context, staged.get(), starts.data(), std::ssize(starts));
+  copy_bytes(context, copies);
+}
+
+Channel::Meeting Channel::read(const Context& context, const char* messages) {
+  const std::vector<int64_t> sizes = received_bytes();
+  const auto starts = read_starts(context, messages, sizes);
+  std::vector<MessageHeader> headers(size());
+  Meeting meeting{kAgreed, {}, {}};
+  for (int64_t rank = 0; rank < size(); ++rank) {
+    MessageHeader& header = headers[rank];
+    memcpy(&header, starts[rank].data(), kHeaderBytes);
+    meeting.notes.insert(meeting.notes.end(), header.notes.begin(), header.notes.end());
+    if (header.tag != greeting_.tag || header.has_failed != 0) {
+      meeting.verdict = kDisagreed;
+    } else if (header.lacks_room != 0 && meeting.verdict == kAgreed) {
+      meeting.verdict = kMeetAgain;
+    }
+  }
+  is_repeated_ = meeting.verdict == kMeetAgain;
+  room_ = is_repeated_ ? needed_ : next_room_;
+  std::ranges::transform(headers, their_room_.begin(),
+                         is_repeated_ ? &MessageHeader::needed : &MessageHeader::next_room);
+  std::map<int64_t, Payload> arrived;
+  for (int64_t rank = 0; meeting.verdict == kAgreed && rank < size(); messages += sizes[rank++]) {
+    const int64_t count = headers[rank].entries;
+    require(count >= 0 && count <= (sizes[rank] - kHeaderBytes) / kEntryBytes, "rank ", rank,
+            " has sent a garbled message; all ranks must run one release of torch_sparsegrad");
+    std::vector<MessageEntry> entries(count);
+    if (const int64_t bytes = count * kEntryBytes;
+        kHeaderBytes + bytes > std::ssize(starts[rank])) {
+      copy_to_host(context, entries.data(), messages + kHeaderBytes, bytes);
+    } else if (count > 0) {
+      memcpy(entries.data(), &starts[rank][kHeaderBytes], bytes);
+    }
+    take_entries(entries, messages + kHeaderBytes + count * kEntryBytes, rank, size(), arrived);
+  }
+  for (auto& [label, payload] : arrived) {
+    meeting.arrived.push_back(std::move(payload));
+  }
+  return meeting;
+}
+
+}  // namespace tsg

@@ -1,0 +1,208 @@
+// Packs and unpacks what ranks send each other. torch_sparsegrad/_ranks runs the collectives.
+#include "exchange/channel.h"
+
+#include <numeric>
+#include <utility>
+
+#include "ops/handles.h"
+#include "ops/register.h"
+
+namespace tsg {
+namespace {
+
+using Numbers = std::vector<int64_t>;
+
+int64_t total_of(const Numbers& counts) {
+  return std::reduce(counts.begin(), counts.end());
+}
+
+int64_t bytes_a_row(const Tensor& tensor) {
+  return (tensor.dim() > 1 ? tensor.size(1) : 1) * int64_t(tensor.element_size());
+}
+
+void require_rows(Name name, const Tensor& tensor, const Numbers& counts) {
+  require(tensor.dim() == 1 || tensor.dim() == 2, name, " must be a vector or a matrix");
+  int64_t left = tensor.size(0);
+  for (const int64_t count : counts) {
+    require_count("a count of rows", count, left);
+    left -= count;
+  }
+}
+
+Tensor make_channel(int64_t rank, int64_t size) {
+  require_shards(size);
+  require_count("rank", rank, size - 1);
+  return Handles<Channel>::give(std::make_shared<Channel>(rank, size));
+}
+
+// `greeting` has the tag, whether this rank has failed, and the notes. `described` has each
+// payload's label, the way in which it follows if it cannot ride, whether it may ride, and its
+// counts. One that may not has no rows here. Returns the messages, room for the others', and the
+// sizes of both.
+std::tuple<Tensor, Tensor, Numbers, Numbers> write_messages(
+    const Tensor& handle, const Tensor& like, const Numbers& greeting,
+    const OptionalTensor& last_note, const Tensors& values, const Numbers& described) {
+  Channel& channel = Handles<Channel>::find("channel", handle);
+  Call call("like", like);
+  const int64_t fields = 3 + channel.size();
+  require_length("greeting", greeting.size(), 2 + Channel::kNotes);
+  require_length("described", described.size(), values.size() * fields);
+  std::vector<Payload> payloads;
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    const int64_t* own = described.data() + i * fields;
+    const Numbers counts(own + 3, own + fields);
+    const Tensor rows = call.contiguous({"values", i}, values[i]);
+    require_rows({"values", i}, rows, own[2] != 0 ? counts : Numbers());
+    require(counts[channel.rank()] == 0, "a rank's own rows do not travel");
+    const bool rides =
+        own[2] != 0 && total_of(counts) * bytes_a_row(rows) <= Channel::kMostRidingBytes;
+    payloads.push_back({own[0], int64_t(rows.scalar_type()), rows.dim() > 1 ? rows.size(1) : -1,
+                        bytes_a_row(rows), rides ? Payload::kRides : Payload::Way(own[1]), counts,
+                        static_cast<const char*>(rows.const_data_ptr())});
+  }
+  const int64_t* note = nullptr;
+  if (last_note) {
+    require_type("last_note", *last_note, ScalarType::Long);
+    require_shape("last_note", *last_note, {1});
+    note = static_cast<const int64_t*>(call.indices("last_note", *last_note).data);
+  }
+  channel.plan({greeting[0], greeting[1] != 0, {greeting[2], greeting[3], greeting[4]}, note},
+               std::move(payloads));
+  const Tensor sent = call.empty({total_of(channel.sent_bytes())}, ScalarType::Byte);
+  channel.write(call, static_cast<char*>(sent.mutable_data_ptr()));
+  return {sent, call.empty({total_of(channel.received_bytes())}, ScalarType::Byte),
+          channel.sent_bytes(), channel.received_bytes()};
+}
+
+// Returns the verdict, each rank's notes, the payloads, and for each its label, way and counts. One
+// that follows has no rows yet.
+std::tuple<int64_t, Numbers, Tensors, Numbers> read_messages(const Tensor& handle,
+                                                             const Tensor& messages) {
+  Channel& channel = Handles<Channel>::find("channel", handle);
+  Call call("messages", messages);
+  require_type("messages", messages, ScalarType::Byte);
+  require_shape("messages", messages, {total_of(channel.received_bytes())});
+  const Tensor bytes = call.contiguous("messages", messages);
+  Channel::Meeting meeting = channel.read(call, static_cast<const char*>(bytes.const_data_ptr()));
+  Tensors values;
+  Numbers described;
+  std::vector<BlockCopy> copies;
+  for (const Payload& payload : meeting.arrived) {
+    const bool has_ridden = payload.way == Payload::kRides;
+    const int64_t rows = has_ridden ? total_of(payload.counts) : 0;
+    const Shape shape = payload.width < 0 ? Shape{rows} : Shape{rows, payload.width};
+    const Tensor& own = values.emplace_back(call.empty(shape, ScalarType(payload.type)));
+    auto* next = static_cast<char*>(own.mutable_data_ptr());
+    for (size_t i = 0; has_ridden && i < payload.pieces.size(); ++i) {
+      const BlockCopy& piece = payload.pieces[i];
+      copies.push_back({std::exchange(next, next + piece.elements), piece.from, piece.elements});
+    }
+    described.insert(described.end(), {payload.label, payload.way});
+    described.insert(described.end(), payload.counts.begin(), payload.counts.end());
+  }
+  copy_bytes(call, copies);
+  return {meeting.verdict, meeting.notes, values, described};
+}
+
+// `counts` has each part's rows for each rank. In `bytes`, the parts' rows for one rank lie
+// together.
+std::vector<BlockCopy> copies_into(char* bytes, const Tensors& parts, const Numbers& counts) {
+  const size_t ranks = counts.size() / parts.size();
+  std::vector<int64_t> done(parts.size());
+  std::vector<BlockCopy> copies;
+  for (size_t rank = 0; rank < ranks; ++rank) {
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const int64_t size = counts[i * ranks + rank] * bytes_a_row(parts[i]);
+      const char* rows = static_cast<const char*>(parts[i].const_data_ptr()) + done[i];
+      copies.push_back({std::exchange(bytes, bytes + size), rows, size});
+      done[i] += size;
+    }
+  }
+  return copies;
+}
+
+// Checks the parts, and returns the bytes that each rank has of them.
+Numbers bytes_by_rank(const Call& call, const Tensors& parts, const Numbers& counts) {
+  const size_t ranks = counts.size() / parts.size();
+  require_length("counts", counts.size(), ranks * parts.size());
+  Numbers sizes(ranks);
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Name name("parts", int64_t(i));
+    call.require_usable(name, parts[i]);
+    require(parts[i].is_contiguous(), name, " is not contiguous");
+    const auto own = counts.begin() + int64_t(i * ranks);
+    require_rows(name, parts[i], Numbers(own, own + int64_t(ranks)));
+    for (size_t rank = 0; rank < ranks; ++rank) {
+      sizes[rank] += counts[i * ranks + rank] * bytes_a_row(parts[i]);
+    }
+  }
+  return sizes;
+}
+
+// Several tensors' rows as the one buffer of a collective, with its sizes. Without `fills`, it is
+// only the room for such a buffer.
+std::tuple<Tensor, Numbers> join_rows(const Tensors& parts, const Numbers& counts, bool fills) {
+  require(!parts.empty(), "parts is empty");
+  const Call call({"parts", 0}, parts[0]);
+  const Numbers sizes = bytes_by_rank(call, parts, counts);
+  const Tensor bytes = call.empty({total_of(sizes)}, ScalarType::Byte);
+  if (fills) {
+    copy_bytes(call, copies_into(static_cast<char*>(bytes.mutable_data_ptr()), parts, counts));
+  }
+  return {bytes, sizes};
+}
+
+void separate_rows(const Tensors& parts, const Numbers& counts, const Tensor& bytes) {
+  require(!parts.empty(), "parts is empty");
+  Call call("bytes", bytes);
+  require_type("bytes", bytes, ScalarType::Byte);
+  require_shape("bytes", bytes, {total_of(bytes_by_rank(call, parts, counts))});
+  auto* joined = static_cast<char*>(call.contiguous("bytes", bytes).mutable_data_ptr());
+  std::vector<BlockCopy> copies = copies_into(joined, parts, counts);
+  for (BlockCopy& copy : copies) {
+    copy = {const_cast<void*>(copy.from), copy.to, copy.elements};
+  }
+  copy_bytes(call, copies);
+}
+
+template <class Library>
+void define_channel(Library& library) {
+  library.def("make_channel(int rank, int size) -> Tensor");
+  library.def(
+      "write_messages(Tensor channel, Tensor like, int[] greeting, Tensor? last_note, "
+      "Tensor[] values, int[] described) -> (Tensor, Tensor, int[], int[])");
+  library.def("read_messages(Tensor channel, Tensor messages) -> (int, int[], Tensor[], int[])");
+  library.def("join_rows(Tensor[] parts, int[] counts, bool fills) -> (Tensor, int[])");
+  library.def("separate_rows(Tensor(a!)[] parts, int[] counts, Tensor bytes) -> ()");
+}
+
+template <class Library>
+void implement_channel(Library& library) {
+  const char* name = "a message between ranks";
+  implement<make_channel>(library, "make_channel", name);
+  implement<write_messages>(library, "write_messages", name);
+  implement<read_messages>(library, "read_messages", name);
+  implement<join_rows>(library, "join_rows", name);
+  implement<separate_rows>(library, "separate_rows", name);
+}
+
+}  // namespace
+
+// Each device's library has its own, as Python chooses the device that the messages are made on.
+#ifdef USE_CUDA
+STABLE_TORCH_LIBRARY_FRAGMENT(_torch_sparsegrad_cuda, library) {
+  define_channel(library);
+}
+STABLE_TORCH_LIBRARY_IMPL(_torch_sparsegrad_cuda, CompositeExplicitAutograd, library) {
+  implement_channel(library);
+}
+#else
+STABLE_TORCH_LIBRARY_FRAGMENT(_torch_sparsegrad_cpu, library) {
+  define_channel(library);
+}
+STABLE_TORCH_LIBRARY_IMPL(_torch_sparsegrad_cpu, CompositeExplicitAutograd, library) {
+  implement_channel(library);
+}
+#endif
+
+}  // namespace tsg

@@ -1,0 +1,103 @@
+"""Tables of one kind, whose rows are numbered end to end and travel together."""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ..._base.bags import HAS_HOLES, Bags, Resolved
+from ..._base.library import ops
+from ..._gradient.terms import Term, sum_to_rows
+from ..._ranks.peers import Peers, fingerprint
+from ..._tables.table import Table
+from .queries import ROLES, Queries, joined_queries
+
+_FEWEST_POOLED_BYTES = 128  # of a row; with fewer, a bag's ids cost about what its rows do
+
+# Ranks know a table by its place in the order of construction within its process group. Its shape
+# would not do: two tables may have the same.
+_built: Counter[str] = Counter()
+_tables: "weakref.WeakValueDictionary[tuple[str, int], Table]" = weakref.WeakValueDictionary()
+_members: dict[tuple[str, int], tuple[int, ...]] = {}
+
+
+def number_table(table: Table, peers: Peers) -> int:
+    _built[peers.name] += 1
+    _tables[peers.name, _built[peers.name]] = table
+    return _built[peers.name]
+
+
+@functools.lru_cache(1024)
+def _identify(
+    peers: str, numbers: tuple[int, ...], rows: tuple[int, ...], width: int, dtype: torch.dtype
+) -> tuple[str, int]:
+    """A group's name in messages to the user, and its label in messages between ranks."""
+    names = ", ".join(f"#{n} ({r} rows)" for n, r in zip(numbers, rows, strict=True))
+    name = f"table {names} of width {width} and {dtype}"
+    label = ROLES * (1 + fingerprint(name))
+    _members[peers, label] = numbers
+    return name, label
+
+
+def kind_of(table: Table) -> tuple[object, ...]:
+    """What the tables of a group agree in."""
+    weight, averages = table._parameter(), table._shard and table.average_gradients
+    layout = weight.shape[1], weight.dtype, weight.device, weight.requires_grad
+    return *layout, table._skipped_id() == HAS_HOLES, averages
+
+
+class TableGroup:
+    """A table stands for its whole Parameter here, so one of a stack's does for its matrix."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self.tables, first = tables, tables[0]
+        self.weights: list[Tensor] = [table._parameter() for table in tables]
+        self.like, self.is_keyed = self.weights[0], first._skipped_id() == HAS_HOLES
+        self.peers: Peers | None = first._shard and first._shard.peers
+        self.rank, self.shards = (self.peers.rank, self.peers.size) if self.peers else (0, 1)
+        self.rows: list[int] = [table._whole_rows() for table in tables]
+        own_rows = [-(-rows // self.shards) for rows in self.rows]
+        *self.first_keys, self.num_keys = accumulate(own_rows, initial=0)
+        width, dtype = self.like.shape[1], self.like.dtype
+        # An answer has the table's type, so in 16 bits a partial sum would lose precision.
+        is_wide = width * dtype.itemsize >= _FEWEST_POOLED_BYTES and dtype.itemsize >= 4
+        self.may_pool = is_wide and self.shards > 1
+        self.routing = self.may_pool, self.shards, self.rank  # a _route op's last arguments
+        self.name, self.label = "", 0
+        if self.peers:
+            numbers, rows = tuple([table._shard.number for table in tables]), tuple(self.rows)
+            self.name, self.label = _identify(self.peers.name, numbers, rows, width, dtype)
+
+    @classmethod
+    def each_in(cls, labels: Iterable[int], peers: Peers) -> Iterator["TableGroup"]:
+        """Those that this rank has looked up, and for which these payloads have come."""
+        for label in sorted({label - label % ROLES for label in labels}):
+            yield cls([_tables[peers.name, number] for number in _members[peers.name, label]])
+
+    def answer(self, queries: Queries, out: Tensor | None = None) -> Tensor:
+        return ops._answer_queries_(self.weights, self.first_keys, *queries, out)
+
+    def terms_by_table(
+        self, queries: Sequence[Queries], sums: Sequence[Tensor]
+    ) -> list[list[Term]]:
+        """Each table's gradient, from a gradient for each query."""
+        is_alone, first = len(self.tables) == 1, self.tables[0]
+        if len(sums) > 1 and not (is_alone and first.sparse and first.fused):
+            # Only a fused update takes several terms in one pass.
+            queries, sums = [joined_queries(queries)], [torch.cat(list(sums))]
+        rows = len(self.like) if is_alone else self.num_keys
+        handle = ops._resolve_queries(self.like, rows, *zip(*queries, strict=True))
+        terms = [Term(each, Resolved(handle, i)) for i, each in enumerate(sums)]
+        if is_alone:
+            return [terms]
+        summed = sum_to_rows(terms, (rows, self.like.shape[1]), keep_precision=True)
+        keys = summed.rows()
+        bounds = keys.new_tensor([*self.first_keys, self.num_keys])
+        counts = torch.searchsorted(keys, bounds).diff()
+        own_rows, sizes = keys - bounds[:-1].repeat_interleave(counts), counts.tolist()
+        parts = zip(summed.grad.split(sizes), own_rows.split(sizes), strict=True)
+        return [[Term(values, Bags(ids))] for values, ids in parts]

@@ -1,0 +1,67 @@
+"""What a rank asks of the owners of rows. csrc/exchange/route.h explains queries."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._ranks.channel import Payload
+
+# What a payload holds. It is added to the label of its group of tables.
+KEYS, LENGTHS, SUMS, FACTS = range(ROLES := 4)
+
+
+class Queries(NamedTuple):
+    """Without `lengths`, each key is a query."""
+
+    keys: Tensor
+    lengths: Tensor | None
+
+
+def received_queries(
+    arrived: dict[int, Payload], label: int, device: torch.device
+) -> tuple[Queries, list[int]]:
+    """Those that the other ranks have sent, and how many each has."""
+    keys, lengths = arrived[label + KEYS], arrived.get(label + LENGTHS)
+    if lengths is None:
+        return Queries(keys.values.to(device), None), keys.counts
+    return Queries(keys.values.to(device), lengths.values.to(device)), lengths.counts
+
+
+def joined_queries(parts: Sequence[Queries]) -> Queries:
+    lengths = [each.lengths for each in parts if each.lengths is not None]
+    return Queries(
+        torch.cat([each.keys for each in parts]), torch.cat(lengths) if lengths else None
+    )
+
+
+class Route(NamedTuple):
+    """What a _route op returns: the queries for the other ranks, and those for this one."""
+
+    handle: Tensor
+    others: Queries
+    own: Queries
+    answers: Sequence[Tensor]  # room for the others' answers, for this rank's, and both as one
+    num_queries: list[int]  # for each other rank, and 0 for this one
+    num_keys: list[int]
+    parts: list[int]  # the rows of each result
+
+    @classmethod
+    def of(cls, returned: tuple[Any, ...], shards: int) -> "Route":
+        handle, keys, lengths, answers, sizes = returned
+        others, own = map(Queries, keys, lengths or (None, None))
+        counts = sizes[:shards], sizes[shards : 2 * shards], sizes[2 * shards :]
+        return cls(handle, others, own, answers, *counts)
+
+    def with_keys(self, others: Tensor, own: Tensor) -> "Route":
+        return self._replace(
+            others=Queries(others, self.others.lengths), own=Queries(own, self.own.lengths)
+        )
+
+    def payloads(self, label: int) -> dict[int, Payload]:
+        keys, lengths = self.others
+        payloads = {label + KEYS: Payload(keys, self.num_keys)}
+        if lengths is not None:
+            payloads[label + LENGTHS] = Payload(lengths, self.num_queries)
+        return payloads
