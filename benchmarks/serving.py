@@ -132,7 +132,7 @@ def _servers(model: _Ranker, request: Tensor, folder: str) -> dict[str, tuple[An
 
 
 def changes(settings: Settings) -> list[Row]:
-    """Median ms of 1,000 changes of 100 rows to int8 tables, and what those have added at the end."""
+    """Median ms of 1,000 changes of 100 rows to int8 tables, and the memory that they add."""
     series: dict[tuple[str, int], tuple[Any, list[Changes]]] = {}
     with tempfile.TemporaryDirectory() as folder:
         for size in (250_000, 4_000_000):
@@ -141,7 +141,9 @@ def changes(settings: Settings) -> list[Row]:
             series |= {(route, size): (apply, own) for route, (_, apply) in servers.items()}
     rows: list[Row] = []
     for route in ("eager", "package"):
-        small, large, memory = [], [], []
+        small: list[float] = []
+        large: list[float] = []
+        memory = []
         for i in range(1000):  # the two sizes take turns
             for times, size in ((small, 250_000), (large, 4_000_000)):
                 apply, own = series[route, size]

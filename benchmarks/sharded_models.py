@@ -107,8 +107,7 @@ def _beside_its_limit(rank: int, world: int, model: Model) -> dict[str, float]:
 
 
 def sharded_limits(settings: Settings) -> list[Row]:
-    """The same step in ms, beside its limit, the unsharded step plus bare collectives of the same
-    sizes, and beside a sharded stack of hash tables that know their keys."""
+    """The same step in ms, beside its limit (unsharded + bare collectives) and hash tables."""
     rows: list[Row] = []
     for model in models.chosen(settings):
         found = ranks.on_ranks(RANKS, _beside_its_limit, model)
@@ -128,7 +127,8 @@ class _Dlrm(torch.nn.Module):
 
     def __init__(self, model: Model, tables: torch.nn.Module) -> None:
         super().__init__()
-        self.tables, self.pairs = tables, torch.triu_indices(*[len(model.rows) + 1] * 2, 1).unbind()
+        features = len(model.rows) + 1
+        self.tables, self.pairs = tables, torch.triu_indices(features, features, 1).unbind()
         self.bottom = _layers(NUMBERS, 512, 256, model.width)
         self.top = _layers(model.width + len(self.pairs[0]), 512, 256, 1)
 

@@ -21,20 +21,28 @@ struct OwnerSort {
   // Calls `body(entry, owner, key, position)`, and moves the cursor on from that position.
   template <class Body>
   void run(const Context& context, const Body& body) const {
-    const OwnerSort sort = *this;
-    const Place own = place;
-    const int shift =
-        std::has_single_bit(uint64_t(own.shards)) ? std::countr_zero(uint64_t(own.shards)) : -1;
+    const OwnerSort whole = *this;
+    const auto shards = uint64_t(place.shards);
+    const int shift = std::has_single_bit(shards) ? std::countr_zero(shards) : -1;
     for_each_item(context, bags.num_bags, bags.num_ids, [=] TSG_HOST_DEVICE(int64_t bag) {
-      const int64_t count = sort.live_ids != nullptr ? *sort.live_ids : sort.bags.num_ids;
-      const int64_t end = smaller(sort.bags.end(bag), count);
-      for (int64_t j = sort.bags.begin(bag); j < end; ++j) {
-        if (const int64_t id = sort.bags.ids[j]; id >= 0) {
+      // Local copies, or the compiler would read them again after each write to a cursor.
+      const Body own_body = body;
+      const Indices ids = whole.bags.ids;
+      const Place own = whole.place;
+      const int64_t stride = whole.units;
+      int64_t* first_cursor = whole.cursors + bag;
+      const int64_t count = whole.live_ids != nullptr ? *whole.live_ids : whole.bags.num_ids;
+      const int64_t end = smaller(whole.bags.end(bag), count);
+      for (int64_t j = whole.bags.begin(bag); j < end; ++j) {
+        if (const int64_t id = ids[j]; id >= 0) {
           const int64_t key = shift >= 0 ? id >> shift : id / own.shards;
+          // This rank goes last. A branch on the holder would be mispredicted half of the time.
           const int64_t holder = id - key * own.shards;
-          const int64_t others_place = holder - (holder > own.rank ? 1 : 0);
-          const int64_t owner = others_place + (holder == own.rank ? own.shards - 1 - holder : 0);
-          body(j, owner, key, sort.cursors[owner * sort.units + bag]++);
+          const int64_t is_before = (holder - own.rank) >> 63;  // as a mask
+          const int64_t is_after = (own.rank - holder) >> 63;
+          const int64_t owner =
+              holder + is_after + (~(is_before | is_after) & (own.shards - 1 - own.rank));
+          own_body(j, owner, key, first_cursor[owner * stride]++);
         }
       }
     });

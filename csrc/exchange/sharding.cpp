@@ -106,19 +106,21 @@ Scratch<int64_t> offsets_of(const Context& context, Indices lengths, int64_t tot
   return memory;
 }
 
-// Each key is a row, or skipped. A CPU looks whether any is, as its loops are quicker without.
+template <class Id>
+bool has_negative(const Context& context, const Id* ids, int64_t count) {
+  int64_t found = 0;
+  find_first(context, count, &found, [=] TSG_HOST_DEVICE(int64_t j) { return ids[j] < 0; });
+  return found != 0;
+}
+
+// Each key is a row, or skipped.
 template <class Row>
 Bags bags_over(const Context& context, const std::vector<KeyRange>& ranges, Indices keys,
                Indices lengths, std::vector<std::shared_ptr<void>>& memory) {
   const auto rows = rows_of_keys<Row>(context, ranges, keys);
   memory.push_back(rows);
   Bags bags = single_entry_bags(keys.size, Indices(rows.get(), keys.size));
-  int64_t first_skipped = waits_to_read() ? 1 : 0;
-  if (const Row* all = rows.get(); !waits_to_read()) {
-    find_first(context, keys.size, &first_skipped,
-               [=] TSG_HOST_DEVICE(int64_t j) { return all[j] < 0; });
-  }
-  bags.padding_id = first_skipped != 0 ? kSkippedId : kNoPadding;
+  bags.padding_id = may_have_holes(context, bags.ids) ? kSkippedId : kNoPadding;
   if (lengths.present()) {
     const auto offsets = offsets_of(context, lengths, keys.size);
     memory.push_back(offsets);
@@ -146,6 +148,12 @@ void sample_digest_as(const Context& context, const Matrix& shard, int64_t first
 }
 
 }  // namespace
+
+bool may_have_holes(const Context& context, Indices ids) {
+  return waits_to_read() ||
+         (ids.is_int64 ? has_negative(context, static_cast<const int64_t*>(ids.data), ids.size)
+                       : has_negative(context, static_cast<const int32_t*>(ids.data), ids.size));
+}
 
 Bags bags_of_queries(const Context& context, int64_t num_rows, Indices keys, Indices lengths,
                      std::vector<std::shared_ptr<void>>& memory) {

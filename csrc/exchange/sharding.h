@@ -32,6 +32,9 @@ void answer_queries(const Context& context, std::span<const Matrix> tables,
                     std::span<const int64_t> first_keys, Indices keys, Indices lengths,
                     const Matrix& out);
 
+// Whether some id may be negative. A CPU looks, as its loops are quicker if none is.
+bool may_have_holes(const Context& context, Indices ids);
+
 // The queries as bags over one table's rows, in memory of their own.
 Bags bags_of_queries(const Context& context, int64_t num_rows, Indices keys, Indices lengths,
                      std::vector<std::shared_ptr<void>>& memory);

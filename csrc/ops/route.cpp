@@ -186,8 +186,11 @@ Routed route_stack(const Tensor& like, int64_t num_rows, const Tensor& handle, i
   const SharedLayout layout =
       fit_layout("the plan", plan.layouts[matrix], num_rows, router.rows.width);
   Checks checks(call);
-  const StackInput input = StackArguments{ids, offsets, weights}.read(
+  StackInput input = StackArguments{ids, offsets, weights}.read(
       call, layout->num_inputs, router.rows.dtype, checks, router.log.record());
+  if (std::ranges::count(layout->features, kHasHoles, &StackFeature::padding_id) > 0) {
+    input.has_holes = may_have_holes(call, input.bags.ids);
+  }
   Matrix out = router.rows;
   out.rows = input.batch;
   out.width = out.row_stride = layout->num_columns;

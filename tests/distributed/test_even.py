@@ -78,10 +78,10 @@ class KeyedJagged:
 
 def every_form(rank, world, folder):
     kinds = {
-        "a": tsg.features.Category(rows=50),
-        "b": tsg.features.Category(rows=50, separator="|"),
+        "a": tsg.features.Category(),
+        "b": tsg.features.Category(separator="|"),
     }
-    encoder = tsg.features.Encoder(kinds)
+    encoder = tsg.features.Encoder(kinds, 50)
     stack = shard(tsg.nn.EmbeddingStack({name: tsg.nn.EmbeddingBag(50, 2) for name in "ab"}))
     closed = shard(tsg.nn.EmbeddingBag(50, 4, include_last_offset=True))
     columns, ids = {"a": ["x", "y"], "b": ["p|q", "r"]}, torch.tensor([1, 2, 3, 4])

@@ -1,4 +1,4 @@
-"""examples/serve, which is built with ThreadSanitizer. `make sanitize` instruments our library too."""
+"""examples/serve, built with ThreadSanitizer. `make sanitize` instruments our library too."""
 
 import os
 import re

@@ -152,7 +152,8 @@ class Channel:
         carriers = [self.carrier(payload.values.device) for payload in payloads.values()]
         home = self.carrier(_CPU)
         packing = _CPU if self._packs_on_cpu else home
-        values, described = [], []
+        values: list[Tensor] = []
+        described: list[int] = []
         for (label, (rows, counts)), carrier in zip(payloads.items(), carriers, strict=True):
             may_ride = carrier == home
             values.append((rows if may_ride else rows[:0]).to(packing))

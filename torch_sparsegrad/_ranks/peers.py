@@ -100,7 +100,7 @@ class Peers:
     ) -> Meeting:
         """Tells the other ranks `notes`, and delivers the payloads, which are by label.
 
-        `last_note` is an int64 on any device, which a GPU need not stop for. A world of one drops it.
+        `last_note` is an int64 on any device, so that a GPU need not wait. One rank ignores it.
         """
         notes = [*notes, *[0] * (NOTES - len(notes))]
         if self.size == 1:

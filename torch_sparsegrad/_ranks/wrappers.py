@@ -36,8 +36,8 @@ class _Joinable:
 
     def join_hook(self, **options: Any) -> NoReturn:
         raise RuntimeError(
-            "Join cannot stand in for a rank that has rows of tables to serve and update; loop over "
-            "tsg.distributed.even(batches) instead"
+            "Join cannot stand in for a rank that has rows of tables to serve and update; loop "
+            "over tsg.distributed.even(batches) instead"
         )
 
 

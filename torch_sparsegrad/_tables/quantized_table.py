@@ -43,7 +43,7 @@ def _index_with(settings: Settings, rows: int, keys: Tensor, places: Tensor) -> 
 
 
 class QuantizedStore(CompactStore):
-    """`rows` has bytes. They no longer show the model that they came from, so its digest is kept."""
+    """`rows` has bytes. They cannot give the digest of their source model, so that is kept."""
 
     tensor_names = (*CompactStore.tensor_names, "source_digest")
 

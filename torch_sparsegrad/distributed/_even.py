@@ -99,7 +99,7 @@ def has_examples(batch: object) -> bool:
 
 def _on_own_gpu(column: Any) -> Any:
     """Another rank's batch has come on that rank's GPU."""
-    arrays = column.values if isinstance(column, Ids) else column
+    arrays: Any = column.values if isinstance(column, Ids) else column
     device = arrays.device() if _is_keyed_jagged(arrays) else getattr(arrays, "device", None)
     is_on_gpu = isinstance(device, torch.device) and device.type == "cuda"
     return column.to(torch.device("cuda", torch.cuda.current_device())) if is_on_gpu else column

@@ -32,7 +32,7 @@ def _fingerprint(part: Part) -> object:
 def _as_data_of(old: Tensor, new: Tensor) -> Tensor:
     """An inference tensor can take only another's place."""
     with torch.inference_mode(old.is_inference()):
-        return new.new_empty(0).set_(new.untyped_storage(), 0, new.shape)
+        return new.new_empty(0).set_(new.untyped_storage(), 0, new.shape, new.stride())
 
 
 class _Follower:
@@ -45,7 +45,8 @@ class _Follower:
 
     def receiver_for(self, parts: Sequence[Part]) -> tuple[Tensor, list[Tensor]]:
         """Returns it with the state that it takes."""
-        digests, known = [], {}
+        digests = []
+        known: dict[Any, Any] = {}
         for part in parts:
             now = _fingerprint(part) if part.stores else None
             then, digest = self.known.get(part.name, (None, None))

@@ -1,6 +1,7 @@
 """What has changed in a model, for a server that holds a copy of it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -26,7 +27,8 @@ def _narrower(dtype: torch.dtype) -> list[torch.dtype]:
 
 def _by_precision(dtype: torch.dtype, digests: Sequence[int]) -> list[int]:
     """From the digests in the part's own type, and then in the narrower ones."""
-    known = {None: digests[0], **dict(zip([dtype, *_narrower(dtype)], digests, strict=True))}
+    known: dict[object, int] = dict(zip([dtype, *_narrower(dtype)], digests, strict=True))
+    known[None] = digests[0]
     return [known.get(each, _NO_DIGEST) for each in PRECISIONS]
 
 
@@ -100,7 +102,7 @@ class ChangeTracker:
                 raise TypeError(f"{part.name or 'model'} is compacted; track the model that trains")
         self._described = {part.name: part.describe() for part in parts}
         self._readings = [
-            part.together(lambda own=part.stores: list(map(_first_reading, own))) for part in parts
+            part.together(partial(list, map(_first_reading, part.stores))) for part in parts
         ]
         self._digests = list(map(_digests, parts, self._readings))
 
@@ -123,7 +125,7 @@ class ChangeTracker:
         changes = {f"dense/{i}": part.like for i, part in enumerate(parts) if not part.stores}
         readings = []
         for i, (part, old) in enumerate(zip(parts, self._readings, strict=True)):
-            found = part.together(lambda own=(part.stores, old): list(map(_next_reading, *own)))
+            found = part.together(partial(list, map(_next_reading, part.stores, old)))
             readings.append([reading for reading, _ in found])
             for field in Change._fields if found else ():
                 values = torch.cat([getattr(change, field) for _, change in found])

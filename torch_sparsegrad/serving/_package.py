@@ -74,6 +74,9 @@ def _try_out(model: torch.nn.Module, arguments: Sequence[Any]) -> tuple[Any, int
 class _Program(torch.nn.Module):
     """The model as a function of flat lists: its input tensors, and then its own."""
 
+    model: Any
+    encoder: Any  # or None
+
     def __init__(self, model: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
         super().__init__()
         vars(self)["model"] = model  # not as a child, whose tensors would become constants

@@ -50,7 +50,7 @@ class Served:
             self._program = load_package(file.name, _CALLS_AT_ONCE)
 
     def __call__(self, *inputs: Any) -> Any:
-        """Takes what the model did. For a batch of raw rows it also takes the results of ``pack``."""
+        """Takes what the model did. In place of raw rows, it also takes the results of ``pack``."""
         at = self._rows_at
         if at is not None and at < len(inputs) and not isinstance(inputs[at], Tensor):
             from ..features._cells import pack

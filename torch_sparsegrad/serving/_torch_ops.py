@@ -1,4 +1,4 @@
-"""Tables on torch's own ops, and only on those that ONNX has. They are for export, not for speed."""
+"""Tables on torch's own ops, and only on those that ONNX has. They are for export, not speed."""
 
 import copy
 from collections.abc import Mapping
@@ -33,6 +33,8 @@ class _Rows(Module):
     keys: Tensor | None
     values: Tensor
     scales: Tensor | None
+
+    like: Tensor  # of the results' type
 
     def __init__(self, table: Table) -> None:
         super().__init__()
@@ -134,7 +136,7 @@ class TorchOpsStack(Stack):
     def __init__(self, like: CompactStack) -> None:
         super().__init__(like._slices, like.features)
         hashed = [table for _, table in like.tables.items()]
-        self.matrices: Any = torch.nn.ModuleList(map(TorchOpsBag, (*like.matrices, *hashed)))  # type: ignore[arg-type]
+        self.matrices: Any = torch.nn.ModuleList(map(TorchOpsBag, (*like.matrices, *hashed)))
         self._has_keys = False  # that admit new ones
 
     def _pool_features(self, features: list[Bags]) -> Tensor:

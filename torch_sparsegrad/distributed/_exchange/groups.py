@@ -58,7 +58,8 @@ class TableGroup:
         self.weights: list[Tensor] = [table._parameter() for table in tables]
         self.like, self.is_keyed = self.weights[0], first._skipped_id() == HAS_HOLES
         self.peers: Peers | None = first._shard and first._shard.peers
-        self.rank, self.shards = (self.peers.rank, self.peers.size) if self.peers else (0, 1)
+        self.rank: int = self.peers.rank if self.peers else 0
+        self.shards: int = self.peers.size if self.peers else 1
         self.rows: list[int] = [table._whole_rows() for table in tables]
         own_rows = [-(-rows // self.shards) for rows in self.rows]
         *self.first_keys, self.num_keys = accumulate(own_rows, initial=0)

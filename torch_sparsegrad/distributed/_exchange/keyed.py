@@ -37,9 +37,11 @@ class KeyRequests:
         """Turns a stack's input into ids that a route takes, which count the entries so far."""
         arguments = self._group.weights, *self._hashed, feature_tables, ids, offsets
         numbers, requests, entries = ops._number_keys(*arguments)
+        if self._numbered:
+            pairs = zip(self._entries, entries, strict=True)
+            entries = [new if old < 0 else old + max(new, 0) for old, new in pairs]
+        self._entries = entries
         self._numbered.append(requests)
-        pairs = zip(self._entries, entries, strict=True)
-        self._entries = [new if old < 0 else old + max(new, 0) for old, new in pairs]
         return numbers
 
     def payloads(self, route: Route) -> dict[int, Payload]:
@@ -64,7 +66,7 @@ class KeyRequests:
         group, device = self._group, self._group.like.device
         self._requests = [arrived[group.label + KEYS].values.to(device), self._own]
         reports = [arrived[group.label + FACTS].values.to(device), self._report]
-        max_rows = [table.max_rows for table in self._tables]
+        max_rows = [table.num_embeddings for table in self._tables]
         disputed, self._read, tight, absent = ops._survey_tables(
             self._hashed.indexes, max_rows, reports, self._requests
         )

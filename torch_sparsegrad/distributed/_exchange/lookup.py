@@ -4,6 +4,7 @@ All tables of a call share one exchange of two collectives. The callers run insi
 `Peers.sharing_errors`.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
@@ -38,7 +39,8 @@ class Request(NamedTuple):
 def _ask(requests: Sequence[Request], peers: Peers) -> Meeting:
     """Delivers the queries. Whatever can fail on some rank fails here on all, with no change."""
     payloads: dict[int, Payload] = {}
-    tables, names, answer_bytes = [], [], 0
+    tables: list[Table] = []
+    names, answer_bytes = [], 0
     for group, route, keyed in requests:
         own = keyed.payloads(route) if keyed else route.payloads(group.label)
         if group.peers:
@@ -149,6 +151,17 @@ def _route_features(group: TableGroup, features: list[tuple[int, Bags]]) -> Requ
     return Request(group, Route.of(routed, group.shards), keyed)
 
 
+@functools.lru_cache(1024)
+def _hash_tables_in(plan: Plan, matrix: int) -> tuple[list[int], dict[int, int], list[int]]:
+    """The plan's hash tables in that matrix, their `matrix_of`, and which of those each feature of
+    the input reads, or -1."""
+    own = [table for table, its_matrix in plan.hash_matrices.items() if its_matrix == matrix]
+    place = {table: i for i, table in enumerate(own)}
+    by_position = {each.position: place.get(each.hash_table, -1) for each in plan.features}
+    feature_tables = [by_position.get(i, -1) for i in range(plan.num_inputs)]
+    return own, dict.fromkeys(place.values(), 0), feature_tables
+
+
 def _look_up_stack(
     plan: Plan, tables: Sequence[Table], hash_tables: Sequence[Table], *given: Any
 ) -> Sequence[Tensor]:
@@ -157,14 +170,8 @@ def _look_up_stack(
         group, (ids, offsets, weights) = TableGroup([table]), given
         keyed, rows = None, group.rows[0]
         if group.is_keyed:
-            own = {
-                t: i for i, t in enumerate(t for t, m in plan.hash_matrices.items() if m == matrix)
-            }
-            keyed = KeyRequests(
-                group, [hash_tables[t] for t in own], dict.fromkeys(own.values(), 0)
-            )
-            by_position = {each.position: own.get(each.hash_table, -1) for each in plan.features}
-            feature_tables = [by_position.get(i, -1) for i in range(plan.num_inputs)]
+            own, matrix_of, feature_tables = _hash_tables_in(plan, matrix)
+            keyed = KeyRequests(group, [hash_tables[t] for t in own], matrix_of)
             ids, rows = keyed.number(feature_tables, ids, offsets), ids.numel() * group.shards
         arrays, handle = (ids, offsets, weights), plan.handle(group.like)
         routed = ops._route_stack(group.like, rows, handle, matrix, *arrays, *group.routing)
