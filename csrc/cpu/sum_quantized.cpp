@@ -16,7 +16,7 @@ struct Decoder {
 
   template <class Vector>
   void read(int64_t first, Vector& out) const {
-    constexpr int kLanes = sizeof(Vector) / sizeof(float);
+    constexpr int kLanes = int{sizeof(Vector)} / int{sizeof(float)};
     float values[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) {
       values[lane] = static_cast<float>(row.code(first + lane)) * scale + bias;
@@ -42,7 +42,7 @@ struct Decoder<Row, true> {
   // Several 4-bit codes start at an even column.
   template <class Vector>
   [[gnu::target("avx2,fma")]] void read(int64_t first, Vector& out) const {
-    constexpr int kLanes = sizeof(Vector) / sizeof(float);
+    constexpr int kLanes = int{sizeof(Vector)} / int{sizeof(float)};
     __m256i codes;
     if constexpr (kLanes == 1) {
       codes = _mm256_set1_epi32(row.code(first));

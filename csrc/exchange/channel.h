@@ -17,7 +17,7 @@ namespace tsg {
 // Some rows for each of the other ranks, or from them, in the order of the ranks.
 struct Payload {
   // How it travels. A payload on a device that another backend serves cannot ride.
-  enum Way : int64_t { kRides, kFollowsOnCpu, kFollowsOnGpu };
+  enum Way : uint8_t { kRides, kFollowsOnCpu, kFollowsOnGpu };
 
   int64_t label;
   int64_t type;   // the caller's code for it
@@ -35,7 +35,7 @@ class Channel {
   // Past this, copying and padding cost more than another collective.
   static constexpr int64_t kMostRidingBytes = 1 << 20;
 
-  enum Verdict : int64_t { kAgreed, kDisagreed, kMeetAgain };
+  enum Verdict : uint8_t { kAgreed, kDisagreed, kMeetAgain };
 
   struct Greeting {
     int64_t tag;  // what the rank is doing

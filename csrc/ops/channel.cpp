@@ -97,11 +97,11 @@ std::tuple<int64_t, Numbers, Tensors, Numbers> read_messages(const Tensor& handl
       const BlockCopy& piece = payload.pieces[i];
       copies.push_back({std::exchange(next, next + piece.elements), piece.from, piece.elements});
     }
-    described.insert(described.end(), {payload.label, payload.way});
+    described.insert(described.end(), {payload.label, int64_t{payload.way}});
     described.insert(described.end(), payload.counts.begin(), payload.counts.end());
   }
   copy_bytes(call, copies);
-  return {meeting.verdict, meeting.notes, values, described};
+  return {int64_t{meeting.verdict}, meeting.notes, values, described};
 }
 
 // `counts` has each part's rows for each rank. In `bytes`, the parts' rows for one rank lie

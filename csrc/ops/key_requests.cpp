@@ -110,7 +110,7 @@ std::tuple<Tensors, Tensor> list_requests(const Tensor& requests, const Tensors&
         {facts.end - facts.num_free, entries[t], int{admits[t]} + 2 * facts.skips_when_full});
   }
   const Tensor report = call.empty({copies, kReportWords * std::ssize(tables)}, ScalarType::Long);
-  send_to_device(call, words_of(report), reports.data(), std::ssize(reports) * sizeof(TableReport));
+  send_to_device(call, words_of(report), reports.data(), report.numel() * int64_t{sizeof(int64_t)});
   return {taken, report};
 }
 

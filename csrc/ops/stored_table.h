@@ -1,6 +1,7 @@
 // The arguments that describe a table for serving: its rows, their format, and its bitmap.
 #pragma once
 
+#include "core/bags.h"
 #include "index/compact_index.h"
 #include "ops/call.h"
 

@@ -8,6 +8,7 @@ namespace tsg {
 
 // A table or a dense tensor. torch_sparsegrad/nn/_parts.py writes these, and packages hold them.
 struct PartFields {
+  // NOLINTNEXTLINE(performance-enum-size): the fields are copied from a list of int64
   enum Kind : int64_t { kDense, kPlain, kBitmap, kHashed };
 
   Kind kind;

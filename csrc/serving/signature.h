@@ -18,7 +18,7 @@ class Signature {
 
  private:
   // A condition is a formula in postfix order. Each step has one of these and a number.
-  enum Step : int64_t {
+  enum Step : uint8_t {
     kNumber,
     kSize,  // the number counts through the dimensions of all inputs
     kAdd,

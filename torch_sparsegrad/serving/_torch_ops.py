@@ -33,7 +33,6 @@ class _Rows(Module):
     keys: Tensor | None
     values: Tensor
     scales: Tensor | None
-
     like: Tensor  # of the results' type
 
     def __init__(self, table: Table) -> None:
