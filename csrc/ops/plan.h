@@ -24,7 +24,7 @@ struct Plan {
   // layouts, each feature has an input and an output of its own.
   std::vector<SharedLayout> layouts;
   // By matrix: which features its last sharded lookup on a GPU pooled at their owners.
-  std::map<int64_t, std::vector<bool>> last_pooled;
+  std::map<int64_t, std::vector<bool>> last_pooled = {};
   char byte = 0;
 };
 
