@@ -9,7 +9,6 @@ import time
 import traceback
 from pathlib import Path
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -27,6 +26,8 @@ def _main(rank, world, folder, device, backend, timeout, function, arguments):
         if device == "cuda":
             torch.cuda.set_device(rank % torch.cuda.device_count())
             torch.set_default_device(device)
+            if torch.cuda.device_count() < world:  # NCCL refuses two ranks of a host on one card
+                os.environ["NCCL_HOSTID"] = f"host of rank {rank}"
         dist.init_process_group(
             backend,
             f"file://{folder}/store",
@@ -48,8 +49,6 @@ def on_ranks(world, function, *arguments, timeout=60, may_die=()):
     device = torch.get_default_device()
     has_cards = device.type == "cuda" and torch.cuda.device_count() >= world
     backend = os.environ.get("TEST_BACKEND") or ("nccl" if has_cards else "gloo")
-    if backend == "nccl" and 1 < torch.cuda.device_count() < world:
-        pytest.skip(f"NCCL needs {world} GPUs")
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
             processes.Process(

@@ -83,13 +83,13 @@ stage_tests() {
 stage_ranks() {
   local backends=(gloo)
   if timeout 60 "$PYTHON" tests/ranks.py nccl >"$results/ranks-nccl-probe.log" 2>&1; then
-    backends+=(nccl)
+    backends+=(nccl cpu:gloo,cuda:nccl)
   else
     report "skipped ranks over NCCL: it does not start on these cards; see ranks-nccl-probe.log"
   fi
   for backend in "${backends[@]}"; do
     for file in "${rank_files[@]}"; do
-      beside $(((JOBS + 2) / 3)) "$backend-$(basename "$file" .py)" \
+      beside $(((JOBS + 2) / 3)) "${backend//[:,]/-}-$(basename "$file" .py)" \
         env TEST_BACKEND="$backend" "${pytest[@]}" "$file"
     done
   done

@@ -40,6 +40,19 @@ void send(const Context& context, char* device, const char* host, int64_t bytes)
 
 }  // namespace
 
+void check_cuda(cudaError_t status) {
+  if (status == cudaSuccess) {
+    return;
+  }
+  // This library's runtime keeps its last error, which CUB would take for its next kernel's.
+  (void)cudaGetLastError();
+  const char* cure = status != cudaErrorStreamCaptureUnsupported
+                         ? ""
+                         : ". This call waits for the device, which a CUDA graph cannot capture; "
+                           "enter tsg.deferred_errors() before the capture";
+  throw std::runtime_error(join("CUDA error: ", cudaGetErrorString(status), cure));
+}
+
 int64_t resident_blocks(const void* kernel) {
   thread_local std::map<std::pair<const void*, int>, int64_t> known;
   int device = 0;

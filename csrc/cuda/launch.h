@@ -76,12 +76,6 @@ TSG_HOST_DEVICE inline int64_t atomic_add([[maybe_unused]] int64_t* target,
       TSG_ON_DEVICE(atomicAdd(reinterpret_cast<Word*>(target), static_cast<Word>(value))));
 }
 
-TSG_HOST_DEVICE inline void atomic_max([[maybe_unused]] int64_t* target,
-                                       [[maybe_unused]] int64_t value) {
-  using Word = long long;
-  (void)TSG_ON_DEVICE(atomicMax(reinterpret_cast<Word*>(target), static_cast<Word>(value)));
-}
-
 // A GPU moves an aligned word whole.
 TSG_HOST_DEVICE inline int64_t atomic_read(const int64_t* source) {
 #ifdef __CUDA_ARCH__
@@ -97,6 +91,15 @@ TSG_HOST_DEVICE inline void atomic_write(int64_t* target, int64_t value) {
 #else
   __atomic_store_n(target, value, __ATOMIC_RELAXED);
 #endif
+}
+
+// Atomics on one word take turns, and reads do not, so it writes only if that would change the
+// word.
+TSG_HOST_DEVICE inline void atomic_max(int64_t* target, int64_t value) {
+  using Word = long long;
+  if (atomic_read(target) < value) {
+    (void)TSG_ON_DEVICE(atomicMax(reinterpret_cast<Word*>(target), static_cast<Word>(value)));
+  }
 }
 
 TSG_HOST_DEVICE inline int64_t atomic_replace([[maybe_unused]] int64_t* target,

@@ -26,11 +26,8 @@ inline constexpr int kBlockThreads = 128;
 // no copy from the host's memory.
 inline constexpr size_t kArgumentBytes = 4096;
 
-inline void check_cuda(cudaError_t status) {
-  if (status != cudaSuccess) {
-    throw std::runtime_error(join("CUDA error: ", cudaGetErrorString(status)));
-  }
-}
+// Throws unless the call has succeeded.
+void check_cuda(cudaError_t status);
 
 // How many blocks of this kernel the current device holds at once, given its registers.
 int64_t resident_blocks(const void* kernel);
@@ -47,8 +44,9 @@ struct Batch {
   alignas(Body) char bodies[kCapacity][sizeof(Body)];
 };
 
+// Without a least number of blocks, ptxas spills registers to fit more of them.
 template <class Body>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 1)
     run_kernel(const __grid_constant__ Batch<Body> batch) {
   int job = 0;
   for (auto block = int32_t(blockIdx.x); block < batch.first_block[batch.count];

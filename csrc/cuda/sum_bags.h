@@ -8,6 +8,13 @@
 #include "cuda/launch.h"
 #include "lookup/pool.h"
 
+// Unrolling a loop that is rare, or already has several rows in flight, only takes more registers.
+#ifdef __CUDA_ARCH__
+#define TSG_KEEP_ROLLED _Pragma("unroll 1")
+#else
+#define TSG_KEEP_ROLLED
+#endif
+
 namespace tsg {
 
 inline constexpr int kWidePack = 4;
@@ -29,24 +36,39 @@ __device__ Pack<T, kPack>& pack_at(const Matrix& matrix, int64_t row, int64_t pa
 template <class T, int kPack>
 using Loaded = Pack<std::conditional_t<kIsQuantized<T>, float, T>, kPack>;
 
-template <class T, int kPack>
-__device__ Loaded<T, kPack> load_pack(const Matrix& source, int64_t row, int64_t pack) {
+// From a row that is aligned for wide packs.
+template <class T>
+__device__ Loaded<T, kWidePack> load_wide_pack(const uint8_t* row, int64_t pack) {
   if constexpr (!kIsQuantized<T>) {
-    return pack_at<T, kPack>(source, row, pack);
-  } else if constexpr (kPack == 1) {
-    const T codes{source.row<uint8_t>(row)};
-    return {static_cast<float>(codes.code(pack)) * codes.scale() + codes.bias()};
+    return reinterpret_cast<const Pack<T, kWidePack>*>(row)[pack];
   } else {
     using Codes = std::conditional_t<T::kBits == 8, uint32_t, uint16_t>;
-    const uint8_t* bytes = source.row<uint8_t>(row);
-    const auto head = *reinterpret_cast<const Pack<Float16, 2>*>(bytes);
-    const uint32_t codes = reinterpret_cast<const Codes*>(bytes + T::kHeadBytes)[pack];
-    Loaded<T, kPack> loaded;
-    for (int c = 0; c < kPack; ++c) {
+    const auto head = *reinterpret_cast<const Pack<Float16, 2>*>(row);
+    const uint32_t codes = reinterpret_cast<const Codes*>(row + T::kHeadBytes)[pack];
+    Loaded<T, kWidePack> loaded;
+    for (int c = 0; c < kWidePack; ++c) {
       const auto code = static_cast<float>(codes >> c * T::kBits & T::kLargestCode);
       loaded.values[c] = code * float(head.values[0]) + float(head.values[1]);
     }
     return loaded;
+  }
+}
+
+template <class T>
+__host__ __device__ int64_t bytes_between_rows(const Matrix& source) {
+  return source.row_stride * (kIsQuantized<T> ? 1 : int64_t{sizeof(T)});
+}
+
+template <class T, int kPack>
+__device__ Loaded<T, kPack> load_pack(const Matrix& source, int64_t row, int64_t pack) {
+  if constexpr (kPack == kWidePack) {
+    const auto* bytes = static_cast<const uint8_t*>(source.data);
+    return load_wide_pack<T>(bytes + row * bytes_between_rows<T>(source), pack);
+  } else if constexpr (kIsQuantized<T>) {
+    const T codes{source.row<uint8_t>(row)};
+    return {static_cast<float>(codes.code(pack)) * codes.scale() + codes.bias()};
+  } else {
+    return pack_at<T, kPack>(source, row, pack);
   }
 }
 
@@ -72,24 +94,63 @@ template <class T, int kPack>
 struct BagSummer {
   using S = Sum<T>;
   using Sums = Pack<S, kPack>;
+  static constexpr int kInFlight = 4;  // rows are loaded together, so that their latencies overlap
 
   Matrix source;
   Bags bags;
   int64_t chunk_size;
   S* partial_sums;
+  bool is_common;  // whether `sum_common_entries` can take these bags
 
   explicit BagSummer(const Pooling& pooling)
       : source(pooling.source),
         bags(pooling.bags),
         chunk_size(pooling.chunk_size),
-        partial_sums(static_cast<S*>(pooling.partial_sums.get())) {}
+        partial_sums(static_cast<S*>(pooling.partial_sums.get())),
+        is_common(bags.ids.present() && !bags.ids.is_int64 && bags.weights == nullptr &&
+                  uint64_t(bytes_between_rows<T>(source)) <= UINT32_MAX &&
+                  chunk_size < INT32_MAX / 2) {}
 
   __device__ Sums& partial(int64_t window, int64_t pack) const {
     return *reinterpret_cast<Sums*>(partial_sums + window * source.width + pack * kPack);
   }
 
+  // For 32-bit ids without weights, in aligned rows. It holds all that it needs in registers, and
+  // tests nothing but the ids. It gives the bits of the general loop.
+  __device__ Sums sum_common_entries(int64_t begin, int count, int64_t pack) const {
+    const int32_t* next_ids = static_cast<const int32_t*>(bags.ids.data) + begin;
+    const auto* first_row = static_cast<const uint8_t*>(source.data);
+    const auto stride = static_cast<uint32_t>(bytes_between_rows<T>(source));
+    const auto padding = static_cast<int32_t>(bags.padding_id <= INT32_MAX ? bags.padding_id : -1);
+    Sums sums = {};
+    TSG_KEEP_ROLLED
+    for (; count > 0; count -= kInFlight, next_ids += kInFlight) {
+      int32_t ids[kInFlight];
+      Loaded<T, kPack> rows[kInFlight] = {};
+      for (int i = 0; i < kInFlight; ++i) {
+        ids[i] = i < count ? next_ids[i] : -1;
+      }
+      for (int i = 0; i < kInFlight; ++i) {
+        if (ids[i] >= 0 && ids[i] != padding) {
+          rows[i] = load_wide_pack<T>(first_row + uint64_t{uint32_t(ids[i])} * stride, pack);
+        }
+      }
+      for (int i = 0; i < kInFlight; ++i) {
+        for (int c = 0; c < kPack; ++c) {
+          sums.values[c] += S(rows[i].values[c]);
+        }
+      }
+    }
+    return sums;
+  }
+
+  // The entries are at most one chunk.
   __device__ Sums sum_entries(int64_t begin, int64_t end, int64_t pack) const {
-    constexpr int kInFlight = 4;  // rows are loaded together, so that their latencies overlap
+    if constexpr (kPack == kWidePack && !std::is_same_v<T, double>) {
+      if (is_common) {
+        return sum_common_entries(begin, static_cast<int>(end - begin), pack);
+      }
+    }
     Sums sums = {};
     for (int64_t first = begin; first < end; first += kInFlight) {
       int64_t ids[kInFlight];
@@ -117,6 +178,7 @@ struct BagSummer {
     const int64_t end = bags.end(bag);
     Sums sums = sum_entries(begin, smaller(end, begin + chunk_size), pack);
     const int64_t later = count_later_chunks(end - begin, chunk_size);
+    TSG_KEEP_ROLLED
     for (int64_t i = 0; i < (later > kMaxSerialChunks ? 1 : later); ++i) {
       const Sums more = partial(begin / chunk_size + 1 + i, pack);
       for (int c = 0; c < kPack; ++c) {

@@ -6,10 +6,12 @@
 
 namespace tsg {
 
-// Calls `body(begin, end, team)` on runs of `kLength` entries, of which the last may be shorter.
-// `work` estimates the elements that all of them touch.
-template <int64_t kLength, class Body>
+// Calls `body(begin, end, team)` on runs of at most `kLongest` entries. A GPU's have one entry for
+// each lane, as it needs many warps to hide the time that memory takes. `work` estimates the
+// elements that all of them touch.
+template <int64_t kLongest, class Body>
 void for_each_run(const Context& context, int64_t count, int64_t work, const Body& body) {
+  constexpr int64_t kLength = Team::kSize == 1 || kLongest < Team::kSize ? kLongest : Team::kSize;
   for_each_row(context, divide_up(count, kLength), work,
                [=] TSG_HOST_DEVICE(int64_t run, Team team) {
                  body(run * kLength, smaller(count, (run + 1) * kLength), team);

@@ -13,7 +13,7 @@ namespace {
 
 // A team takes a run of rows one feature at a time, so that it chooses a kind once for all of them.
 // Each row stays with one thread, which can therefore read its own writes.
-constexpr int64_t kEncodedRun = int64_t{cell::kLanes} * Team::kSize;
+constexpr int64_t kEncodedRun = Team::kSize == 1 ? cell::kLanes : Team::kSize;
 constexpr int64_t kCellWork = 16;
 constexpr int64_t kFaultKinds = static_cast<int64_t>(CellFault::kCount);
 

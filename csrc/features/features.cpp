@@ -67,7 +67,7 @@ struct HashValue {
 // hashed side by side.
 template <class Offset>
 struct HashStrings {
-  static constexpr int kLanes = 32;
+  static constexpr int kLanes = Team::kSize == 1 ? 32 : 1;  // a GPU has a thread for each
   const uint8_t* bytes;
   const Offset* splits;
   int64_t count;

@@ -67,7 +67,7 @@ struct FindRows {
       rows[j * step] = static_cast<int32_t>(row);
       missed += row == kAbsentId ? 1 : 0;
     }
-    if (missed > 0) {
+    if (missed = team.sum(missed); missed > 0 && team.leads()) {
       atomic_add(absent, missed);
     }
   }

@@ -1,5 +1,7 @@
 #include "lookup/indexing.h"
 
+#include <optional>
+
 #include "device/device.h"
 #include "device/runs.h"
 #include "launch.h"
@@ -17,7 +19,7 @@ void gather_rows_as(const Context& context, const Matrix& table, Indices ids, co
     Word* __restrict__ to = out.row<Word>(i);
     if (Team::kSize > 1 && id < 0) {
       for (const int64_t column : columns) {
-        to[column] = 0;
+        to[column] = {};
       }
       return;
     }
@@ -25,6 +27,26 @@ void gather_rows_as(const Context& context, const Matrix& table, Indices ids, co
       to[column] = table.at<Word>(id, column);
     }
   });
+}
+
+// What a GPU's lane moves with one instruction.
+struct alignas(16) WideWord {
+  uint64_t low;
+  uint64_t high;
+};
+
+// The same rows in wide words, if they are aligned for those.
+std::optional<Matrix> in_wide_words(Matrix matrix) {
+  constexpr int64_t kBytes = sizeof(WideWord);
+  const int64_t each = kBytes / matrix.element_bytes;
+  if (matrix.column_stride != 1 || matrix.width % each != 0 || matrix.row_stride % each != 0 ||
+      reinterpret_cast<uintptr_t>(matrix.data) % kBytes != 0) {
+    return std::nullopt;
+  }
+  matrix.element_bytes = kBytes;
+  matrix.width /= each;
+  matrix.row_stride /= each;
+  return matrix;
 }
 
 template <class Word>
@@ -91,6 +113,11 @@ int64_t largest_index(const Context& context, Indices values) {
 }
 
 void gather_rows(const Context& context, const Matrix& table, Indices ids, const Matrix& out) {
+  if constexpr (Team::kSize > 1) {
+    if (const auto from = in_wide_words(table), to = in_wide_words(out); from && to) {
+      return gather_rows_as<WideWord>(context, *from, ids, *to);
+    }
+  }
   with_word_type(table.element_bytes,
                  [&]<class Word>() { gather_rows_as<Word>(context, table, ids, out); });
 }

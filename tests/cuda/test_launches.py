@@ -2,11 +2,15 @@
 
 import contextlib
 import ctypes
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from ranks import on_ranks
 
 import torch_sparsegrad as tsg
+from torch_sparsegrad._base.bags import Bags, listed
 
 library = ctypes.CDLL(tsg.library_path())
 pytestmark = pytest.mark.skipif(
@@ -133,3 +137,80 @@ def test_a_hash_stack_that_knows_its_keys_waits_twice():
     model, keys = tsg.nn.EmbeddingStack(hashed), IDS[:, :1].repeat(1, 26)
     assert counted(lambda: model(keys))[1] == 2 + 3 * 26
     assert counted(lambda: model(keys)) == (10, 2, 0)
+
+
+@contextlib.contextmanager
+def pretending(processors=2, is_capturing=False):
+    library.pretend(processors, is_capturing)
+    try:
+        yield
+    finally:
+        library.pretend(2, False)
+
+
+def warps_of_each_launch(action):
+    """On a card that holds any grid. A thread remembers the card's size, so this takes a new one."""
+    with pretending(processors=10**6), ThreadPoolExecutor(1) as thread:
+        thread.submit(action).result()
+        grids = itertools.takewhile(bool, map(library.read_grid, itertools.count()))
+        return [4 * blocks for blocks in grids]
+
+
+def hashed_twice(ids):
+    table = tsg.nn.HashEmbeddingBag(len(ids), 4, init_std=1)
+    return lambda: [table(ids[:, None]) for _ in ("new keys", "known keys")]
+
+
+def encoded(ids):
+    kinds = {"a": tsg.features.Category(), "b": tsg.features.Category(separator="0")}
+    encoder, texts = tsg.features.Encoder(kinds), [str(each) for each in ids.tolist()]
+    return lambda: encoder({"a": texts, "b": texts})
+
+
+def routed(ids):
+    like, arrays = torch.empty(0, 4), listed([(0, Bags(ids[:, None]))])
+    route = torch.ops.torch_sparsegrad._route_features
+    return lambda: route(like, [len(ids)], *arrays, False, 2, 0)
+
+
+PER_ITEM = {
+    "keys": hashed_twice,
+    "strings": lambda ids: lambda: tsg.features.hash_bucket(list(map(str, ids.tolist())), 100),
+    "crosses": lambda ids: lambda: tsg.features.cross([ids, ids], 100),
+    "cells": encoded,
+    "routed ids": routed,
+}
+
+
+@pytest.mark.parametrize("name", PER_ITEM)
+def test_8192_items_fill_256_warps(name):
+    """A kernel that works on each item is one whose grid grows with their number."""
+    few, many = (warps_of_each_launch(PER_ITEM[name](torch.arange(n))) for n in (8192, 32768))
+    growing = [own for own, more in zip(few, many, strict=True) if more > own]
+    assert growing and min(growing) >= 256
+
+
+def test_a_wait_during_capture_names_deferred_errors_and_spoils_no_later_sort():
+    table, look_up = one_table(1)
+    with pretending(is_capturing=True), pytest.raises(RuntimeError, match="deferred_errors"):
+        look_up()
+    look_up().sum().backward()
+    assert table.weight.grad.to_dense().sum() == 4 * IDS.numel()
+
+
+def test_an_encoder_takes_as_many_launches_for_any_number_of_columns():
+    for count in (2, 20):
+        encoder = tsg.features.Encoder({str(i): tsg.features.Category() for i in range(count)})
+        packed = encoder.pack(dict.fromkeys(encoder.columns, ("x", "y")))
+        assert counted(lambda encoder=encoder, packed=packed: encoder(*packed)) == (3, 1, 0)
+
+
+def counts_of_a_sharded_step(rank, world):
+    model, look_up = stack(26)
+    optimizer = tsg.optim.Adagrad(tsg.distributed.shard(model).parameters())
+    return [counts_of_a_step(look_up, optimizer)[0] for _ in range(3)][-1]
+
+
+def test_a_sharded_step_waits_three_times():
+    """For its route's sizes, and for the headers of the lookup and of the backward pass."""
+    assert on_ranks(2, counts_of_a_sharded_step) == [(69, 3, 0)] * 2

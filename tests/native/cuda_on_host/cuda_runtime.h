@@ -4,18 +4,21 @@
 // within and between blocks. The "card" holds two blocks, so most inputs outgrow the grid.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <utility>
+#include <vector>
 
 #define __global__
 #define __device__
 #define __host__
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorStreamCaptureUnsupported };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
 inline constexpr unsigned cudaOccupancyDefault = 0;
@@ -34,6 +37,17 @@ inline constexpr int kBlocks = 2;
 inline constexpr int kThreadsPerBlock = 128;
 
 enum Counter { kLaunches, kWaits, kUploads };
+
+// What a test may make the card pretend. On a larger card, the two blocks do the others' work too,
+// which every kernel allows, as it strides by the grid.
+struct Pretence {
+  int processors = kBlocks;
+  bool is_capturing = false;
+};
+
+inline Pretence pretence;
+inline std::vector<unsigned> grids;  // of the launches on a larger card
+inline thread_local cudaError_t last_error = cudaSuccess;
 
 void count(Counter counter, int64_t more);
 void run_grid(unsigned blocks, const std::function<void()>& kernel);
@@ -81,16 +95,27 @@ template <class Argument>
 cudaError_t cudaLaunchKernel(void (*kernel)(Argument), dim3 grid, dim3 block, void** arguments,
                              size_t /*shared_bytes*/, cudaStream_t /*stream*/) {
   static_assert(sizeof(Argument) <= 4096, "past CUDA's limit on a kernel's arguments");
-  if (grid.x == 0 || grid.x > cuda_on_host::kBlocks || block.x != cuda_on_host::kThreadsPerBlock) {
+  if (grid.x == 0 || int(grid.x) > cuda_on_host::pretence.processors ||
+      block.x != cuda_on_host::kThreadsPerBlock) {
     return cudaErrorInvalidConfiguration;
   }
   cuda_on_host::count(cuda_on_host::kLaunches, 1);
-  cuda_on_host::run_grid(grid.x, [&] { kernel(*static_cast<Argument*>(arguments[0])); });
+  if (cuda_on_host::pretence.processors > cuda_on_host::kBlocks) {
+    cuda_on_host::grids.push_back(grid.x);
+  }
+  cuda_on_host::run_grid(std::min<unsigned>(grid.x, cuda_on_host::kBlocks),
+                         [&] { kernel(*static_cast<Argument*>(arguments[0])); });
   return cudaSuccess;
 }
 
-inline const char* cudaGetErrorString(cudaError_t /*status*/) {
-  return "invalid configuration argument";
+inline const char* cudaGetErrorString(cudaError_t status) {
+  return status == cudaErrorStreamCaptureUnsupported
+             ? "operation not permitted when stream is capturing"
+             : "invalid configuration argument";
+}
+
+inline cudaError_t cudaGetLastError() {
+  return std::exchange(cuda_on_host::last_error, cudaSuccess);
 }
 
 inline cudaError_t cudaGetDevice(int* device) {
@@ -100,7 +125,7 @@ inline cudaError_t cudaGetDevice(int* device) {
 
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*attribute*/,
                                           int /*device*/) {
-  *value = cuda_on_host::kBlocks;
+  *value = cuda_on_host::pretence.processors;
   return cudaSuccess;
 }
 
@@ -123,6 +148,9 @@ inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cud
 }
 
 inline cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) {
+  if (cuda_on_host::pretence.is_capturing) {
+    return cuda_on_host::last_error = cudaErrorStreamCaptureUnsupported;
+  }
   cuda_on_host::count(cuda_on_host::kWaits, 1);
   return cudaSuccess;
 }

@@ -186,3 +186,13 @@ void __syncwarp() {
 extern "C" [[gnu::visibility("default")]] int64_t read_counter(int counter) {
   return cuda_on_host::counters.at(counter);
 }
+
+extern "C" [[gnu::visibility("default")]] void pretend(int processors, bool is_capturing) {
+  cuda_on_host::pretence = {processors, is_capturing};
+  cuda_on_host::grids.clear();
+}
+
+// The blocks of that launch since `pretend`, or 0 past the last.
+extern "C" [[gnu::visibility("default")]] int read_grid(int launch) {
+  return launch < std::ssize(cuda_on_host::grids) ? int(cuda_on_host::grids[launch]) : 0;
+}

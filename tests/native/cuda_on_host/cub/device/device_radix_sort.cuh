@@ -42,7 +42,7 @@ struct DeviceRadixSort {
     }
     keys.selector ^= 1;
     values.selector ^= 1;
-    return cudaSuccess;
+    return cuda_on_host::last_error;  // as CUB peeks at it after each launch
   }
 };
 

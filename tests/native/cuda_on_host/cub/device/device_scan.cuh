@@ -17,7 +17,7 @@ struct DeviceScan {
       cuda_on_host::count(cuda_on_host::kLaunches, 2);  // as CUB's has
       std::exclusive_scan(in, in + count, out, T{0});
     }
-    return cudaSuccess;
+    return cuda_on_host::last_error;  // as CUB peeks at it after each launch
   }
 };
 
