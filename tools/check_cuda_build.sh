@@ -32,4 +32,7 @@ echo "== The same wheel works under the development torch"
 (cd "$work/installed" && "$PYTHON" -c "
 import torch, torch_sparsegrad as tsg
 assert tsg.gather(torch.tensor([4, 5]), torch.tensor([1])).tolist() == [5]")
+
+echo "== The pooling kernels keep to their registers"
+"$PYTHON" tools/cuda_kernels.py pool
 echo "The CUDA build checks passed."

@@ -1,9 +1,9 @@
 """Prints the registers, spills and inner loops of the main CUDA kernels. It needs no GPU.
 
 It takes nvcc, and an nvdisasm on PATH or from the Triton of `make cuda-wheel`'s environment. A
-kernel's loops over rows are its innermost ones that load ids and four rows. The shortest is the common
-case's, with 32-bit ids and no weights, and the longest is the general one. Of a rule's forms it
-prints the worst figures. It fails if a kernel spills.
+kernel's loops over rows are its innermost ones that load ids and four rows. The shortest is the
+common case's, with 32-bit ids and no weights, and the longest is the general one. Of a rule's forms
+it prints the worst figures. It fails if a kernel spills.
 """
 
 import argparse

@@ -149,7 +149,7 @@ def pretending(processors=2, is_capturing=False):
 
 
 def warps_of_each_launch(action):
-    """On a card that holds any grid. A thread remembers the card's size, so this takes a new one."""
+    """On a card that holds any grid. A thread remembers a card's size, so this takes a new one."""
     with pretending(processors=10**6), ThreadPoolExecutor(1) as thread:
         thread.submit(action).result()
         grids = itertools.takewhile(bool, map(library.read_grid, itertools.count()))
