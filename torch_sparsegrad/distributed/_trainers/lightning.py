@@ -55,6 +55,7 @@ class _WithShards(_Base):
     """It goes before DDPStrategy among the bases."""
 
     _package: str
+    _adds_empty_batches = False  # to some loader
 
     def __init__(self, min_rows: int, average_gradients: bool, options: dict[str, Any]) -> None:
         for name in _LACKING:
@@ -108,11 +109,13 @@ class _WithShards(_Base):
         self.model = data_parallel(self._module, device_ids=devices, **self._for_ddp)
 
     def process_dataloader(self, dataloader: object) -> object:
-        return even_loader(dataloader, Peers.of_model(self._module, None))
+        loader = even_loader(dataloader, Peers.of_model(self._module, None))
+        self._adds_empty_batches |= loader is not dataloader
+        return loader
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The first argument is the batch."""
-        if self.world_size == 1 or not args or has_examples(args[0]):
+        if not self._adds_empty_batches or not args or has_examples(args[0]):
             return step(*args, **kwargs)
         vars(self._module)["log"] = partial(log_without_weight, self._module.log)
         try:
