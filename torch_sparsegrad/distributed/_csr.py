@@ -67,10 +67,8 @@ class _Matmul(torch.autograd.Function):
         wait = peers.start_swap([reply], [Payload(route.answers[0], route.num_queries)])
         ops._answer_queries_([table], [0], *route.own, route.answers[1])
         wait()
-        out, route = (
-            ops._pool_answers([route.handle], route.answers[2:]),
-            route._replace(answers=()),
-        )
+        out = ops._pool_answers([route.handle], route.answers[2:])
+        route = route._replace(answers=())  # backward does not need them
         ctx.facts = peers, _describe("backward pass", table, packed.cores), len(table), route
         return out
 

@@ -38,8 +38,7 @@ class Shipment(NamedTuple):
         payloads[group.label + SUMS] = Payload(self.sums[0], self.route.num_queries)
         if len(self.used) > 1:
             votes = self.may_overflow.new_tensor([self.used] * group.shards)[1:]
-            one_each = [int(rank != group.rank) for rank in range(group.shards)]
-            payloads[group.label + FACTS] = Payload(votes, one_each)
+            payloads |= group.facts_payload(votes)
         return payloads
 
 

@@ -12,9 +12,10 @@ from torch import Tensor
 from ..._base.bags import HAS_HOLES, Bags, Resolved
 from ..._base.library import ops
 from ..._gradient.terms import Term, sum_to_rows
+from ..._ranks.channel import Payload
 from ..._ranks.peers import Peers, fingerprint
 from ..._tables.table import Table
-from .queries import ROLES, Queries, joined_queries
+from .queries import FACTS, ROLES, Queries, joined_queries
 
 _FEWEST_POOLED_BYTES = 128  # of a row; with fewer, a bag's ids cost about what its rows do
 
@@ -78,6 +79,11 @@ class TableGroup:
         """Those that this rank has looked up, and for which these payloads have come."""
         for label in sorted({label - label % ROLES for label in labels}):
             yield cls([_tables[peers.name, number] for number in _members[peers.name, label]])
+
+    def facts_payload(self, rows: Tensor) -> dict[int, Payload]:
+        """Sends each of the other ranks one of these rows."""
+        counts = [int(rank != self.rank) for rank in range(self.shards)]
+        return {self.label + FACTS: Payload(rows, counts)}
 
     def answer(self, queries: Queries, out: Tensor | None = None) -> Tensor:
         return ops._answer_queries_(self.weights, self.first_keys, *queries, out)

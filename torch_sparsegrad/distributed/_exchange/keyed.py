@@ -54,11 +54,8 @@ class KeyRequests:
             numbered, numbers, group.may_pool, hashed.indexes, *facts, group.shards
         )
         self._report = reports[:1]
-        one_each = [int(rank != group.rank) for rank in range(group.shards)]
-        return route.payloads(group.label) | {
-            group.label + KEYS: Payload(others, route.num_keys),
-            group.label + FACTS: Payload(reports[1:], one_each),
-        }
+        requests = {group.label + KEYS: Payload(others, route.num_keys)}
+        return route.payloads(group.label) | requests | group.facts_payload(reports[1:])
 
     def decide(self, arrived: dict[int, Payload]) -> None:
         """Changes nothing. It is a collective only while a table or one of its shards may fill up,
