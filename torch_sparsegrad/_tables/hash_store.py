@@ -154,10 +154,8 @@ class HashStore(Store):
     def holding(self) -> Holding:
         """A table that shares its Parameter with others has a fixed part of that."""
         is_alone = "weight" in dict(self.table.named_parameters(recurse=False))
-        rows, drops_zeros = (
-            self.table.weight if is_alone else self.weight,
-            self.table._drops_zero_rows,
-        )
+        rows = self.table.weight if is_alone else self.weight
+        drops_zeros = self.table._drops_zero_rows
         return Holding("hashed", rows, (self.index.words,), "", drops_zeros, is_alone)
 
     def note_growth(self) -> None:

@@ -16,7 +16,7 @@ from .._base.library import serving_services
 from .._base.torch_internals import guard_calls, increment_versions, take_tensors, version_of
 from .._ranks.wrappers import unwrapped
 from .._tables.table import Table, scripted_tables
-from ._parts import Part, describe_parts, outline_of, parts_of
+from ._parts import Part, describe_parts, outline_of, parts_of, printable_names
 
 
 def _fingerprint(part: Part) -> object:
@@ -55,8 +55,7 @@ class _Follower:
             digests.append(digest)
             known |= {part.name: (now, digest)} if part.stores else {}
         state: list[Tensor] = []
-        described = describe_parts(parts, digests, state), [ascii(p.name)[1:-1] for p in parts]
-        purpose = (*described, outline_of(parts))
+        purpose = describe_parts(parts, digests, state), printable_names(parts), outline_of(parts)
         is_same = all(self.known.get(name, (None,))[0] == now[0] for name, now in known.items())
         if not (is_same and self._receiver and self._receiver[0] == purpose):
             self._receiver = purpose, serving_services.make_receiver(*purpose, state)

@@ -111,6 +111,11 @@ def outline_of(parts: Sequence[Part]) -> int:
     return digest_of({}, "\n".join(f"{p.name!a} {p.shape()}{p.pooling}" for p in parts))
 
 
+def printable_names(parts: Sequence[Part]) -> list[str]:
+    """For the messages of csrc/serving/receiver.h."""
+    return [ascii(part.name)[1:-1] for part in parts]
+
+
 def describe_parts(
     parts: Sequence[Part], digests: Sequence[Tensor], state: list[Tensor]
 ) -> list[int]:

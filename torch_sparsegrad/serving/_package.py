@@ -25,7 +25,7 @@ from .._ranks.wrappers import unwrapped
 from .._tables.store import Array
 from ..features import Encoder
 from ..nn import compact
-from ..nn._parts import describe_parts, outline_of, parts_of
+from ..nn._parts import describe_parts, outline_of, parts_of, printable_names
 from ._signature import Conditions
 
 _PACKAGE_FORMAT = 1
@@ -210,7 +210,7 @@ def save(model: torch.nn.Module, example_inputs: Any, path: str | os.PathLike[st
     code, conditions = _compile(program, {id(t) for h in held for t in (h.rows, h.indexes[-1])})
     package = _describe_calls(program) | _numbered("state", state)
     package |= _numbered("condition", conditions.values()) | {"conditions": _as_texts(conditions)}
-    package |= {"program": code, "part names": _as_texts(ascii(p.name)[1:-1] for p in parts)}
+    package |= {"program": code, "part names": _as_texts(printable_names(parts))}
     numbers = {"parts": fields, "outline": [outline_of(parts)], "num_read": [len(program.state)]}
     package |= {n: torch.tensor(v, dtype=torch.int64, device="cpu") for n, v in numbers.items()}
     _write_whole(path, seal(package, "package", _PACKAGE_FORMAT))

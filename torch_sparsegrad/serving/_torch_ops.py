@@ -38,11 +38,8 @@ class _Rows(Module):
     def __init__(self, table: Table) -> None:
         super().__init__()
         store = table._store()
-        rows, row_format, located = (
-            store.holding().rows,
-            store.holding().row_format,
-            store.located(),
-        )
+        held, located = store.holding(), store.located()
+        rows, row_format = held.rows, held.row_format
         keys, self.width = None, table.embedding_dim
         if located is not None:  # the last row is for the absent ids, and the last key a stopper
             keys = torch.cat([located[0], located[0].new_full([1], 2**63 - 1)])
