@@ -27,10 +27,18 @@ def blocks(page, language):
 
 
 def programs(page):
-    """A page's blocks are one program, but for those that start by saying how to run them."""
+    """A page's blocks are one program, but each block that runs on several ranks is its own.
+
+    Under torchrun, a second `init_process_group` in one process can read the other rank's address
+    from the first, and then hangs.
+    """
     found = blocks(page, "python")
-    apart = [code for code in found if code.startswith("# torchrun")]
+    apart = [code for code in found if has_ranks(code)]
     return filter(None, ["\n".join(code for code in found if code not in apart), *apart])
+
+
+def has_ranks(source):
+    return "init_process_group" in source or source.startswith("# torchrun")
 
 
 def run_python(source, folder):
@@ -40,8 +48,8 @@ def run_python(source, folder):
     if "torch.jit" in source and not HAS_TORCHSCRIPT:
         pytest.skip("this torch has no TorchScript")
     (folder / "page.py").write_text(source)
-    has_ranks = "init_process_group" in source or source.startswith("# torchrun")
-    python(*(TORCHRUN if has_ranks else []), "page.py", cwd=folder)
+    assert source.count("init_process_group(") <= 1
+    python(*(TORCHRUN if has_ranks(source) else []), "page.py", cwd=folder)
 
 
 def run_command(line, folder):
