@@ -1,4 +1,5 @@
-// The sparse matrix that every op multiplies by: one row a bag, one entry an id.
+// The sparse matrix that every op multiplies by. It has a row for each bag, and an entry for each
+// id.
 #pragma once
 
 #include <cmath>
@@ -11,15 +12,17 @@ enum class Mode : uint8_t { kSum, kMean, kSqrtN };
 
 inline constexpr int64_t kNoPadding = -1;
 
-// The padding id of bags that were put together from several, each with a padding id of its own.
+// The padding id of bags that were merged from several lookups, each with a padding id of its own.
 inline constexpr int64_t kSkippedId = -2;
 
-// Beside that padding id: a key without a row. It counts in a divisor, and is otherwise skipped.
+// Marks a key that has no row, in bags whose padding id is kSkippedId. Unlike padding, such an
+// entry counts in its bag's divisor. It adds nothing to the sum.
 inline constexpr int64_t kAbsentId = -1;
-// In place of a padding_idx: the ids are a hash table's rows, and may be kAbsentId or kSkippedId.
+// A special value of padding_idx. It says that the ids are a hash table's rows, and may include the
+// "holes" kAbsentId and kSkippedId.
 inline constexpr int64_t kHasHoles = INT32_MIN;
 
-// What one weight adds to the total that its bag is divided by.
+// Returns what one weight adds to the total from which its bag's divisor is computed.
 template <class S>
 TSG_HOST_DEVICE S divisor_term(Mode mode, S weight) {
   return mode == Mode::kSqrtN ? weight * weight : weight;
@@ -45,10 +48,11 @@ struct Bags {
   const void* weights = nullptr;  // null: all ones
   const void* scales = nullptr;   // null: a bag's scale follows from its length
   Mode mode = Mode::kSum;
-  const Mode* modes = nullptr;      // each bag's own, if they differ; `mode` is then any but a sum
+  // The mode of each bag, if the bags differ in it. `mode` must then be anything but kSum.
+  const Mode* modes = nullptr;
   int64_t padding_id = kNoPadding;  // entries with this id are skipped
 
-  // Also valid for bag == num_bags.
+  // Returns the position of the bag's first entry. `bag` may be num_bags, which gives the end.
   TSG_HOST_DEVICE int64_t begin(int64_t bag) const {
     if (!offsets.present()) {
       return bag * bag_size;
@@ -58,7 +62,7 @@ struct Bags {
 
   TSG_HOST_DEVICE int64_t end(int64_t bag) const { return begin(bag + 1); }
 
-  // num_bags, for a position past the last bag.
+  // Returns the bag of the entry at `position`, or num_bags for a position past the last bag.
   TSG_HOST_DEVICE int64_t bag_containing(int64_t position) const {
     if (bag_of_entry.present()) {
       return bag_of_entry[position];
@@ -93,8 +97,8 @@ struct Bags {
   TSG_HOST_DEVICE bool has_gains() const { return weights != nullptr || mode != Mode::kSum; }
 };
 
-// Bags whose ids lie apart from all others', as those of one table of a stack do. The next section
-// says where each of the three ranges ends.
+// A run of bags whose ids lie in a range that no other bags use, like the bags of one table in a
+// stack. A section's bags, entries and ids end where those of the next section begin.
 struct Section {
   int64_t first_bag;
   int64_t first_entry;
@@ -110,10 +114,10 @@ inline Bags single_entry_bags(int64_t count, Indices ids = {}) {
   return bags;
 }
 
-// A long bag is summed in chunks counted from its own start, so that one hot id is shared among
-// threads in a way that their number does not change. Cut the positions into windows one chunk
-// long: each holds the start of at most one chunk that is not the first of its bag. The window's
-// index therefore names that chunk, and its row among the partial sums.
+// A long bag is summed in chunks of a fixed size, counted from the bag's start. Threads can then
+// share a hot id, and the result does not depend on their number. To index the chunks, all
+// positions are cut into windows one chunk long. At most one chunk that is not the first of its bag
+// starts in each window, so the window's index identifies that chunk and its row of partial sums.
 struct Chunk {
   int64_t bag = 0;
   int64_t begin = 0;
@@ -122,6 +126,7 @@ struct Chunk {
   TSG_HOST_DEVICE bool empty() const { return begin >= end; }
 };
 
+// Returns the chunk that starts in `window` and is not the first of its bag, or an empty chunk.
 TSG_HOST_DEVICE inline Chunk later_chunk_in(const Bags& bags, int64_t window, int64_t chunk_size) {
   const int64_t position = window * chunk_size;
   const int64_t bag = bags.bag_containing(position);

@@ -1,4 +1,4 @@
-// Numbers as text, in both directions. A GPU has no <charconv>.
+// Formats and parses decimal numbers. Kernels cannot use <charconv>, which a GPU lacks.
 #pragma once
 
 #include <cmath>
@@ -47,7 +47,7 @@ class NumberReader {
   }
 
  private:
-  static constexpr int64_t kExactPower = 22;  // the last power of ten that a double holds
+  static constexpr int64_t kExactPower = 22;  // the largest power of ten that is exact in a double
   static constexpr int64_t kPastAnyDouble = 400;
 
   TSG_HOST_DEVICE bool at_digit() const { return next_ != end_ && *next_ >= '0' && *next_ <= '9'; }
@@ -81,7 +81,7 @@ class NumberReader {
     return found;
   }
 
-  // Trailing zeros go first, so that "2.50" and "2.5" round alike.
+  // Trailing zeros are removed first, so that "2.50" and "2.5" round alike.
   TSG_HOST_DEVICE double magnitude() {
     for (; exponent_ != 0 && digits_ != 0 && digits_ % 10 == 0; digits_ /= 10) {
       ++exponent_;

@@ -46,12 +46,13 @@ template <class... Parts>
                                "), the range of ", limit_name));
 }
 
-// These are torch's own words, which batch-size finders look for.
+// Out-of-memory errors start with torch's own words, because batch-size finders search for them.
 inline constexpr const char* kHostIsFull =
     "DefaultCPUAllocator: can't allocate memory: out of memory.";
 inline constexpr const char* kDeviceIsFull = "CUDA out of memory.";
 
-// Throws the current exception again, as the same kind of error.
+// Rethrows the current exception with `prefix` before its message. out_of_range and
+// invalid_argument keep their types, and the other standard exceptions become runtime_error.
 [[noreturn]] inline void rethrow_with_prefix(const std::string& prefix) {
   try {
     throw;

@@ -1,4 +1,5 @@
-// The hashes behind TensorFlow's ids. Trained tables depend on each bit, so they are frozen.
+// The hash functions with which TensorFlow computes ids. Trained tables depend on every bit of the
+// results, so these functions must never change.
 //
 // fingerprint64 computes Fingerprint64 of Google's FarmHash, and sip_hash is SipHash-2-4, by
 // Aumasson and Bernstein. Both read words as little-endian.
@@ -182,7 +183,7 @@ TSG_HOST_DEVICE inline uint64_t sip_hash(Text text, hashing::Pair key) {
   return state.a ^ state.b ^ state.c ^ state.d;
 }
 
-// How a cross takes in one more value.
+// Combines `hash` with one more value, as a feature cross does for each of its members.
 TSG_HOST_DEVICE inline uint64_t extend_hash(uint64_t hash, uint64_t value) {
   using hashing::fold;
   constexpr uint64_t kFactor = 0xc6a4a7935bd1e995;

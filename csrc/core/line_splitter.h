@@ -1,7 +1,7 @@
 // Cuts delimited text that has no quotes into cells, in place, on the host.
 //
 // Each separator becomes a space, and each cell runs up to the start of the next. The encoder trims
-// its cells, so it reads the result as it is.
+// its cells, so it can read the result without a copy.
 #pragma once
 
 #include <bit>
@@ -26,7 +26,7 @@ class LineSplitter {
         columns_(columns),
         keeps_empty_rows_(keeps_empty_rows && columns > 1) {}
 
-  // The separators and line ends. There are no more cells than that.
+  // Counts the separators and line ends, which gives an upper bound on the number of cells.
   int64_t count_cell_ends() const {
     int64_t count = 0;
     for (int64_t begin = 0; begin < size_; begin += kRound) {
@@ -39,9 +39,10 @@ class LineSplitter {
     return count;
   }
 
-  // `splits` has room for `count_cell_ends() + 1` values. `lines`, which gets the number of lines
-  // before each row, has room for `count_cell_ends() / columns`. It stops at a line that has
-  // another number of cells, and returns that number, or else 0.
+  // Writes the cells' offsets to `splits`, which needs room for `count_cell_ends() + 1` values.
+  // Writes the number of lines before each row to `lines`, which needs room for `count_cell_ends()
+  // / columns`. Stops at a line with the wrong number of cells and returns that number, or returns
+  // 0 if there is no such line.
   int64_t split(int64_t* splits, int64_t* lines) {
     int64_t* row = splits;
     int64_t* last = splits;
@@ -119,7 +120,8 @@ class LineSplitter {
 #endif
   }
 
-  // A blank line becomes a part of the cell before it, so it must hold only what is trimmed.
+  // Returns whether the line is blank, and if so overwrites it with spaces. A blank line becomes
+  // part of the preceding cell, so it must hold only bytes that the encoder trims.
   bool clear_if_blank(int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       if (text_[i] != ' ' && text_[i] != '\t' && text_[i] != kEndOfFile) {

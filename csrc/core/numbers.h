@@ -39,7 +39,7 @@ TSG_HOST_DEVICE constexpr int64_t divide_up(int64_t a, int64_t b) {
   return (a + b - 1) / b;
 }
 
-// The bits that a value needs.
+// Returns the number of bits needed to represent `value`.
 constexpr int bit_length(uint64_t value) {
   return static_cast<int>(std::bit_width(value));
 }
@@ -115,7 +115,7 @@ struct Float16 {
 template <class T>
 using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-// The two of rows are for core/quantized.h.
+// kInt8Rows and kInt4Rows are the quantised rows of core/quantized.h.
 enum class DType : uint8_t {
   kFloat32,
   kFloat64,
@@ -160,7 +160,8 @@ decltype(auto) with_sum_type(DType dtype, const Body& body) {
   return body.template operator()<float>();
 }
 
-// The unsigned type of a given size, for kernels that only move values.
+// Calls `body.operator()<Word>()` with the unsigned type of `bytes` bytes. This serves kernels that
+// only move values.
 template <class Body>
 decltype(auto) with_word_type(int64_t bytes, const Body& body) {
   switch (bytes) {

@@ -5,8 +5,9 @@
 
 namespace tsg {
 
-// A float16 scale, a float16 bias, and the codes. Of two in a byte, the first has the low bits.
-// In a Matrix of such rows, `width` counts the codes and `row_stride` the bytes.
+// A row holds a float16 scale, a float16 bias, and then the codes. Of two 4-bit codes in a byte,
+// the first is in the low bits. In a Matrix of such rows, `width` counts codes and `row_stride`
+// counts bytes.
 template <int kCodeBits>
 struct QuantizedRow {
   static constexpr int kBits = kCodeBits;
@@ -19,7 +20,7 @@ struct QuantizedRow {
     return kHeadBytes + divide_up(width * kBits, 8);
   }
 
-  // A row of an odd size is not aligned.
+  // Reads a float16 byte by byte, because rows of an odd size are not aligned.
   TSG_HOST_DEVICE float half_at(int first) const {
     return float(bits_as<Float16>(static_cast<uint16_t>(bytes[first] | bytes[first + 1] << 8)));
   }

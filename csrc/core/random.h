@@ -1,4 +1,4 @@
-// Random numbers from counters, and stochastic rounding to 16 bits with them.
+// Counter-based random numbers, and the stochastic rounding to 16 bits that uses them.
 #pragma once
 
 #include "core/numbers.h"
@@ -28,8 +28,9 @@ template <class T>
 TSG_HOST_DEVICE T round_stochastically(float value, uint32_t noise) {
   constexpr int kLostBits = 23 - T::kFractionBits;
   constexpr uint32_t kLostMask = (1U << kLostBits) - 1;
-  // Adding T's smallest normal number spaces its subnormals as the lowest normal ones are spaced.
-  // bfloat16 has the exponents of float, and needs no such help.
+  // Adding T's smallest normal number gives T's subnormals the spacing of its lowest normal
+  // numbers, so one bit mask rounds both. bfloat16 has float's exponent range, and does not need
+  // this.
   constexpr bool kShortExponent = T::kMinExponent > -126;
   const auto smallest_normal = bits_as<float>(uint32_t{T::kMinExponent + 127} << 23);
   const auto raw = bits_as<uint32_t>(value);

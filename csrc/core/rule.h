@@ -1,9 +1,9 @@
-// What an optimizer's rule is made of. Each file in rules/ holds one, as a struct that is a
-// template on the type S of the arithmetic. It has:
+// The interface of an optimizer's rule. Each rule is a struct in rules/, templated on the type S of
+// its arithmetic. The struct has these members:
 //
 //   kName, kSettings, kSlots   its name, and arrays of the Setting and Slot below
-//   kStochasticRounding        whether a 16-bit weight needs it, or small updates would be lost
-//   a constructor from Settings, which throws if they do not go together
+//   kStochasticRounding        whether 16-bit weights need it so as not to lose small updates
+//   a constructor from Settings, which throws if the settings conflict
 //   void update(Cell<S>&)      the formula for one element
 //
 // A rule that depends on the whole row has these three in place of `update`:
@@ -12,7 +12,8 @@
 //   S settle(S total, S (&state)[2])     updates the row's own slots, and returns a factor
 //   void update(Cell<S>&, S factor)      the formula for one element
 //
-// One that may refuse a step also has Rule's `may_refuse` and `check_rows`, as static functions.
+// A rule that may refuse a step also defines `may_refuse` and `check_rows` as static functions. See
+// Rule in lookup/rules.h.
 #pragma once
 
 #include <algorithm>
@@ -32,18 +33,18 @@ enum class Range : uint8_t { kAtLeastZero, kAtMostZero, kFraction, kAny };
 struct Setting {
   std::string_view name;
   Range range = Range::kAtLeastZero;
-  double unset = NAN;  // its value where a caller gives none; NaN makes it required
+  double unset = NAN;  // the default value; NaN makes the setting required
 };
 
 enum class Per : uint8_t { kElement, kRow };
 
 inline constexpr int kMaxSlots = 2;
 
-// A piece of the optimizer's state. A rule lists those for each element first.
+// A tensor of optimizer state. A rule must list its per-element slots before its per-row slots.
 struct Slot {
   const char* name;
   Per per = Per::kElement;
-  const char* initial = "";  // the setting that it starts at; with none it starts at 0
+  const char* initial = "";  // the setting that gives the initial value; "" starts the slot at 0
 };
 
 // One element of a row, with its summed gradient. `state` is in the order of the rule's slots.
@@ -85,7 +86,7 @@ class Settings {
   std::vector<Entry> entries;     // in the order of their declaration
   int64_t width = 1;              // the elements of a row
   DType dtype = DType::kFloat32;  // the table's
-  int64_t step = 0;               // counts from 1, and is 0 where nobody counts
+  int64_t step = 0;               // counts from 1; 0 if the caller does not count steps
   int64_t seed = 0;
 
  private:
@@ -99,7 +100,7 @@ class Settings {
   }
 };
 
-// A NaN passes through it.
+// Clamps `value` to [low, high]. A NaN stays NaN.
 template <class S>
 TSG_HOST_DEVICE S clamp(S value, S low, S high) {
   return smaller(larger(value, low), high);
@@ -108,7 +109,7 @@ TSG_HOST_DEVICE S clamp(S value, S low, S high) {
 inline constexpr Setting kClipMin{"clip_weight_min", Range::kAny, -HUGE_VAL};
 inline constexpr Setting kClipMax{"clip_weight_max", Range::kAny, HUGE_VAL};
 
-// The limits on a new weight, for rules that declare the two settings above.
+// Clamps a new weight. A rule that uses Clip must declare kClipMin and kClipMax.
 template <class S>
 struct Clip {
   S low;
@@ -118,7 +119,8 @@ struct Clip {
     const double lowest = settings[kClipMin.name];
     const double highest = settings[kClipMax.name];
     require(lowest <= highest && lowest < HUGE_VAL && highest > -HUGE_VAL, kClipMin.name, " is ",
-            lowest, " and ", kClipMax.name, " is ", highest, ", but no weight lies between them");
+            lowest, " and ", kClipMax.name, " is ", highest,
+            ", but no weight lies between them; pass a minimum that is below the maximum");
     low = static_cast<S>(lowest);
     high = static_cast<S>(highest);
   }
@@ -147,7 +149,8 @@ class WeightRounding {
     if constexpr (std::is_same_v<T, Sum<T>> || !Formula::kStochasticRounding) {
       return T(weight);
     } else {
-      // Without a count of the steps, each would get the same noise. Half a unit rounds to nearest.
+      // Without a step count, every step would get the same noise, which would bias the weights.
+      // Such steps round to nearest instead, by using half a unit as the noise.
       constexpr uint32_t kHalfUnit = 1U << (22 - T::kFractionBits);
       const uint32_t noise = rounding_noise(seed_, element);
       return round_stochastically<T>(weight, counted_ ? noise : kHalfUnit);

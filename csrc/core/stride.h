@@ -1,11 +1,11 @@
-// The positions that one thread takes of a range that it shares, for use in a range-based for.
+// A strided range for range-based for loops: one thread's positions in a range that a team shares.
 #pragma once
 
 #include "core/numbers.h"
 
 namespace tsg {
 
-// A step of 1 is known to the compiler on a CPU, where the loop then vectorises.
+// On a CPU, Step is a compile-time 1, which lets the loop vectorise.
 template <class Step>
 struct Strided {
   int64_t first;

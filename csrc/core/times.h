@@ -1,4 +1,4 @@
-// Times as text: ISO 8601, or Unix seconds. All results are in UTC.
+// Parses times in ISO 8601, and splits Unix seconds into calendar fields. All results are in UTC.
 #pragma once
 
 #include "core/decimals.h"
@@ -15,13 +15,15 @@ TSG_HOST_DEVICE inline int64_t divide_down(int64_t value, int64_t divisor) {
   return value / divisor - (value % divisor < 0 ? 1 : 0);
 }
 
-// From 1970-01-01 to March 1 of this year. Years that start in March end with their leap day.
+// Returns the days from 1970-01-01 to March 1 of `year`. Starting the year in March puts the leap
+// day at its end.
 TSG_HOST_DEVICE inline int64_t days_to_march(int64_t year) {
   const int64_t leap_days = divide_down(year, 4) - divide_down(year, 100) + divide_down(year, 400);
   return 365 * year + leap_days - 719468;
 }
 
-// From March on, every five months have 153 days. `month` may be 13, for the next January.
+// Returns the days from 1970-01-01 to the first of `month`, which may be 13 for the next January.
+// The formula relies on every five months from March on having 153 days.
 TSG_HOST_DEVICE inline int64_t days_to_month(int64_t year, int64_t month) {
   return days_to_march(year - (month < 3 ? 1 : 0)) + (153 * ((month + 9) % 12) + 2) / 5;
 }
@@ -51,12 +53,12 @@ TSG_HOST_DEVICE inline int64_t part_of(int64_t seconds, TimePart part) {
 
 }  // namespace calendar
 
-// Reads a date, then perhaps a time of day, then perhaps a zone. Dashes and colons may be left out.
+// Parses a date, an optional time of day, and an optional zone. Dashes and colons may be left out.
 class IsoTimeReader {
  public:
   TSG_HOST_DEVICE explicit IsoTimeReader(Text text) : next_(text.bytes), end_(next_ + text.size) {}
 
-  // Returns whether the whole text is such a time.
+  // Returns whether the whole text is such a time, and if so sets `seconds` to its Unix time.
   TSG_HOST_DEVICE bool read(int64_t& seconds) {
     const int64_t year = take_number(4, 9999);
     const bool has_dashes = take('-');
@@ -108,7 +110,7 @@ class IsoTimeReader {
     return seconds;
   }
 
-  // The seconds by which it is ahead of UTC.
+  // Parses the time zone, and returns the seconds by which the zone is ahead of UTC.
   TSG_HOST_DEVICE int64_t take_zone() {
     take(' ');
     if (take('U')) {

@@ -5,7 +5,8 @@
 
 namespace tsg {
 
-// A contiguous int32 or int64 vector. A default one is absent, which differs from empty.
+// A contiguous int32 or int64 vector. A default-constructed Indices is absent, which differs from
+// being empty.
 struct Indices {
   void* data = nullptr;
   int64_t size = -1;
@@ -38,7 +39,8 @@ struct Indices {
     }
   }
 
-  // Calls `body(pointer)` with the real type, for loops too tight to test it at each element.
+  // Calls `body(pointer)` with a pointer of the real element type, for loops too tight to test the
+  // type at each element.
   template <class Body>
   decltype(auto) typed(const Body& body) const {
     return is_int64 ? body(static_cast<const int64_t*>(data))
@@ -67,7 +69,8 @@ struct Matrix {
   }
 };
 
-// The first i in [0, count) for which `reached(i)` holds, or count. Once true, it must stay true.
+// Binary search: returns the first i in [0, count) for which `reached(i)` holds, or count if there
+// is none. `reached` must also hold for every later i.
 template <class Predicate>
 TSG_HOST_DEVICE int64_t first_reaching(int64_t count, const Predicate& reached) {
   int64_t low = 0;

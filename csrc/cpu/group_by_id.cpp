@@ -1,6 +1,8 @@
-// Each entry becomes one word: the low bits of its id above a payload. The id's high bits choose
-// a bucket, and each bucket is then sorted within the cache. The payload is the entry's bag, or
-// its position if it has a weight to find again. Sections are buckets already, and need no split.
+// Groups entries by id with a radix sort. Each entry is packed into one word, with the low bits of
+// its id above a payload. The id's high bits choose a bucket, and each bucket is then sorted within
+// the cache. The payload is the entry's bag, or its position if its weight must be fetched
+// afterwards. Where sections are given, they serve as the buckets, which saves the pass that splits
+// the entries.
 #include "lookup/group_by_id.h"
 
 #include "cpu/isa.h"
@@ -34,7 +36,7 @@ struct Packing {
 
   bool fits_32_bits() const { return low_bits + payload_bits <= 32; }
 
-  // What the words of a bucket count from.
+  // The id and the payload in a bucket's words are stored relative to these two bases.
   int64_t first_id(int64_t bucket) const {
     return sections.empty() ? bucket << low_bits : sections[bucket].first_id;
   }
@@ -76,13 +78,13 @@ struct Piece {
   int64_t begin;
   int64_t end;
   bool sorted;
-  bool continues;  // whether the word before it is of the same bucket
+  bool continues;  // whether the preceding word belongs to the same bucket
   int64_t first_group;
 };
 
 constexpr int64_t kWindow = 1024;
 
-// The payloads of the entries from `begin`, of which there are at most kWindow.
+// Writes the payloads of the `count` entries from `begin` on. `count` is at most kWindow.
 void list_payloads(const Bags& bags, const Packing& packing, int64_t begin, int64_t count,
                    int32_t* payloads) {
   if (packing.by_position ||
@@ -109,7 +111,7 @@ void list_payloads(const Bags& bags, const Packing& packing, int64_t begin, int6
   }
 }
 
-// The words of some entries of one bucket, which stay in their places.
+// Packs the entries [begin, end), which all belong to `bucket`, into words at the same positions.
 template <class Word>
 void pack_in_place(const Bags& bags, const Packing& packing, int64_t bucket, int64_t begin,
                    int64_t end, Word* words) {
@@ -130,7 +132,8 @@ void pack_in_place(const Bags& bags, const Packing& packing, int64_t bucket, int
   });
 }
 
-// Padding goes to one more bucket, which is then left out.
+// Packs the entries into words ordered by bucket, and returns where each bucket starts. Skipped
+// entries go to an extra bucket, which the result leaves out.
 template <class Word, class Id>
 std::vector<int32_t> split_entries(const Context& context, const Bags& bags, const Id* ids,
                                    const Packing& packing, Word* words) {
@@ -160,7 +163,8 @@ std::vector<int32_t> split_entries(const Context& context, const Bags& bags, con
   return starts;
 }
 
-// Where each bucket starts, if the entries are in the order of their buckets already.
+// Returns where each bucket starts if the entries are already ordered by bucket, and otherwise an
+// empty vector.
 std::vector<int32_t> natural_starts(const Bags& bags, const Packing& packing) {
   std::vector<int32_t> starts;
   for (const Section& section : packing.sections) {
@@ -172,8 +176,9 @@ std::vector<int32_t> natural_starts(const Bags& bags, const Packing& packing) {
   return starts;
 }
 
-// Sorts the buckets that hold more than a thread's share, and cuts them up. Such a sort costs over
-// twice as much for each word.
+// Cuts the buckets into pieces of work. A bucket that holds more than one thread's share is sorted
+// here by all threads, and becomes several pieces. The others are left to a single thread each,
+// because a parallel sort costs over twice as much per word.
 template <class Word, class Pack>
 std::vector<Piece> plan_pieces(const Context& context, const std::vector<int32_t>& starts,
                                int payload_bits, const Pack& pack, Word* words, Word* spare) {
@@ -263,7 +268,8 @@ void write_entries(const Piece& piece, const Packing& packing, const Bags& bags,
 template <class Word>
 Groups group_words(const Context& context, const Bags& bags, const Packing& packing, DType dtype) {
   const auto words = context.scratch<Word>(bags.num_ids);
-  // Once no sort needs it, it holds the sources, and the offsets too if its words leave room.
+  // The sorts' second buffer. Afterwards it is reused for the groups' sources, and with 64-bit
+  // words for their offsets too.
   const auto spare = context.scratch<Word>(bags.num_ids + 1);
   std::vector<int32_t> starts = natural_starts(bags, packing);
   const bool is_split = starts.empty();

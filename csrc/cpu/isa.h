@@ -7,11 +7,12 @@ namespace tsg {
 
 enum class Isa : uint8_t { kBaseline, kAvx2, kAvx512 };
 
-// The widest that the processor has, unless TORCH_SPARSEGRAD_ISA names another.
+// Returns the widest instruction set that the processor has, unless TORCH_SPARSEGRAD_ISA names
+// another.
 Isa active_isa();
 
-// Each of these inlines all that `body` calls, and so compiles it for its own instructions. The
-// body is copied so that the compiler knows that stores cannot change what it captured.
+// Each run_* function inlines all that `body` calls, and so compiles it for one instruction set.
+// The body is copied so that the compiler knows that stores cannot change its captures.
 template <class Body>
 [[gnu::flatten, gnu::noinline]] void run_baseline(const Body& body) {
   const Body local = body;

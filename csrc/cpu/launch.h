@@ -14,8 +14,8 @@ namespace tsg {
 
 using Stride = Strided<std::integral_constant<int64_t, 1>>;
 
-// The threads that work on one row: a single one here, a warp on a GPU. Every member must reach
-// each call of sum, max and sync.
+// The threads that work on one row: a single thread here, and a warp on a GPU. Every member must
+// reach each call of sum, reduce and sync.
 struct Team {
   static constexpr int kSize = 1;
   static constexpr int lane = 0;
@@ -31,13 +31,14 @@ struct Team {
     return value;
   }
 
-  // `total` and the values up to this member's. It then adds all members' values to `total`.
+  // A prefix sum over the team. Returns `total` plus the values of all members up to and including
+  // this one, and then adds every member's value to `total`.
   template <class T>
   T running_sum(T value, T& total) const {
     return total += value;
   }
 
-  // The sum of `term(i)` over [0, count), which is the same in any order as it wraps around.
+  // Sums `term(i)` over [0, count). Unsigned sums wrap around, so the order does not matter.
   template <class Term>
   uint64_t wrapping_sum(int64_t count, const Term& term) const {
     uint64_t total = 0;
@@ -78,14 +79,15 @@ struct Team {
   }
 };
 
-// Asks for the start of some memory that is needed soon. The processor follows on by itself.
+// Prefetches the first bytes of a block. The hardware prefetcher follows on with the rest.
 inline void prefetch(const void* data, uint64_t bytes) {
   for (uint64_t offset = 0; offset < smaller<uint64_t>(bytes, 512); offset += 64) {
     __builtin_prefetch(static_cast<const char*>(data) + offset);
   }
 }
 
-// Relaxed, as the end of a kernel orders everything. Returns what the target held.
+// Returns the target's previous value. All these atomics are relaxed, because the end of a kernel
+// orders everything.
 inline int64_t atomic_add(int64_t* target, int64_t value) {
   return __atomic_fetch_add(target, value, __ATOMIC_RELAXED);
 }
@@ -105,7 +107,7 @@ inline void atomic_write(int64_t* target, int64_t value) {
   __atomic_store_n(target, value, __ATOMIC_RELAXED);
 }
 
-// Writes `value` if the target holds `expected`. Returns what it held.
+// Compare-and-swap: writes `value` if the target holds `expected`, and returns the previous value.
 inline int64_t atomic_replace(int64_t* target, int64_t expected, int64_t value) {
   __atomic_compare_exchange_n(target, &expected, value, /*weak=*/false, __ATOMIC_RELAXED,
                               __ATOMIC_RELAXED);
@@ -130,7 +132,7 @@ void for_each(const Context& context, int64_t count, const Body& body) {
   for_each_row(context, count, 0, [=](int64_t i, Team /*team*/) { body(i); });
 }
 
-// The same for items that each have a loop of their own, over `work` elements in all.
+// Like for_each, for items that each run a loop of their own, over `work` elements in all.
 template <class Body>
 void for_each_item(const Context& context, int64_t count, int64_t work, const Body& body) {
   for_each_row(context, count, work, [=](int64_t i, Team /*team*/) { body(i); });
@@ -143,8 +145,9 @@ void for_each_cell(const Context& context, int64_t rows, int64_t width, const Bo
                [=](int64_t row, Team team) { body(row, team.share(0, width)); });
 }
 
-// Raises `*from_end`, which starts at 0, to count - i for the first i at which `holds(i)`. It is
-// skipped if `only_if` points to a 0.
+// Finds the first i in [0, count) for which `holds(i)`, and raises `*from_end` to count - i. The
+// caller zeroes `*from_end`, so 0 means that nothing was found. The search is skipped if `only_if`
+// points to a 0.
 template <class Predicate>
 void find_first(const Context& context, int64_t count, int64_t* from_end, const Predicate& holds,
                 const int64_t* only_if = nullptr) {

@@ -11,8 +11,9 @@
 namespace tsg {
 namespace {
 
-// An index with each run's word looked up beforehand, which saves two fifths of the time for an id.
-// Each thread builds its own: reading another core's costs more than it saves.
+// A CompactIndex flattened to one level, with the fine word of every run looked up in advance. That
+// saves two fifths of the time per id. Each thread builds its own copy, because reading another
+// core's costs more than it saves.
 struct FlatIndex {
   const CompactWord* words;
   uint64_t num_embeddings;
@@ -21,7 +22,7 @@ struct FlatIndex {
   CompactWord word_of(uint64_t run) const { return words[run]; }
 };
 
-constexpr int64_t kMaxFlatWords = 1 << 16;  // so that they stay in a core's own cache
+constexpr int64_t kMaxFlatWords = 1 << 16;  // so that a flat index stays in a core's own cache
 
 Scratch<CompactWord> flatten(const Context& context, const CompactIndex& index, int64_t runs) {
   auto words = context.scratch<CompactWord>(runs);
@@ -62,7 +63,8 @@ void sum_linear_model(const Context& context, const CompactIndex& index, const f
   const int64_t work = bags.num_bags + 4 * bags.num_ids;
   const int64_t threads = smaller(count_tasks(context, work), available_threads(context));
   const int64_t runs = divide_up(int64_t(index.num_embeddings), kIdsPerCoarseWord) * kMarksPerWord;
-  // A word costs at most as much to flatten as an id then saves.
+  // Flattening one word costs no more than it then saves on one id, so it pays if each thread has
+  // at least as many ids as there are words.
   const bool worth_flattening = runs <= smaller(kMaxFlatWords, bags.num_ids / threads);
   std::vector<Scratch<CompactWord>> flat_words(worth_flattening ? threads : 0);
   std::atomic<bool> found_all{true};

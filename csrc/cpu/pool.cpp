@@ -6,7 +6,8 @@
 namespace tsg {
 namespace {
 
-// At least as long as a row is wide, which bounds the partial sums to one value an id.
+// A chunk is also at least as long as a row is wide, which bounds the partial sums to one value per
+// id.
 constexpr int64_t kMinChunkSize = 1024;
 
 void sum_chunk(const Pooling& pooling, const Chunk& chunk, char* out) {
@@ -25,8 +26,8 @@ void sum_chunk(const Pooling& pooling, const Chunk& chunk, char* out) {
   }
 }
 
-// The distance between the block's targets, if that is one and the same, and otherwise 0. It is
-// within one of a stack's features.
+// Returns the distance between the block's target rows if they are evenly spaced, and otherwise 0.
+// Within one feature of a stack they always are.
 int64_t even_step(Indices targets, const Block& block) {
   return targets.typed([&](const auto* all) -> int64_t {
     const auto* rows = all + block.first_bag;

@@ -1,4 +1,4 @@
-// Asking for rows before they are needed. A step is bound by cache misses.
+// Software prefetching of table rows. A training step is bound by cache misses.
 #pragma once
 
 #include "core/views.h"
@@ -7,7 +7,8 @@ namespace tsg {
 
 inline constexpr int64_t kCacheLine = 64;
 
-// A row of more than half of kMaxBytes, from both ends, so that no loop or branch is needed.
+// Prefetches a row of more than kMaxBytes / 2 and at most kMaxBytes bytes. It works inwards from
+// both ends, so that the compiled code needs no loop or branch.
 template <int64_t kMaxBytes>
 void prefetch_row(const void* row, int64_t bytes) {
   const auto* first = static_cast<const char*>(row);
@@ -23,7 +24,7 @@ void prefetch_row(const void* row, int64_t bytes) {
   }
 }
 
-// Some columns of a matrix, to be fetched row by row.
+// Prefetches a range of a matrix's columns, one row at a time.
 class RowPrefetcher {
  public:
   RowPrefetcher() = default;
@@ -66,7 +67,7 @@ class RowPrefetcher {
   bool spills_ = false;
 };
 
-// How many rows ahead to fetch, for about `lines` cache lines to be on their way.
+// Returns how many rows ahead to prefetch so that about `lines` cache lines are in flight.
 inline int64_t prefetch_distance(int64_t row_bytes, int64_t lines) {
   return larger<int64_t>(2, lines / divide_up(row_bytes, kCacheLine));
 }

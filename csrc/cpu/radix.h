@@ -17,8 +17,8 @@ struct Item {
   Word word;
 };
 
-// Both loops take a few items at a time, and read before they write. A load that has to wait for
-// the store before it made them almost twice as slow.
+// count_items and place_items take kBatch items at a time, and do a batch's loads before its
+// stores. Loads that have to wait for the preceding store would make them almost twice as slow.
 inline constexpr int kBatch = 16;
 
 template <class ItemAt>
@@ -54,7 +54,7 @@ void place_items(int64_t begin, int64_t end, const ItemAt& item_at, int32_t* nex
 #pragma GCC unroll kBatch
     for (const Item<Word>& item : items) {
       out[item.bucket] = item.word;
-      // There are too many streams for the processor to follow.
+      // There are too many write streams for the hardware prefetcher to follow.
       __builtin_prefetch(reinterpret_cast<char*>(out + item.bucket) + kCacheLine);
     }
   }
@@ -110,8 +110,8 @@ Word differing_bits(const Word* words, int64_t count, Word reference) {
 
 inline constexpr int kMaxDigitBits = 11;
 
-// One stable pass. The words of a hot id all wait for one counter, so the two halves of the input
-// go side by side, each with counters of its own.
+// One stable counting-sort pass. All the words of a hot id would wait on one counter, so the two
+// halves of the input are processed in alternation, each with counters of its own.
 template <class Word>
 void sort_by_digit(const Word* from, Word* to, int64_t count, int shift, int bits) {
   constexpr int kWords = 8;  // at a time, from each half in turn
@@ -178,7 +178,7 @@ void sort_words(Word* words, Word* spare, int64_t count, int low_bit) {
     return;
   }
   const int bits = bit_length(differing_bits(words, count, words[0]) >> low_bit);
-  // A pass also costs a step for each digit, so few words get short digits.
+  // A pass also takes a step for each possible digit value, so small inputs use narrow digits.
   const int longest = smaller<int>(kMaxDigitBits, bit_length(uint64_t(count)));
   const int passes = (bits + longest - 1) / longest;
   Word* from = words;
@@ -192,7 +192,8 @@ void sort_words(Word* words, Word* spare, int64_t count, int low_bit) {
   }
 }
 
-// The same result from all threads, for a bucket that holds much of the batch.
+// Gives the same result as sort_words, using all threads. It is meant for a bucket that holds much
+// of the batch.
 template <class Word>
 void sort_words_in_parallel(const Context& context, Word* words, Word* spare, int64_t count,
                             int low_bit) {

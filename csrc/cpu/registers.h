@@ -14,7 +14,7 @@ struct VectorOf {
   using Type [[gnu::vector_size(kLanes * sizeof(S))]] = S;
 };
 
-// A compiler keeps a vector of one lane in memory.
+// One lane is a plain scalar, because a compiler would keep a one-lane vector in memory.
 template <class S>
 struct VectorOf<S, 1> {
   using Type = S;
@@ -38,7 +38,8 @@ void load_vector(const T* values, Vector& out) {
 }
 
 #ifdef __x86_64__
-// Compilers do not find these single instructions.
+// These conversions have dedicated instructions, which compilers do not generate from the loop
+// above.
 [[gnu::target("avx2")]] inline void load_vector(const BFloat16* values,
                                                 VectorOf<float, 8>::Type& out) {
   const __m128i packed = _mm_loadu_si128(reinterpret_cast<const __m128i*>(values));
@@ -50,7 +51,8 @@ void load_vector(const T* values, Vector& out) {
   out = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(values)));
 }
 
-// Only where the processor has F16C, which four lanes alone do not show.
+// This needs F16C. It is not an overload of load_vector, because baseline code, which lacks F16C,
+// also uses vectors of four lanes.
 [[gnu::target("avx2,f16c")]] inline void load_four(const Float16* values,
                                                    VectorOf<float, 4>::Type& out) {
   out = _mm_cvtph_ps(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(values)));

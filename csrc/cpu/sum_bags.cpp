@@ -10,7 +10,8 @@
 namespace tsg {
 namespace {
 
-// `out` holds the sum of a long bag's first chunk. Adds the others, and scales the whole.
+// `out` holds the sum of a long bag's first chunk. Adds the sums of the later chunks, and applies
+// the bag's scale.
 template <class S>
 void finish_long_bag(const Pooling& pooling, const Block& block, int64_t bag, S* out) {
   const Bags& bags = pooling.bags;

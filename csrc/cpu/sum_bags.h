@@ -5,7 +5,7 @@
 
 namespace tsg {
 
-// The columns whose sums fit in the vector registers.
+// The largest number of columns whose sums fit in the vector registers.
 inline constexpr int64_t kMaxColumns = 128;
 
 inline constexpr int64_t kMaxBlockBags = 256;
@@ -17,8 +17,8 @@ struct Block {
   int64_t columns;  // 1 to kMaxColumns
 };
 
-// A row for each bag of a block, which the caller goes on to write. They are fetched while the bags
-// are summed, so that the two waits overlap.
+// The rows that the caller will write next, one for each bag of a block. They are prefetched while
+// the bags are summed, so that their cache misses overlap those of the source rows.
 struct NextRows {
   const char* const* starts = nullptr;
   int64_t bytes = 0;
@@ -32,7 +32,8 @@ struct NextRows {
   }
 };
 
-// Fills `starts` with the block's part of the row of `matrix` that each bag goes to.
+// Fills `starts` with the address of the block's first column in each bag's target row of `matrix`.
+// The result prefetches nothing if there are no targets or the rows are not contiguous.
 inline NextRows next_rows(const Matrix& matrix, Indices targets, const Block& block,
                           const char** starts) {
   if (!targets.present() || matrix.column_stride != 1) {

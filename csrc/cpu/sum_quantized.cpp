@@ -1,4 +1,5 @@
-// The hot loops of pooling for quantised rows. They give the bits of pooling the decoded rows.
+// The hot loops of pooling for quantised rows. Their results are bit for bit those of pooling the
+// decoded rows.
 #include "core/quantized.h"
 #include "cpu/sum_run.h"
 
@@ -7,7 +8,8 @@ namespace {
 
 using Eight = VectorOf<float, 8>::Type;
 
-// Some columns of a row at a time, as code * scale + bias. This form needs no vector instructions.
+// Decodes some columns of a row at a time, as code * scale + bias. This portable form needs no
+// vector instructions.
 template <class Row, bool kHasAvx2>
 struct Decoder {
   Row row;
@@ -39,7 +41,7 @@ struct Decoder<Row, true> {
     bias = _mm256_broadcastss_ps(_mm_movehdup_ps(both));
   }
 
-  // Several 4-bit codes start at an even column.
+  // To read several 4-bit codes, `first` must be even.
   template <class Vector>
   [[gnu::target("avx2,fma")]] void read(int64_t first, Vector& out) const {
     constexpr int kLanes = int{sizeof(Vector)} / int{sizeof(float)};
@@ -63,8 +65,8 @@ struct Decoder<Row, true> {
 };
 #endif
 
-// As `sum_run` does, it sums kHalf columns from the block's start, and with two halves as many up
-// to its end.
+// Sums kHalf columns from the block's start. If kHalves is 2, it also sums the kHalf columns up to
+// the block's end, as `sum_run` does.
 template <class Row, int kHalf, int kHalves, class Entries>
 void sum_rows(const Pooling& pooling, const Block& block, Entries entries, const Run<float>& run) {
   vectorized([&pooling, block, entries, run]<int kVectorBytes>() {
@@ -163,7 +165,8 @@ void sum_quantized_run(const Pooling& pooling, const Block& block, const Run<flo
   if (pooling.source.dtype == DType::kInt8Rows) {
     return sum_any_width<QuantizedRow<8>>(pooling, block, run);
   }
-  // An odd column goes by itself, or else the second half would start inside a byte.
+  // The last column of an odd width is summed separately, because the second half would otherwise
+  // start inside a byte.
   const int64_t even = block.columns / 2 * 2;
   if (even > 0) {
     sum_any_width<QuantizedRow<4>>(pooling, {block.first_bag, block.bags, block.first_column, even},

@@ -12,12 +12,13 @@ namespace tsg {
 
 inline constexpr int64_t kSourceLinesAhead = 128;
 
-// Consecutive bags, with all that varies between kinds of Bags worked out beforehand.
+// A run of consecutive bags whose bounds and scales are worked out in advance, so that the hot loop
+// need not tell the kinds of Bags apart.
 template <class S>
 struct Run {
   int64_t count;
-  const int64_t* bounds;  // count + 1 of them, or the first alone if `even`
-  const S* scales;        // count of them, or one for all if `even`
+  const int64_t* bounds;  // count + 1 offsets, or only the first if `even`
+  const S* scales;        // one for each bag, or one for all if `even`
   S* out;
   int64_t out_stride;
   NextRows next;
@@ -39,7 +40,7 @@ struct PlainEntries {
   }
 };
 
-// The ids of a ragged tensor's own values.
+// Stands in for ids where entry j reads row j, as when a ragged tensor's own values are reduced.
 struct Positions {
   int64_t operator[](int64_t position) const { return position; }
 };
@@ -107,8 +108,9 @@ void sum_run(const Pooling& pooling, const Block& block, Entries entries, const 
 
 inline constexpr int64_t kMaxShortEntries = 4096;
 
-// One column of short bags, as a gradient's groups are. Their lengths cannot be predicted, so this
-// keeps a running sum over all the entries, which a mask resets where a bag begins.
+// Sums one column over short bags, such as a gradient's groups. A loop over each bag would
+// mispredict its length, so this keeps a running sum over all the entries, which a mask resets
+// where a bag begins.
 template <class T, class Entries>
 void sum_short_bags(const Pooling& pooling, const Block& block, Entries entries,
                     const Run<float>& run) {
@@ -133,7 +135,7 @@ void sum_short_bags(const Pooling& pooling, const Block& block, Entries entries,
             Lane{value * entries.template weight<float>(bags, first + j)};
       running[j + 1] = sum[0];
     };
-    // Each addition waits for the last, so a few stretches of whole bags go side by side.
+    // Each addition waits for the previous one, so a few stretches of whole bags are interleaved.
     constexpr int kStretches = 3;
     int64_t starts[kStretches + 1] = {};
     int64_t shortest = count;
@@ -186,7 +188,7 @@ void sum_run_of_any_width(const Pooling& pooling, const Block& block, const Run<
     }
   }
   const Bags& bags = pooling.bags;
-  // Each further kind of loop costs build time, so the rare ones share the slower general loop.
+  // Each specialised loop costs build time, so rare kinds of input share the slower general loop.
   if constexpr (!std::is_same_v<T, double>) {
     if (kHalf == 0 && !bags.ids.present() && bags.weights == nullptr) {
       return sum_plain_run<T, 0>(pooling, block, PlainEntries<Positions, false>{}, run);

@@ -9,7 +9,7 @@ namespace {
 
 thread_local bool inside_task = false;
 
-// The tasks that are left of one thread's share, on a cache line of their own.
+// The tasks that remain of one thread's share. Each Share has a cache line to itself.
 struct alignas(64) Share {
   std::atomic<int64_t> next;
   int64_t end;

@@ -6,13 +6,13 @@
 
 namespace tsg {
 
-// Elements of work below which waking another thread costs more than it saves.
+// The work, in elements, below which waking another thread costs more than it saves.
 inline constexpr int64_t kTaskWork = 1 << 15;
 
-// The threads that a kernel may use: one, inside another kernel's task.
+// Returns how many threads a kernel may use. Inside another kernel's task, that is 1.
 int64_t available_threads(const Context& context);
 
-// How many tasks to cut `work` into. Several a thread even out their costs.
+// Returns how many tasks to cut `work` into. Several tasks per thread even out unequal costs.
 inline int64_t count_tasks(const Context& context, int64_t work, int64_t tasks_per_thread = 16) {
   if (work < 2 * kTaskWork) {
     return 1;
@@ -30,9 +30,9 @@ void run_tasks_in_parallel(const Context& context, int64_t count,
                            const std::function<void(int64_t, int64_t)>& task);
 
 // Calls `task(index, thread)` for each index in [0, count), with `thread` below available_threads.
-// A thread does its own run of the tasks, and then helps with the others'. So it mostly meets the
-// same rows in every pass and step, which matters where cores share no cache. A task's exception is
-// thrown again in the caller.
+// A thread does its own run of the tasks, and then steals from the other threads. It therefore
+// mostly meets the same rows in every pass and step, which matters where cores share no cache. A
+// task's exception is rethrown in the caller.
 template <class Task>
 void run_tasks_on_threads(const Context& context, int64_t count, const Task& task) {
   if (count == 1) {

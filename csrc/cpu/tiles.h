@@ -8,9 +8,9 @@ namespace tsg {
 
 inline constexpr int64_t kTileCells = 2048;
 
-// Calls `body(first_bag, bags)` on runs of bags that cover the result, each so short that
-// `tile_width` of its columns fit in a tile. `bag_cost` is the time spent on a finished row, in
-// entries. Threads own whole bags, so none needs an atomic.
+// Calls `body(first_bag, bags)` on runs of bags that cover the result. Each run is short enough for
+// `tile_width` columns of its sums to fit in a tile. `bag_cost` is the time spent on a finished
+// row, in units of the time to sum one entry. Threads own whole bags, so they need no atomics.
 template <class Body>
 void for_each_band(const Context& context, const Pooling& pooling, int64_t bag_cost,
                    int64_t tile_width, const Body& body) {

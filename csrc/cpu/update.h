@@ -12,14 +12,15 @@ namespace tsg {
 inline constexpr int64_t kLinesAhead = 32;  // in each of the table and its slots
 inline constexpr int64_t kBurst = 8;        // rows whose first lines are fetched together
 inline constexpr int64_t kBurstRowsAhead = 16;
-inline constexpr int64_t kUpdateCost = 8;  // of one row, in entries summed
+inline constexpr int64_t kUpdateCost = 8;  // the cost of updating a row, in entries summed
 inline constexpr int64_t kNarrow = 8;      // rows below this width do not fill a vector
 
-// A rule that reduces its rows first measures some, and then updates them. A row of one element
-// needs no such wait, so there a single pass does it all.
+// A rule that reduces over the row takes two passes over a block: kMeasure, and then kUpdate. A row
+// of one element needs no total from other columns, so kOneColumn does both at once.
 enum class Pass : uint8_t { kMeasure, kUpdate, kOneColumn };
 
-// The order of the additions is the same for every width of vector.
+// Sums the values in an order that does not depend on the vector width, so that every instruction
+// set gives the same bits.
 template <class S>
 S sum_in_fixed_order(const S* values, int64_t count) {
   using Four = typename VectorOf<S, 4>::Type;
@@ -40,8 +41,9 @@ S sum_in_fixed_order(const S* values, int64_t count) {
   return total;
 }
 
-// Each pass takes a block's `gradients`, and one number for each of its rows in `by_row`: measuring
-// adds to the row's total, and updating reads the row's factor.
+// Applies a rule to blocks of rows. Each pass takes a block's `gradients`, and one number for each
+// of its rows in `by_row`. The measuring pass adds the row's total to that number, and the updating
+// pass reads the row's factor from it.
 template <class T, class Formula>
 struct RowUpdater {
   using S = Sum<T>;
@@ -68,7 +70,8 @@ struct RowUpdater {
                                 : RowPrefetcher(slots[slot], 0, 1);
   }
 
-  // Together, so that their walks of the page table overlap. In a large table each row needs one.
+  // Prefetches the first cache line of `count` rows in one burst, so that their page-table walks
+  // overlap. In a large table, every row needs such a walk.
   void fetch_first_lines(const Block& block, int64_t first_bag, int64_t count) const {
     const RowPrefetcher weights_ahead(table, block.first_column, block.columns);
     for (int64_t i = 0; i < count; ++i) {
@@ -81,8 +84,9 @@ struct RowUpdater {
     }
   }
 
-  // Returns the element's measure or its new weight. Its state is at `at` in `first` and `second`.
-  // A Cell that was declared in the body of a loop would keep the loop from vectorising.
+  // Applies the formula to one element, and returns its measure or its new weight. The element's
+  // state is `first[at]` and `second[at]`. This is a function of its own because a Cell declared in
+  // a loop's body would keep the loop from vectorising.
   template <Pass kPass>
   S visit(S weight, S gradient, S* first, S* second, int64_t at, [[maybe_unused]] S factor) const {
     constexpr int kUsed = kSlotsIn<kPass>;
@@ -105,7 +109,7 @@ struct RowUpdater {
     return cell.weight;
   }
 
-  // Vectorised along each row.
+  // The pass for wide, contiguous rows. It vectorises along each row.
   template <Pass kPass>
   void pass_wide(const Block& block, const S* gradients, S* by_row) const {
     constexpr bool kFetches = kPass == Pass::kMeasure || !kReduces;
@@ -153,7 +157,7 @@ struct RowUpdater {
     }
   }
 
-  // Vectorised across rows, through a contiguous copy. Any strides will do.
+  // The pass for narrow or strided rows. It vectorises across rows, through a contiguous copy.
   template <Pass kPass>
   void pass_narrow(const Block& block, const S* gradients, S* by_row) const {
     constexpr bool kHasFactors = kReduces && kPass == Pass::kUpdate;
@@ -186,7 +190,8 @@ struct RowUpdater {
       }
       const int64_t row = targets.or_position(block.first_bag + i);
       for (int64_t c = block.first_column; c < block.first_column + columns; ++c, ++cell) {
-        // The state goes first, so that no process that shares it sees a weight without any.
+        // The state is written first, so that another process that shares the table never sees a
+        // trained weight without state.
         for (int slot = 0; slot < kSlotsIn<kPass>; ++slot) {
           slots[slot].template at<S>(row, c) = state[slot][cell];
         }
@@ -240,7 +245,8 @@ void update_rows(const Context& context, const Pooling& pooling, const Update& u
                                        update.table,    update.slots,
                                        pooling.targets, pooling.bags.num_bags - 1};
   const int64_t width = update.table.width;
-  // Whole rows of sums wait in the tile between the two passes. Wider rows are summed twice.
+  // A rule with two passes keeps its summed gradients in the tile between them. Rows that are wider
+  // than a tile are summed twice instead.
   const bool keeps_sums = kReduces && width > 1 && width <= kTileCells;
   const int64_t tile_width = keeps_sums ? width : smaller(width, kMaxColumns);
   for_each_band(context, pooling, kUpdateCost, tile_width, [&](int64_t first_bag, int64_t bags) {
@@ -253,11 +259,12 @@ void update_rows(const Context& context, const Pooling& pooling, const Update& u
       for (int64_t column = 0; column < width; column += kMaxColumns) {
         const Block block{first_bag, bags, column, smaller(kMaxColumns, width - column)};
         S* gradients = tile + (keeps_sums ? column * bags : 0);
-        if (first_bag == 0) {  // the loops look ahead, so nothing else asks for these in time
+        if (first_bag == 0) {  // the passes prefetch only rows that lie further ahead
           updater.fetch_first_lines(block, 0, kLinesAhead);
         }
         if (needs_sums) {
-          // Measuring is too quick to hide the wait for the weights, so summing does that.
+          // The measuring pass is too quick to hide the weights' cache misses, so the weights are
+          // prefetched while the gradients are summed.
           const char* starts[kMaxBlockBags];
           const bool fetches = kPass == Pass::kMeasure && width >= kNarrow;
           sum_bags(pooling, block, gradients, block.columns,
