@@ -16,8 +16,8 @@ struct CsrInput {
   DType dtype;
 };
 
-// `bags` has one bag for each sample, given by bag_of_entry. An id is a row of all the replicas'
-// tables, end to end.
+// `bags` has one bag for each sample, and uses bag_of_entry. Its ids number the rows of all the
+// replicas' tables, laid end to end. The other members own its memory.
 struct CsrEntries {
   Bags bags;
   Scratch<int64_t> ids;
@@ -25,11 +25,12 @@ struct CsrEntries {
   std::shared_ptr<void> gains;
 };
 
-// `samples` and `table_rows` are those of one replica.
+// `samples` and `table_rows` are the counts for one replica.
 CsrEntries decode_csr(const Context& context, const CsrInput& input, const Topology& topology,
                       int64_t samples, int64_t table_rows);
 
-// Writes the entries sample by sample, with offsets that include the last.
+// Writes the entries' ids and gains ordered by sample. `offsets` gets the start of each sample, and
+// the end of the last.
 void order_by_sample(const Context& context, const Bags& entries, DType dtype, Indices ids,
                      Indices offsets, void* gains);
 

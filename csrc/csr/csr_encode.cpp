@@ -54,7 +54,8 @@ void list_entries(const Context& context, const Bags& unscaled, const KeyMaker& 
       });
 }
 
-// Repeats of a token within a sample lie side by side, and merge into one entry.
+// Numbers the entries of the output. Repeats of a token within a sample are adjacent after
+// grouping, and merge into one entry.
 void rank_entries(const Context& context, const Bags& grouped, int64_t* ranks) {
   const auto* samples = static_cast<const int32_t*>(grouped.ids.data);
   for_each(context, grouped.num_ids, [=] TSG_HOST_DEVICE(int64_t j) {
@@ -130,7 +131,7 @@ Groups group_entries(const Context& context, KeyMaker make_key,
     all.num_ids += feature.bags.num_ids;
   }
   require(all.num_ids <= kMaxIds, "the features have ", all.num_ids,
-          " ids, which is past the limit of ", kMaxIds, " for one call");
+          " ids, which is past the limit of ", kMaxIds, " for one call; use smaller batches");
   const auto keys = context.scratch<int64_t>(all.num_ids);
   const auto samples = context.scratch<int32_t>(all.num_ids);
   const auto gains = context.scratch<float>(all.num_ids);
@@ -138,7 +139,7 @@ Groups group_entries(const Context& context, KeyMaker make_key,
   for (const auto& [bags, table] : features) {
     const int64_t per_core = topology.per_core("the number of samples", bags.num_bags);
     require(all.num_bags + per_core <= kMaxIds, "the features have more than ", kMaxIds,
-            " samples");
+            " samples; use smaller batches");
     make_key.first_token = first_tokens[table];
     make_key.rotation = table * topology.cores % topology.shards();
     list_entries(context, bags, make_key, all.num_bags, per_core,
@@ -167,7 +168,8 @@ CsrEncoder::CsrEncoder(const Context& context, const Topology& topology,
     rows_per_core_ += align_csr(divide_up(rows, shards));
     const int64_t limit = smaller<int64_t>(INT32_MAX, kMaxRows / partitions);
     require(rows_per_core_ <= limit, "the tables need at least ", rows_per_core_,
-            " rows a core, which is past the limit of ", limit, " for this topology");
+            " rows a core, which is past the limit of ", limit,
+            " for this topology; stack fewer or smaller tables");
   }
   KeyMaker make_key{topology, rows_per_core_, 0, 0, {}};
   for (const int64_t cut : cuts) {
@@ -185,7 +187,8 @@ CsrEncoder::CsrEncoder(const Context& context, const Topology& topology,
     const int64_t end = length_ + firsts[partition + 1] - firsts[partition];
     placements_.push_back({firsts[partition], length_, end});
     length_ = align_csr(end);
-    require(length_ <= kMaxIds, "the partitions need more than ", kMaxIds, " positions");
+    require(length_ <= kMaxIds, "the partitions need more than ", kMaxIds,
+            " positions; use smaller batches");
     row_pointers_.push_back(static_cast<int32_t>(end));
     if ((partition + 1) % shards == 0) {
       row_pointers_.resize(align_csr(std::ssize(row_pointers_)), static_cast<int32_t>(length_));

@@ -13,7 +13,8 @@ struct CsrFeature {
 
 class CsrEncoder {
  public:
-  // `cuts` ascend within [1, kCsrBuckets), and number one fewer than the minibatches.
+  // `cuts` divides the id buckets among the minibatches. It ascends within [1, kCsrBuckets), and
+  // has one element fewer than there are minibatches.
   CsrEncoder(const Context& context, const Topology& topology,
              const std::vector<int64_t>& table_rows, const std::vector<int64_t>& cuts,
              const std::vector<CsrFeature>& features);

@@ -1,4 +1,4 @@
-// The SparseCore layout's sizes. docs/sharding.md describes it.
+// The sizes in SparseCore's CSR layout, which docs/sparsecore.md describes.
 #pragma once
 
 #include "core/error.h"
@@ -8,7 +8,7 @@
 namespace tsg {
 
 inline constexpr int64_t kCsrAlignment = 8;
-inline constexpr int64_t kCsrBuckets = 64;  // of ids, which minibatches are made of
+inline constexpr int64_t kCsrBuckets = 64;  // ids fall into buckets; a minibatch is a range of them
 
 constexpr int64_t align_csr(int64_t position) {
   return divide_up(position, kCsrAlignment) * kCsrAlignment;

@@ -1,11 +1,12 @@
-// From the text of one cell to its keys: 64 bits for each value, which the encoder hashes to an id.
-// Trained tables depend on each bit, so these are frozen.
+// Turns the text of one cell into its keys. A key is 64 bits for one value, which the encoder
+// hashes to an id. Trained tables depend on every bit of a key, so these functions must never
+// change.
 #pragma once
 
 #include "features/feature.h"
 
-// Keeps a rare case out of the processor's loops that read common ones. On a GPU, a call would move
-// the kernel's arguments to local memory.
+// Keeps a rare case out of the CPU's loops over common cells. On a GPU the function may still be
+// inlined, because a call would move the kernel's arguments to local memory.
 #ifdef __CUDACC__
 #define TSG_OUT_OF_LINE TSG_HOST_DEVICE
 #else
@@ -19,10 +20,10 @@ struct Key {
   CellFault fault = CellFault::kNone;
 };
 
-inline constexpr double kMissingNumber = -1.7e308;  // far from any other
+inline constexpr double kMissingNumber = -1.7e308;  // far from any number that real data holds
 inline constexpr uint64_t kMissingBucket = UINT64_MAX;
-inline constexpr uint64_t kPairKey = 0xDECAFCAFFE;  // that of TensorFlow's crosses
-inline constexpr double kFarSeconds = 1e11;         // past the year 5000: they are milliseconds
+inline constexpr uint64_t kPairKey = 0xDECAFCAFFE;  // the hash key of TensorFlow's crosses
+inline constexpr double kFarSeconds = 1e11;         // past the year 5000, so probably milliseconds
 
 TSG_HOST_DEVICE inline bool is_space(uint8_t byte) {
   return byte <= ' ' && (byte == ' ' || (byte >= '\t' && byte <= '\r'));
@@ -46,7 +47,7 @@ TSG_HOST_DEVICE inline bool is_marked_list(Text cell) {
   return cell.size > 0 && cell.bytes[cell.size - 1] == kEndOfItem;
 }
 
-// In either case. `word` is in lower case.
+// Returns whether `text` equals `word`, ignoring case. `word` must be in lower case.
 TSG_HOST_DEVICE inline bool spells(Text text, const char* word) {
   int64_t i = 0;
   for (; i < text.size && word[i] != '\0'; ++i) {
@@ -66,7 +67,8 @@ TSG_HOST_DEVICE inline uint64_t bits_of(double number) {
 
 // Categories
 
-// "101.0" is 101, as a column with a null is written with floats. Other text stays as it is.
+// Turns "101.0" into "101", because an integer column that has a null is often written as floats.
+// Other text is returned unchanged.
 TSG_OUT_OF_LINE inline Text without_zero_fraction(Text text) {
   int64_t point = text.size - 1;
   while (point > 0 && text.bytes[point] == '0') {
@@ -100,7 +102,8 @@ TSG_OUT_OF_LINE inline uint64_t key_of_category(Text text, bool is_verbatim) {
 
 // Numbers
 
-// What programs and spreadsheets write where they have no finite number, or no time.
+// Returns whether the text is empty, or is a marker that programs and spreadsheets write in place
+// of a finite number or a time.
 TSG_HOST_DEVICE inline bool is_missing(Text text) {
   if (text.size == 0) {
     return true;
@@ -115,7 +118,7 @@ TSG_HOST_DEVICE inline bool is_missing(Text text) {
          spells(text, "nat") || spells(text, "null") || spells(text, "none") || spells(text, "\\n");
 }
 
-// Whether it has the form of 1.250, in which the point may mark thousands.
+// Returns whether the text has the form of 1.250, in which the point may separate thousands.
 TSG_HOST_DEVICE inline bool may_be_grouped(Text text) {
   const int64_t sign = text.bytes[0] == '-' ? 1 : 0;
   const int64_t point = text.size - 4;
@@ -126,8 +129,9 @@ TSG_HOST_DEVICE inline bool may_be_grouped(Text text) {
   return fits;
 }
 
-// The power of two suits long tails. The distance from the median, to half a power of two, suits
-// values that lie close together far from zero. Adding 0.0 turns -0.0 into 0.0.
+// Buckets a number by two things: its power of two, which suits long tails, and its distance from
+// the median, to half a power of two, which suits values that lie close together far from zero.
+// Adding 0.0 turns -0.0 into 0.0.
 TSG_HOST_DEVICE inline uint64_t key_of_scale(double number, double median) {
   const auto size = static_cast<int64_t>(bits_of(number + 0.0));
   const auto distance = static_cast<int64_t>(bits_of(number - median + 0.0));
@@ -148,7 +152,7 @@ TSG_HOST_DEVICE inline uint64_t key_of_number(const Feature& feature, double num
 
 TSG_OUT_OF_LINE inline Key read_number(const Feature& feature, Text text) {
   double number = NumberReader(text).read(feature.point);
-  if (!std::isfinite(number)) {  // it is unreadable, or too large
+  if (!std::isfinite(number)) {  // the text is no number, or overflows a double
     const bool is_flag = spells(text, "true") || spells(text, "false");
     if (std::isnan(number) && !is_flag && !is_missing(text)) {
       return {0, CellFault::kNotNumber};
@@ -177,7 +181,7 @@ TSG_OUT_OF_LINE inline Key read_time(TimePart part, Text text) {
   return {static_cast<uint64_t>(calendar::part_of(seconds, part))};
 }
 
-// One value of any kind but pairs.
+// Returns the key of one value, for a feature of any kind that reads a column except kPairs.
 TSG_HOST_DEVICE inline Key read_value(const Feature& feature, Text text) {
   if (feature.kind == FeatureKind::kCategory) {
     return {key_of_category(text, feature.is_verbatim)};
@@ -188,7 +192,7 @@ TSG_HOST_DEVICE inline Key read_value(const Feature& feature, Text text) {
 
 // Lists
 
-// The items of a list, less the empty ones.
+// Iterates over the items of a list cell, and skips the empty ones.
 class Items {
  public:
   TSG_HOST_DEVICE Items(const Feature& feature, Text cell)
@@ -235,8 +239,9 @@ class Items {
   bool is_marked_;
 };
 
-// Tokens between spaces: `index`, `index:value` or `field:index:value`. If the cell starts with a
-// bar it is Vowpal Wabbit's, where `|field` or `|field:factor` stands for the tokens after it.
+// Iterates over space-separated tokens of the form `index`, `index:value` or `field:index:value`. A
+// cell that starts with a bar is in Vowpal Wabbit's format, where `|field` or `|field:factor`
+// applies to the tokens after it.
 class Pairs {
  public:
   TSG_HOST_DEVICE explicit Pairs(Text cell)
@@ -251,7 +256,8 @@ class Pairs {
     return count;
   }
 
-  // It stops at the end, or at a bad token, which `is_valid` then tells.
+  // Reads the next token's key and weight. Returns false at the end of the cell, or at a bad token,
+  // in which case it also clears `is_valid`.
   TSG_HOST_DEVICE bool next(uint64_t& key, float& weight) {
     for (Text token{}; next_token(token);) {
       Text parts[3] = {};
@@ -281,7 +287,7 @@ class Pairs {
   bool is_valid = true;
 
  private:
-  static constexpr double kLargestWeight = 3.4e38;  // that float32 holds
+  static constexpr double kLargestWeight = 3.4e38;  // about the largest float32
 
   TSG_HOST_DEVICE static bool is_gap(uint8_t byte) { return is_space(byte) || byte == kEndOfItem; }
   TSG_HOST_DEVICE bool is_bar(Text token) const { return has_bars_ && token.bytes[0] == '|'; }

@@ -1,5 +1,5 @@
-// The keys of the commonest cells, without a branch: counts, and ids of 8 to 16 bytes. Each
-// function returns 1 if the cell is of its kind, and then gives the key that cell_keys.h would.
+// Branch-free fast paths for the commonest cells: counts, and ids of 8 to 16 bytes. Each read_*
+// function returns 1 if it can handle the cell, and then sets the key that cell_keys.h would give.
 #pragma once
 
 #include "features/cell_keys.h"
@@ -12,7 +12,7 @@ inline constexpr int kLanes = Team::kSize == 1 ? 64 : 1;
 
 inline constexpr uint64_t kOnes = 0x0101010101010101;  // a 1 in each byte
 
-// By arithmetic, as the compiler would make a branch of `flag ? a : b`.
+// Computes `flag ? a : b` by arithmetic, because the compiler would turn the ternary into a branch.
 TSG_HOST_DEVICE inline uint64_t choose(uint64_t flag, uint64_t a, uint64_t b) {
   return b ^ ((a ^ b) & (0 - flag));
 }
@@ -22,16 +22,18 @@ TSG_HOST_DEVICE inline uint64_t key_of_count(double count, uint64_t is_missing, 
 }
 
 TSG_HOST_DEVICE inline uint64_t read_integer(int64_t integer, double median, uint64_t& key) {
-  constexpr uint64_t kLargest = 999'999'999'999'999;  // that reads the same from its digits
+  constexpr uint64_t kLargest = 999'999'999'999'999;  // up to here, text gives the same key
   const uint64_t is_null = integer == kNullInteger;
   key = key_of_count(static_cast<double>(integer), is_null, median);
   return is_null | uint64_t{static_cast<uint64_t>(integer) + kLargest <= 2 * kLargest};
 }
 
-// The 8 bytes that start each cell and the 8 that end it. They go beyond a shorter one.
+// Holds the first 8 and the last 8 bytes of each cell. For a cell shorter than 8 bytes, they
+// include some of its neighbours' bytes.
 class Words {
  public:
-  // It drops one final space, which is what the line splitter leaves.
+  // Loads the cell [begin, end) into lane `i`, without the final space that the line splitter
+  // leaves. A cell within 8 bytes of either end of the text is left to the general path.
   TSG_HOST_DEVICE void load(int i, Text text, int64_t begin, int64_t end) {
     if (begin < 8 || begin > end || end > text.size - 8) {
       firsts_[i] = lasts_[i] = 0;
@@ -44,8 +46,8 @@ class Words {
     sizes_[i] = end - begin;
   }
 
-  // An empty cell, or one whose bytes all come after '.' in ASCII. Such a one has no other
-  // spelling, needs no trimming, and is no list.
+  // Handles an empty cell, or a cell of 8 to 16 bytes that all come after '.' in ASCII. Such a cell
+  // has no other spelling, needs no trimming, and is not a list.
   TSG_HOST_DEVICE uint64_t read_long_category(int i, uint64_t& key) const {
     const uint64_t size = sizes_[i];
     const uint64_t low = has_low_bytes(firsts_[i]) | has_low_bytes(lasts_[i]);
@@ -53,7 +55,8 @@ class Words {
     return uint64_t{size == 0} | (uint64_t{low == 0} & uint64_t{size - 8 <= 8});
   }
 
-  // Up to 8 digits, which it adds up in pairs, fours and eights.
+  // Handles an empty cell, or a cell of up to 8 digits. The digits are combined within the word, in
+  // pairs, fours and eights.
   TSG_HOST_DEVICE uint64_t read_short_count(int i, double median, uint64_t& key) const {
     const uint64_t fits = sizes_[i] <= 8;
     const uint64_t half = 4 * choose(fits, sizes_[i], 0);
@@ -67,13 +70,14 @@ class Words {
   }
 
  private:
-  static constexpr uint64_t kUnread = 17;  // a size that neither function takes
+  static constexpr uint64_t kUnread = 17;  // a size that both read_* functions reject
 
   TSG_HOST_DEVICE static uint64_t has_low_bytes(uint64_t word) {
     return (word - kOnes * ('.' + 1)) & ~word & kOnes << 7;
   }
 
-  // For a count below 2^52, through the mantissa of that power. AVX2 cannot convert 64 bits.
+  // Converts a count below 2^52 by putting it into the mantissa of 2^52, because AVX2 cannot
+  // convert 64-bit integers.
   TSG_HOST_DEVICE static double as_double(uint64_t count) {
     constexpr double kPower = 4503599627370496.0;
     const uint64_t bits = bits_of(kPower) | count;

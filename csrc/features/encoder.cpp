@@ -11,8 +11,8 @@
 namespace tsg {
 namespace {
 
-// A team takes a run of rows one feature at a time, so that it chooses a kind once for all of them.
-// Each row stays with one thread, which can therefore read its own writes.
+// A team encodes a run of rows one feature at a time, so that it branches on the feature's kind
+// once for the whole run. Each row stays with one thread, which can therefore read its own writes.
 constexpr int64_t kEncodedRun = Team::kSize == 1 ? cell::kLanes : Team::kSize;
 constexpr int64_t kCellWork = 16;
 constexpr int64_t kFaultKinds = static_cast<int64_t>(CellFault::kCount);
@@ -40,13 +40,14 @@ struct Encoding {
 
   TSG_HOST_DEVICE int64_t place(int64_t row, int64_t f) const { return row * num_features + f; }
 
-  // The earliest place has the largest word.
+  // Records a bad cell. Places are counted from the end, so that atomic_max keeps the earliest.
   TSG_OUT_OF_LINE void report(int64_t row, int64_t f, CellFault fault) const {
     const int64_t from_end = rows * num_features - place(row, f);
     atomic_max(findings + kFirstFault, from_end * kFaultKinds + static_cast<int64_t>(fault));
   }
 
-  // A bad cell is reported, and reads as an empty one.
+  // Returns the cell's trimmed text. A cell that is too long or has bad splits is reported, and
+  // reads as empty.
   TSG_HOST_DEVICE Text text_of(const Cells& cells, int64_t row, int64_t f) const {
     const int64_t at = cells.first + row * cells.step;
     const int64_t begin = cells.splits[at];
@@ -59,7 +60,7 @@ struct Encoding {
     return cell::trimmed({cells.bytes + begin, end - begin});
   }
 
-  // Calls `body(text)`. An integer stands for its digits.
+  // Calls `body(text)` with the cell's text. An integer cell is passed as its decimal digits.
   template <class Body>
   TSG_HOST_DEVICE void with_cell(int64_t row, int64_t f, const Body& body) const {
     const Cells& cells = features[f].cells;
@@ -104,8 +105,8 @@ struct Encoding {
   }
 };
 
-// Writes the features that read a column, and then the crosses. Until those have been written,
-// their members hold keys in place of ids.
+// Writes the features that read a column, and then the crosses. Until the crosses are written,
+// their members' places in `ids` hold keys, which are hashed to ids last.
 struct IdWriter : Encoding {
   Modulus bins;
   uint64_t bias;
@@ -167,8 +168,9 @@ struct IdWriter : Encoding {
     });
   }
 
-  // The commonest cells go through short loops with no branch on their size, which no processor
-  // could predict. One loop for it all would wait for each cell's chain of multiplications.
+  // The commonest cells go through short loops that do not branch on a cell's size, which is
+  // unpredictable. Loading and hashing are separate loops, because a single loop would wait for
+  // each cell's chain of multiplications.
 
   template <class Offset>
   TSG_HOST_DEVICE static void load_words(const Cells& cells, OwnRows own, cell::Words& words) {
@@ -210,8 +212,8 @@ struct IdWriter : Encoding {
     }
   }
 
-  // Each feature asks for its share of the next run's splits, text and ids. Reading them feature by
-  // feature has a stride that the processor does not follow.
+  // Each feature prefetches its share of the next run's splits, text and ids. The hardware
+  // prefetcher does not follow the stride with which they are read, feature by feature.
   TSG_HOST_DEVICE void prefetch_next_run(int64_t f, OwnRows own) const {
     const Cells& cells = features[f].cells;
     const int64_t next = own.first + own.count;
@@ -277,7 +279,7 @@ struct IdWriter : Encoding {
     }
   }
 
-  // The last member changes fastest, as in TensorFlow.
+  // Writes the ids of one cross in one row. The last member varies fastest, as in TensorFlow.
   TSG_OUT_OF_LINE void write_cross(int64_t row, int64_t f) const {
     const Feature& cross = features[f];
     const int64_t first = begin(row, f);

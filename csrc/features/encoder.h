@@ -1,4 +1,4 @@
-// From all the columns of some rows to their ids: example by example, and feature by feature.
+// Encodes the columns of a batch of rows as ids, ordered by example and then by feature.
 #pragma once
 
 #include <vector>
@@ -10,25 +10,28 @@ namespace tsg {
 
 class Encoder {
  public:
-  // The first cell that has no id.
+  // Reports the first cell that could not be encoded, if there is one.
   struct Verdict {
     CellFault fault = CellFault::kNone;
     int64_t row = 0;
     int64_t feature = 0;
-    bool has_lists = false;  // whether `write` without splits has met one, and so is of no use
+    // True if `write` was called without splits and met a list. Its output is then unusable.
+    bool has_lists = false;
   };
 
-  // With 0 bins, an id has 63 bits.
+  // If `num_bins` is 0, the ids are hashes of 63 bits.
   Encoder(const Context& context, const std::vector<Feature>& features, int64_t rows,
           int64_t num_bins);
 
-  // Fills in the `rows * features + 1` splits of the ids, and returns the last. On CUDA it waits.
+  // Fills in the `rows * features + 1` splits of the ids, and returns the number of ids. On CUDA
+  // this waits for the stream.
   int64_t count(int64_t* splits) const;
 
-  // Without `splits`, each feature has one id a row. `weights` is null unless there are pairs.
+  // Writes the ids. If `splits` is null, each feature must have one id per row. `weights` is null
+  // unless a feature is of kind kPairs.
   void write(const int64_t* splits, int64_t* ids, float* weights) const;
 
-  // On CUDA it waits.
+  // Returns what `count` and `write` have found. On CUDA this waits for the stream.
   Verdict verdict() const;
 
  private:

@@ -13,7 +13,7 @@
 namespace tsg {
 namespace {
 
-constexpr int64_t kHashWork = 8;   // of one value, for sharing out
+constexpr int64_t kHashWork = 8;   // the cost of one value, for dividing work among threads
 constexpr int64_t kHashRun = 256;  // values that one team takes
 
 TSG_HOST_DEVICE Text text_at(const Column& strings, int64_t i) {
@@ -21,8 +21,8 @@ TSG_HOST_DEVICE Text text_at(const Column& strings, int64_t i) {
 }
 
 struct Bucketer {
-  Modulus bins;  // apart from the mask's
-  Text mask;     // its size is -1 if there is none
+  Modulus bins;  // not counting the bin that is reserved for the mask
+  Text mask;     // the value that goes to bin 0; a size of -1 means that there is none
   bool salted;
   hashing::Pair salt;
 
@@ -40,7 +40,7 @@ struct Bucketer {
   }
 };
 
-// Calls `body(i)` for each value, or for each group of `each` values.
+// Calls `body(i)` for each i in [0, count). Each call handles `each` values.
 template <class Body>
 void for_each_value(const Context& context, int64_t count, const Body& body, int64_t each = 1) {
   for_each_run<kHashRun>(context, count, count * each * kHashWork,
@@ -63,11 +63,11 @@ struct HashValue {
   }
 };
 
-// The same for the usual case, some strings at a time. Most ids have 8 to 16 bytes, and those are
-// hashed side by side.
+// The fast path of HashValue, for strings with no mask or salt. It takes kLanes strings at a time,
+// and hashes them in parallel lanes if they all have 8 to 16 bytes, as most ids do.
 template <class Offset>
 struct HashStrings {
-  static constexpr int kLanes = Team::kSize == 1 ? 32 : 1;  // a GPU has a thread for each
+  static constexpr int kLanes = Team::kSize == 1 ? 32 : 1;  // a GPU has a thread for each string
   const uint8_t* bytes;
   const Offset* splits;
   int64_t count;
@@ -144,7 +144,8 @@ struct CrossValue {
   }
 };
 
-// With one value a row in each column. A run goes column by column, in loops that vectorise.
+// The fast path for columns that all have one value per row. A run of rows is hashed column by
+// column, in loops that vectorise.
 void cross_rows(const Context& context, const Bags* columns, int64_t num_columns, int64_t rows,
                 uint64_t key, Modulus bins, int64_t* out) {
   const int64_t work = rows * num_columns * kHashWork / 2;

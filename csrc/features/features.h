@@ -1,4 +1,4 @@
-// From raw values to ids.
+// Hashes, parses and crosses columns of raw values.
 #pragma once
 
 #include <optional>
@@ -16,7 +16,7 @@ struct Column {
   int64_t count = 0;
   const uint8_t* bytes = nullptr;
   Indices splits;    // of the bytes
-  Indices integers;  // present in place of both
+  Indices integers;  // if present, used in place of `bytes` and `splits`
   bool is_unsigned = false;
 };
 
@@ -31,13 +31,14 @@ void hash_column(const Context& context, const Column& column, const Hashing& ho
 void read_numbers(const Context& context, const Column& strings, char point, double empty,
                   double* out);
 
-// Each column is a Bags, with one bag a row.
+// Hashes the Cartesian product of several columns, row by row. Each column is a Bags with one bag
+// per row.
 class Cross {
  public:
   Cross(const Context& context, const std::vector<Bags>& columns);
 
-  // Fills in the result's splits, and returns the last. A row that is past the limit of one call
-  // counts as just past it. On CUDA this waits for the stream.
+  // Fills in the result's splits, and returns the number of values. To avoid overflow, a row with
+  // more than kMaxIds values counts as kMaxIds + 1. On CUDA this waits for the stream.
   int64_t count(int64_t* splits) const;
 
   void write(const int64_t* splits, int64_t total, uint64_t key, int64_t num_bins,

@@ -1,11 +1,12 @@
-// From a hash to its bin. A division would take as long as a short string's hash.
+// Reduces a hash to its bin by multiplication. A division would take as long as hashing a short
+// string.
 #pragma once
 
 #include "core/numbers.h"
 
 namespace tsg {
 
-// With no divisor, a hash stays whole.
+// Computes hash % divisor. A divisor of 0 leaves the hash unchanged.
 struct Modulus {
   uint64_t divisor;
   uint64_t inverse;
@@ -22,7 +23,8 @@ struct Modulus {
     return smaller(rest, rest - divisor);
   }
 
-  // In place. Most tables have a power of two of rows.
+  // Reduces `count` hashes in place. Most tables have a power of two of rows, which needs only a
+  // mask.
   TSG_HOST_DEVICE void apply(uint64_t* hashes, int count) const {
     const Modulus own = *this;
     const uint64_t mask = divisor - 1;

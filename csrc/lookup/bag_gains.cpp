@@ -6,7 +6,8 @@
 namespace tsg {
 namespace {
 
-// Each run of equal bags adds its end and takes away its start: few atomics, in any order.
+// Counts the entries of bags that are given by bag_of_entry, in any order. Each run of entries of
+// one bag adds its end to the count and subtracts its start, which takes few atomics.
 template <class S>
 void scales_from_counts(const Context& context, const Bags& bags, S* scales) {
   const auto memory = zeroed<int64_t>(context, bags.num_bags);

@@ -1,21 +1,22 @@
-// The gains of entries, and their gradient in the weights.
+// The gains of entries, and the gradient with respect to per-sample weights.
 #pragma once
 
 #include "lookup/terms.h"
 
 namespace tsg {
 
-// Computes `bags.scales` if a bag's length does not give its scale, or `always`, and returns the
-// memory that holds them. A plain sum needs none.
+// Computes `bags.scales` where a bag's length alone does not give its scale, or if `always` is set.
+// Returns the memory that holds the scales, which the caller must keep. Bags in sum mode never get
+// scales.
 std::shared_ptr<void> attach_scales(const Context& context, Bags& bags, DType dtype,
                                     bool always = false);
 
-// Writes each entry's id and gain, of the sum type. `ids` may be longer than the bags are, and is
-// then filled up with kSkippedId.
+// Writes each entry's id and its gain, which has the sum type. If `ids` is longer than the bags,
+// the rest is filled with kSkippedId and gains of 0.
 void write_entries(const Context& context, Bags bags, DType dtype, Indices ids, void* gains);
 
-// The gradient of a weighted lookup in its weights: one value of the sum type for each entry, which
-// goes to `out[places[j]]`, or without `places` to `out[j]`.
+// Computes the gradient of a lookup with respect to its per-sample weights. Entry j gets one value
+// of the sum type, at `out[places[j]]`, or at `out[j]` if `places` is absent.
 void weight_gradient(const Context& context, Term term, const Matrix& table, void* out,
                      Indices places = {});
 

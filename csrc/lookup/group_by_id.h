@@ -10,12 +10,13 @@
 namespace tsg {
 
 struct Groups {
-  // One bag for each distinct id. Its entries are the bags in which that id occurs, in the order
-  // of the input, and its weights are their gains. It includes the last offset, and has no
-  // padding.
+  // One bag for each distinct id. A bag's entries are the input bags in which that id occurs, in
+  // the order of the input, and its weights are their gains. The offsets include the last, and
+  // there is no padding.
   Bags bags;
   Indices distinct_ids;  // ascending
-  // On CUDA the counts above are upper bounds, with empty bags at the end, until settle_count.
+  // On CUDA this points to the true number of groups, on the device. Until settle_count reads it,
+  // the counts above are upper bounds, and the extra bags at the end are empty.
   const int64_t* live_bags = nullptr;
   std::vector<std::shared_ptr<void>> memory;
 
@@ -28,8 +29,9 @@ struct Groups {
   }
 };
 
-// The ids are present and below `num_rows`. Gains have the sum type of `dtype`. `sections`, in
-// host memory, may save a pass and does not change the result. Its last one marks the ends.
+// `bags.ids` must be present and below `num_rows`. The gains have the sum type of `dtype`.
+// `sections` is optional and in host memory: it may save a pass, and does not change the result.
+// Its last element only marks the ends.
 Groups group_by_id(const Context& context, const Bags& bags, int64_t num_rows, DType dtype,
                    std::span<const Section> sections = {});
 

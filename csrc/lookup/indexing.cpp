@@ -35,7 +35,7 @@ struct alignas(16) WideWord {
   uint64_t high;
 };
 
-// The same rows in wide words, if they are aligned for those.
+// Returns a view of the same rows as WideWords, if their alignment and strides allow it.
 std::optional<Matrix> in_wide_words(Matrix matrix) {
   constexpr int64_t kBytes = sizeof(WideWord);
   const int64_t each = kBytes / matrix.element_bytes;

@@ -6,19 +6,19 @@
 
 namespace tsg {
 
-// Copies `to.size` values, changing their width if need be.
+// Copies `to.size` values, converting between int32 and int64 if need be.
 void copy_indices(const Context& context, Indices from, Indices to);
 
-// Where each of the first `out.size` bags begins.
+// Writes where each of the first `out.size` bags begins.
 void write_offsets(const Context& context, const Bags& bags, Indices out);
 
 // offsets[s] becomes the first position whose segment id is at least s. The ids are sorted.
 void offsets_from_segment_ids(const Context& context, Indices segment_ids, Indices offsets);
 
-// The inverse: the bag of each entry.
+// Writes the bag of each entry. This inverts offsets_from_segment_ids.
 void bag_of_each_entry(const Context& context, const Bags& bags, Indices out);
 
-// The largest value, or 0 if that is larger. On CUDA this waits for the stream.
+// Returns the largest value, or 0 if none is positive. On CUDA this waits for the stream.
 int64_t largest_index(const Context& context, Indices values);
 
 // out[i] = table[ids[i]], for any element type. `out` has contiguous rows. On a GPU, an id that

@@ -9,12 +9,12 @@
 
 namespace tsg {
 
-// A product that is ready to run. It allocates nothing more, so it cannot fail half way.
+// A sparse product whose scratch memory is already allocated, so that it cannot fail half way.
 struct Pooling {
   Matrix source;
   Bags bags;
   Indices targets;                     // distinct rows: bag b goes to row targets[b]; absent: to b
-  const int64_t* live_bags = nullptr;  // the true count, where only the device knows it yet
+  const int64_t* live_bags = nullptr;  // the true number of bags, if only the device knows it
   int64_t chunk_size = 0;              // see Chunk
   std::shared_ptr<void> partial_sums;
 
@@ -23,7 +23,8 @@ struct Pooling {
   }
 };
 
-// An estimate for sharing out work. A row costs a cache miss, however narrow it is.
+// Estimates the work of pooling one row, for dividing work among threads. A row costs a cache miss,
+// however narrow it is.
 inline int64_t row_work(int64_t width) {
   return 4 + smaller<int64_t>(width, 1 << 16) / 4;
 }
@@ -32,13 +33,16 @@ inline int64_t pooling_work(const Bags& bags, const Matrix& source) {
   return (bags.num_ids + bags.num_bags) * row_work(source.width);
 }
 
-// Sums the later chunks of long bags.
+// Sets `chunk_size`, and sums every chunk but the first of each long bag into `partial_sums`. Call
+// it before handing the pooling to a sink.
 void prepare_pooling(const Context& context, Pooling& pooling);
 
-// `out` has contiguous rows, of the source's type or its sum type.
+// The sink that writes each sum to its row of `out`. `out` has contiguous rows, of the source's
+// type or its sum type.
 void write_rows(const Context& context, const Pooling& pooling, const Matrix& out);
 
-// The plain, weighted sums of bags that are given by `bag_of_entry`. `out` is contiguous.
+// Writes the weighted sums of bags that are given by `bag_of_entry`, without the scale of their
+// mode. `out` is contiguous.
 void pool_unordered(const Context& context, const Matrix& source, const Bags& bags,
                     const Matrix& out);
 

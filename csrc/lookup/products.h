@@ -8,10 +8,10 @@
 
 namespace tsg {
 
-// bags · table
+// The forward product, bags · table.
 class Lookup {
  public:
-  // Bag b goes to row `targets[b]` of the result, or to row b.
+  // Bag b goes to row `targets[b]` of the result, or to row b if `targets` is absent.
   Lookup(const Context& context, const Matrix& table, const Bags& bags, Indices targets = {});
 
   void write(const Matrix& out) const { write_rows(*context_, pooling_, out); }
@@ -22,27 +22,30 @@ class Lookup {
   Pooling pooling_;
 };
 
-// bagsᵀ · grad, which has one row for each distinct id
+// The backward product, bagsᵀ · grad. It has one row for each distinct id.
 class RowGradient {
  public:
   RowGradient(const Context& context, const Matrix& grad, const Bags& bags, int64_t num_rows);
 
-  // The sum of one term or more, which have ids, and gradients of one width and type.
+  // Sums one or more terms. They must all have ids, and gradients of the same width and type.
   RowGradient(const Context& context, std::span<const Term> terms, int64_t num_rows);
 
-  // For a gradient that needs no grouping: `rows` is distinct, or absent for a dense one.
+  // Wraps a gradient that needs no grouping. `rows` has no repeats, and is absent if the gradient
+  // is dense.
   RowGradient(const Context& context, const Matrix& grad, Indices rows);
 
-  // On CUDA this waits for the stream.
+  // Returns the number of distinct ids. On CUDA this waits for the stream.
   int64_t count_rows();
 
-  // Call count_rows first: it gives the length of both.
+  // Writes the summed rows and their ids. Call count_rows first: it gives the length of both
+  // outputs.
   void write_compact(const Matrix& values, Indices rows) const;
 
   // `out` is contiguous. Rows that no id names become zeros.
   void write_dense(const Matrix& out) const;
 
-  // Makes `apply` do nothing if the device's word is not 0. For a GPU alone.
+  // Makes `apply` do nothing if `*word`, which is on the device, is not 0. Only a GPU supports
+  // this.
   void halt_if(const int64_t* word);
 
   void check_rows(const Rule& rule, const Update& update, const Finding& subject,
@@ -63,7 +66,8 @@ class RowGradient {
   Pooling pooling_;
 };
 
-// Whether a fault has been recorded. A step reads that once, so that it is never half applied.
+// Copies `fault->claims`, which is not 0 once a fault has been recorded, to a new word on the
+// device. All of a step's kernels test that one copy, so the step is never half applied.
 Scratch<int64_t> snapshot_claims(const Context& context, const Fault* fault);
 
 }  // namespace tsg

@@ -11,7 +11,7 @@ std::list<Rule>& all_rules() {
   return rules;
 }
 
-// What the value must be, or null if it is.
+// Returns null if `value` is in range, and otherwise the requirement in words, for the error.
 const char* unmet_demand(Range range, double value, DType dtype) {
   // Half the largest number, as some settings are doubled.
   const double largest = (dtype == DType::kFloat64 ? DBL_MAX : FLT_MAX) / 2;

@@ -1,4 +1,5 @@
-// The optimizers' rules, as the ops find and apply them. core/rule.h says what one is made of.
+// The registry through which ops find and apply the optimizers' rules. core/rule.h says how to
+// write a rule.
 #pragma once
 
 #include "core/rule.h"
@@ -7,17 +8,19 @@
 
 namespace tsg {
 
-// The slots have the table's sum type, and so has the gradient, if it has not the table's type.
+// The tensors and settings of one parameter's step. The slots have the table's sum type. The
+// gradient has either that type or the table's own.
 struct Update {
   Matrix table;
-  std::array<Matrix, kMaxSlots> slots;  // one that holds a number for each row has one column
+  std::array<Matrix, kMaxSlots> slots;  // a per-row slot has one column
   Settings settings;
-  // A bit for each row, or null. `check_rows` sets it once the row has passed for good.
+  // An optional bitmap with a bit for each row. `check_rows` sets the bit once the row has passed
+  // and will never need checking again.
   int64_t* trained_rows = nullptr;
 };
 
-// Work on `count` of a step's rows, from the `first` on, that must come before their update. A CPU
-// does it a few rows at a time, so that the update finds them in the cache.
+// A hook that runs before the update of `count` of a step's rows, from the `first` on. A CPU calls
+// it for a few rows at a time, so that the update finds them in the cache.
 using BeforeUpdate = std::function<void(int64_t first, int64_t count)>;
 
 struct Rule {
@@ -25,13 +28,14 @@ struct Rule {
   std::span<const Setting> settings;
   std::span<const Slot> slots;
 
-  // Throws if the settings, each within its range, do not go together for a table of this type.
+  // Throws if the settings conflict for a table of this type. Each is already within its range.
   void (*check_together)(const Settings& settings, DType dtype);
 
   // Updates the rows that `gradient` sums. The settings have passed `check`.
   void (*apply)(const Context& context, const Pooling& gradient, const Update& update);
 
-  // A rule may refuse a step for what its rows hold. `check_rows` records that in `fault`.
+  // A rule may refuse a step because of what its rows hold. `may_refuse` says whether these
+  // settings allow that, and `check_rows` records a refusal in `fault`.
   bool (*may_refuse)(const Settings& settings) = [](const Settings& /*settings*/) { return false; };
   void (*check_rows)(const Context& context, const Pooling& gradient, const Update& update,
                      Finding subject, Fault* fault) = nullptr;
@@ -40,7 +44,7 @@ struct Rule {
   void check(const Settings& values, DType dtype) const;
 };
 
-// Each file in rules/ calls this as the library loads. It returns true.
+// Registers a rule as the library loads. It returns true, so that it can initialise a constant.
 bool add_rule(const Rule& rule);
 
 const Rule& find_rule(std::string_view name);

@@ -14,7 +14,7 @@ int64_t address_of(const Matrix& matrix) {
   return static_cast<int64_t>(reinterpret_cast<uintptr_t>(matrix.data));
 }
 
-// Whether 32 bits hold the term's rows of `all`.
+// Returns whether the term's row numbers in `all` are known to fit in 32 bits.
 bool has_small_rows(const Term& term, const Matrix& all) {
   const int64_t first = (address_of(term.grad) - address_of(all)) / all.element_bytes;
   const int64_t last = first + term.grad.rows * term.grad.row_stride;
@@ -42,7 +42,7 @@ void join_ids(const Context& context, const std::vector<Term>& terms, JoinedTerm
   joined.memory.push_back(ids);
 }
 
-// Where a term's own values go, in the arrays for all. An array that no term needs is null.
+// Where one term's values go in the joined arrays. An array that no term needs is null.
 template <class S>
 struct TermPlace {
   int64_t first_bag;
@@ -149,7 +149,7 @@ JoinedTerms join_terms(const Context& context, std::span<const Term> given) {
     all.scales = place.scales;
     all.weights = place.weights;
   });
-  all.mode = scaled ? Mode::kMean : Mode::kSum;  // any but a sum makes the kernels read the scales
+  all.mode = scaled ? Mode::kMean : Mode::kSum;  // any mode but kSum makes kernels read the scales
   all.padding_id = padded ? kSkippedId : kNoPadding;
   return joined;
 }

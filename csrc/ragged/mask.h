@@ -6,26 +6,28 @@
 
 namespace tsg {
 
-// The flags as words of 64 bits, whose set bits are walked without a branch for each.
+// A boolean mask packed into 64-bit words, so that kernels can walk the set bits without a branch
+// for each flag.
 class Mask {
  public:
   Mask(const Context& context, const uint8_t* flags, int64_t count);
 
-  // On CUDA this waits for the stream.
+  // Returns the number of flags that are set. On CUDA this waits for the stream.
   int64_t count_kept() const;
 
   // out[i] becomes the number of rows that are kept before positions[i].
   void renumber(Indices positions, Indices out) const;
 
-  // Both results are contiguous. `restore` is the way back, with zeros for the other rows.
+  // `keep` gathers the rows whose flags are set. `restore` inverts it, and fills the other rows
+  // with zeros. Both outputs are contiguous.
   void keep(const Matrix& all, const Matrix& kept) const;
   void restore(const Matrix& kept, const Matrix& all) const;
 
  private:
   const Context* context_;
-  int64_t num_words_;  // with one for the position past the end
+  int64_t num_words_;  // includes a word for the position just past the last flag
   Scratch<uint64_t> words_;
-  Scratch<int64_t> kept_before_;  // each word, and the end
+  Scratch<int64_t> kept_before_;  // the set bits before each word, and then their total
 };
 
 }  // namespace tsg

@@ -39,7 +39,8 @@ struct Strips {
   }
 };
 
-// Calls `body.operator()<T>(strips)` for strips a vector wide, then for the columns left over.
+// Calls `body.operator()<T>(strips)` twice: for strips as wide as a vector, and then for the
+// columns left over.
 template <class T, class Body>
 void with_strips_of(const Matrix& values, Indices splits, const Body& body) {
   constexpr int kWide = 8;
@@ -92,7 +93,8 @@ void max_as(const Context& context, const Matrix& values, Strips<kColumns> strip
       });
 }
 
-// With all bits flipped, the smallest integer is the largest.
+// `flip` is 0 to find maxima, and -1 to find minima: flipping all bits reverses the order of
+// integers.
 void integer_extremes(const Context& context, const Matrix& values, Strips<1> strips, int64_t flip,
                       const Matrix& out) {
   for_each_row(context, strips.size(), strips.work(values),

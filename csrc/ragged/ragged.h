@@ -1,6 +1,6 @@
-// Work along the rows of a ragged tensor. `splits` includes the last offset, and matrices have
-// contiguous rows.
-// Sums and means are not here: they are a Lookup with no ids.
+// Reductions, scans and softmax along the rows of a ragged tensor. `splits` includes the last
+// offset, and matrices have contiguous rows. Sums and means are not here: they are a Lookup with no
+// ids.
 #pragma once
 
 #include "core/views.h"
@@ -8,12 +8,13 @@
 
 namespace tsg {
 
-// The maxima, or with `smallest` the minima, of floats or int64. An empty row gives 0, and a NaN
-// wins.
+// Writes each row's maxima, or its minima if `smallest` is set, for floats or int64. An empty row
+// gives 0, and a NaN propagates.
 void ragged_extremes(const Context& context, const Matrix& values, Indices splits, bool smallest,
                      const Matrix& out);
 
-// Of floats or int64, from each row's start, or with `reverse` from its end.
+// Writes the cumulative sums of floats or int64, from each row's start, or from its end if
+// `reverse` is set.
 void ragged_cumsum(const Context& context, const Matrix& values, Indices splits, bool reverse,
                    const Matrix& out);
 

@@ -9,8 +9,9 @@
 namespace tsg {
 namespace {
 
-// Calls `body(i, column)` for a team's share of a block of `rows` rows. One column goes along the
-// rows in fixed steps, repeating the last: most blocks then take one step, which is predictable.
+// Calls `body(i, column)` for a team's share of a block of `rows` rows. A single column is walked
+// in fixed steps of rows, and the last row is repeated to fill a step. Most blocks then take
+// exactly one step, so the branch is predictable.
 template <class Body>
 TSG_HOST_DEVICE void share_cells(const Team& team, int64_t rows, int64_t width, const Body& body) {
   if (width == 1) {
@@ -83,8 +84,8 @@ TSG_HOST_DEVICE void fill_rows(const Team& team, const Matrix& to, int64_t begin
 // a loop that stops at each row's own end is mispredicted once a row.
 constexpr int kRun = 16;
 constexpr int kFlipRun = 24;
-constexpr int64_t kValuesAhead = 512;    // to prefetch
-constexpr int64_t kLongestInRuns = 128;  // of a padded row, beyond which most of it is padding
+constexpr int64_t kValuesAhead = 512;    // the prefetch distance
+constexpr int64_t kLongestInRuns = 128;  // a longer padded row is mostly padding
 
 TSG_HOST_DEVICE inline bool moves_in_runs(const Matrix& from) {
   return Team::kSize == 1 && from.width == 1 && from.row_stride == 1;
@@ -98,8 +99,8 @@ void for_each_range(const Context& context, int64_t rows, int64_t work, const Bo
   for_each_run<kRows>(context, rows, work + rows, body);
 }
 
-// `kStep` is 1, or -1 to read backwards. A run goes in parts, as an unaligned vector of 64 bytes
-// always lies across two cache lines.
+// Copies at least `count` values, in whole runs of kSize. `kStep` is 1, or -1 to read backwards. A
+// run is copied in smaller parts, because an unaligned 64-byte vector always spans two cache lines.
 template <class Word, int kStep, int kSize>
 TSG_HOST_DEVICE void copy_runs(const Word* __restrict__ source, Word* __restrict__ target,
                                int64_t count) {
@@ -131,7 +132,8 @@ TSG_HOST_DEVICE void copy_rows(const Team& team, const Matrix& from, int64_t fir
   });
 }
 
-// Pads the rows [begin, end) of one column. It reads a whole `length` of values for each.
+// Pads the rows [begin, end) of a single column. It reads `length` values for each row, however
+// short the row is, so the caller must ensure that those reads stay in bounds.
 template <class Word, bool kAtStart>
 TSG_HOST_DEVICE void pad_in_runs(const Word* __restrict__ values, const int64_t* splits,
                                  int64_t begin, int64_t end, int32_t length, Word fill,
@@ -183,7 +185,8 @@ void pad_as(const Context& context, const Matrix& values, Indices splits, Paddin
       });
 }
 
-// The way back, for rows that are not cut, and while runs fit. Returns the first row that is left.
+// The inverse of pad_in_runs. It stops at a row that was truncated, or whose run could overshoot
+// the range, and returns that row for the general path.
 template <class Word>
 TSG_HOST_DEVICE int64_t unpad_in_runs(const Word* __restrict__ padded, Indices splits, int64_t row,
                                       int64_t end, Padding padding, Word* __restrict__ values) {
@@ -225,7 +228,8 @@ void unpad_as(const Context& context, const Matrix& padded, Indices splits, Padd
       });
 }
 
-// Flips rows while runs fit. Returns the first row that is left.
+// Reverses rows in fixed-size runs. It stops at a row whose run could overshoot the range, and
+// returns that row for the general path.
 template <class Word>
 TSG_HOST_DEVICE int64_t flip_in_runs(const Word* __restrict__ values, int64_t size, Indices splits,
                                      int64_t row, int64_t end, Word* __restrict__ out) {

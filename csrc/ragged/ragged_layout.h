@@ -1,5 +1,5 @@
-// Moving a ragged tensor's values about. Any element type will do, unless it says otherwise.
-// `splits` includes the last offset, and outputs are contiguous.
+// Kernels that rearrange a ragged tensor's values. They take any element type, unless their comment
+// says otherwise. `splits` includes the last offset, and outputs are contiguous.
 #pragma once
 
 #include <optional>
@@ -9,48 +9,50 @@
 
 namespace tsg {
 
-// Repeats each row of `rows` for each value of that row. To `average`, it takes floats, and
-// divides by their number.
+// Repeats row i of `rows` once for each value of ragged row i. If `average` is set, `rows` must
+// hold floats, and each is divided by the number of repeats.
 void expand_rows(const Context& context, const Matrix& rows, Indices splits, bool average,
                  const Matrix& out);
 
-// Safe on splits that are not yet checked.
+// Writes the length of each row. This is safe on splits that have not been checked yet.
 void row_lengths(const Context& context, Indices splits, int64_t* lengths);
 
-// Waits for the stream.
+// Returns the first row that is longer than `length`, if any. On CUDA this waits for the stream.
 std::optional<int64_t> first_row_longer(const Context& context, Indices splits, int64_t length);
 
-// A dense matrix with `length` rows for each ragged row. A longer one is cut, and a shorter one
-// padded, at its end or `at_start`.
+// Describes a dense matrix with `length` rows for each ragged row. A longer ragged row is truncated
+// and a shorter one is padded: at its end, or at its start if `at_start` is set.
 struct Padding {
   int64_t length;
   bool at_start = false;
 };
 
-// A null `value` is zero.
+// Pads with the element that `value` points to, or with zeros if `value` is null.
 void pad_rows(const Context& context, const Matrix& values, Indices splits, Padding padding,
               const void* value, const Matrix& padded);
 
-// What was cut becomes zeros.
+// Inverts pad_rows. Truncated positions are filled with zeros.
 void unpad_rows(const Context& context, const Matrix& padded, Indices splits, Padding padding,
                 const Matrix& values);
 
 // Reverses each row.
 void flip_rows(const Context& context, const Matrix& values, Indices splits, const Matrix& out);
 
-// Where each row's value of this index lies, which counts from the end if it is negative. Returns
-// the first row that is too short, if any is. Waits for the stream.
+// Writes the position of each row's value number `index`. A negative index counts from the row's
+// end. Returns the first row that is too short, if any. On CUDA this waits for the stream.
 std::optional<int64_t> positions_at(const Context& context, Indices splits, int64_t index,
                                     Indices out);
 
-// The splits of the rows that `index` names: index.size + 1 values.
+// Writes the index.size + 1 splits of the ragged tensor that consists of the rows in `index`.
 void taken_splits(const Context& context, Indices splits, Indices index, int64_t* out);
 
-// Where each value of those rows lies.
+// Writes the original position of each value of the rows in `index`. `taken` is the result of
+// taken_splits.
 void taken_positions(const Context& context, Indices splits, Indices index, const int64_t* taken,
                      Indices out);
 
-// The first position at which the two differ. Waits for the stream.
+// Returns the first position at which `a` and `b` differ, if any. On CUDA this waits for the
+// stream.
 std::optional<int64_t> first_difference(const Context& context, Indices a, Indices b);
 
 }  // namespace tsg

@@ -1,5 +1,5 @@
-// Adam on the rows that have a gradient, as torch.optim.SparseAdam defines it. SparseCores count no
-// steps, and so have no bias correction.
+// Adam on the rows that have a gradient, as torch.optim.SparseAdam defines it. The SparseCore ops
+// do not count steps, and so get no bias correction.
 #include "rules/define.h"
 
 namespace tsg {

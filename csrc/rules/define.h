@@ -5,7 +5,7 @@
 #include "update.h"
 
 #ifdef __CUDACC__
-#pragma nv_diag_suppress 177  // "never referenced": only a rule's float form gives its description
+#pragma nv_diag_suppress 177  // "never referenced": only Formula<float>'s constants are read
 #endif
 
 namespace tsg {
@@ -15,8 +15,8 @@ void check_formula(const Settings& settings, DType dtype) {
   with_sum_type(dtype, [&]<class S>() { (void)Formula<S>(settings); });
 }
 
-// A struct may have a static `apply<T>`, to run the variants of itself that the settings ask for.
-// That keeps a choice out of the loops, which then vectorise.
+// A rule may define a static `apply<T>` that chooses among variants of its formula by the settings.
+// That keeps the choice out of the loops, which then vectorise.
 template <template <class> class Formula>
 void apply_formula(const Context& context, const Pooling& gradient, const Update& update) {
   with_float_type(update.table.dtype, [&]<class T>() {

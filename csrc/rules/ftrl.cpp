@@ -7,7 +7,8 @@ namespace {
 
 constexpr double kNeverChanged = -1;
 
-// A setting that may change during training, and the names of its extremes over the steps so far.
+// Names a setting that may change during training, and the two settings that hold its lowest and
+// highest values so far.
 struct Extremes {
   const char* name;
   const char* lowest;
@@ -26,14 +27,16 @@ constexpr Setting extreme(const char* name) {
   return {name, Range::kAny, kNeverChanged};
 }
 
-// The settings so far that pull the weights towards zero the most, or the least.
+// Returns the settings with the values so far that pull the weights towards zero the most, or the
+// least if `strongest` is false.
 Settings extreme_settings(Settings settings, bool strongest) {
   const auto take = [&](const Extremes& each, bool highest) {
     if (const double value = settings[highest ? each.highest : each.lowest]; value >= 0) {
       settings.set(each.name, value, each.name);
     }
   };
-  // lr either scales the penalties up, or divides the accumulator's power.
+  // With multiply_linear_by_lr, a higher lr scales the penalties up. Otherwise lr divides the
+  // accumulator's power, so a lower lr pulls harder.
   take(kLr, strongest == (settings["multiply_linear_by_lr"] != 0));
   for (const Extremes& each : kPenalties) {
     take(each, strongest);
@@ -88,7 +91,7 @@ struct Ftrl : Formula<S, true> {
       Setting{"refuse_wiping", Range::kAny, 0},
       kClipMin,
       kClipMax,
-      extreme(kLr.lowest),  // if this one is unset, all are
+      extreme(kLr.lowest),  // if lowest_lr is unset, so are all the other extremes
       extreme(kLr.highest),
       extreme(kPenalties[0].lowest),
       extreme(kPenalties[0].highest),
@@ -101,7 +104,7 @@ struct Ftrl : Formula<S, true> {
   };
 
   explicit Ftrl(const Settings& settings) : Formula<S, true>(settings) {
-    if (settings[kLr.lowest] != kNeverChanged) {  // it must not throw once the step has begun
+    if (settings[kLr.lowest] != kNeverChanged) {  // throw now, and not once the step has begun
       (void)Formula<S, true>(extreme_settings(settings, /*strongest=*/false));
       (void)Formula<S, true>(extreme_settings(settings, /*strongest=*/true));
     }

@@ -8,7 +8,7 @@
 
 namespace tsg::ftrl {
 
-// How far a stored weight may lie from the formula's result, by rounding alone.
+// Bounds how far a stored weight may lie from the formula's result through rounding alone.
 template <class S>
 struct Tolerance {
   S relative;
@@ -50,7 +50,8 @@ struct Formula {
     const bool multiply = settings["multiply_linear_by_lr"] != 0;
     require(multiply || 1 / lr <= std::numeric_limits<S>::max() / 2, settings.callers_name("lr"),
             " is ", lr, ", but FTRL divides by it unless ",
-            settings.callers_name("multiply_linear_by_lr"), " is set");
+            settings.callers_name("multiply_linear_by_lr"),
+            " is set; set it, or use a larger learning rate");
     // The two modes differ only in which side of the equation carries the learning rate.
     const double on_gradient = multiply ? lr : 1;
     const double on_power = multiply ? 1 : 1 / lr;
@@ -102,15 +103,17 @@ struct Formula {
     return -weight * denominator - (weight == 0 ? S{0} : std::copysign(threshold, weight));
   }
 
-  // What l21 leaves of a row's numerators, given the sum of their squares.
+  // Returns the fraction of a row's numerators that the l21 penalty keeps, given the sum of their
+  // squares.
   TSG_HOST_DEVICE S share_kept(S squares) const {
     const S norm = std::sqrt(squares);
     return norm <= group_threshold ? S{0} : 1 - group_threshold / norm;
   }
 };
 
-// Starts from the weight that it finds: where the state gives another, `linear` is set to match.
-// To save a division it compares numerators, which takes a positive denominator and no clipping.
+// FTRL for warm starts. If the stored weight is not the one that the state gives, `linear` is first
+// set to reproduce it. The test compares numerators to save a division, which is only valid with a
+// positive denominator and no clipping.
 template <class S, bool kSquareRoot>
 struct AdoptingFormula : Formula<S, kSquareRoot> {
   explicit AdoptingFormula(const Formula<S, kSquareRoot>& plain) : Formula<S, kSquareRoot>(plain) {}

@@ -1,5 +1,6 @@
-// FTRL rebuilds each weight from its state, and so would lose one that someone else has written.
-// These passes over a step's rows find such weights, and refuse the step or adopt them.
+// FTRL rebuilds each weight from its state, and so would lose a weight that other code has written,
+// such as an initialiser. These passes over a step's rows find such "foreign" weights, and either
+// refuse the step or adopt them.
 #pragma once
 
 #include "device/runs.h"
@@ -12,7 +13,7 @@ namespace tsg::ftrl {
 struct StepRows {
   Indices targets;
   int64_t count;
-  const int64_t* live_count;  // where only the device knows it yet
+  const int64_t* live_count;  // the true count, if only the device knows it yet
 
   explicit StepRows(const Pooling& gradient)
       : targets(gradient.targets), count(gradient.bags.num_bags), live_count(gradient.live_bags) {}
@@ -26,7 +27,8 @@ struct StepRows {
   }
 };
 
-// Whether any of a row's values is not 0. A trained row's first nearly always settles that.
+// Returns whether any of the row's `linear` values is not 0. For a trained row, the first value
+// nearly always decides.
 template <class S>
 TSG_HOST_DEVICE bool has_state(const Matrix& linear, int64_t row) {
   for (int64_t c = 0; c < linear.width; ++c) {
@@ -49,7 +51,8 @@ struct WipeCheck {
   Finding subject;
   Fault* fault;
 
-  // Reading the state of every row before the step would make the step up to a tenth slower.
+  // Returns whether the row is already known to have state. Without this bitmap, reading every
+  // row's state before the step would make the step up to a tenth slower.
   TSG_HOST_DEVICE bool is_known(int64_t row) const {
     return trained_rows != nullptr &&
            (atomic_read(trained_rows + (row >> 6)) >> (row & 63) & 1) != 0;
@@ -72,7 +75,8 @@ struct WipeCheck {
       if (weight == 0 || weight == of_empty_state) {
         continue;
       }
-      // A process that shares the table may just have trained this row. It writes the state first.
+      // A process that shares the table may just have trained this row. That process writes the
+      // state before the weight, so the state is read again here.
       if (!has_state<S>(linear, row) && atomic_add(&fault->claims, 1) == 0) {
         fault->first = subject;
         fault->first.position = row;
@@ -93,7 +97,7 @@ void find_weight_without_state(const Context& context, const Pooling& gradient,
   const WipeCheck<T> check{update.table,   update.slots[1], update.trained_rows,
                            of_empty_state, subject,         fault};
   const auto each_run = [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
-    int64_t unknown[kRun / Team::kSize + 1];  // gathered first, so that their misses overlap
+    int64_t unknown[kRun / Team::kSize + 1];  // listed first, so that their cache misses overlap
     int64_t count = 0;
     for (const int64_t i : team.share(begin, rows.live_before(end))) {
       unknown[count] = rows[i];
@@ -109,8 +113,9 @@ void find_weight_without_state(const Context& context, const Pooling& gradient,
   for_each_run<kRun>(context, check.table.width == 0 ? 0 : rows.count, 4 * rows.count, each_run);
 }
 
-// A row that was last updated under other settings still has the weights that those gave. They lie
-// between the ones that the weakest and the strongest penalties so far would give.
+// The formula under the current settings, and under the weakest and the strongest penalties so far.
+// A row that was last updated under earlier settings still has the weights that those settings
+// gave, which lie between the results of `weakest` and `strongest`.
 template <class S, bool kSquareRoot>
 struct History {
   Formula<S, kSquareRoot> now;
@@ -155,7 +160,8 @@ TSG_HOST_DEVICE void adopt_row(const History<S, kSquareRoot>& history, const Row
                                         : formula.share_kept(team.ordered_sum<S>(width, square));
   };
   const S most_kept = share_kept(weakest);
-  // The update adds a row's squares in another order, so its share may differ in the last bits.
+  // The update sums a row's squares in another order, so its share_kept may differ in the last
+  // bits.
   constexpr S kErrorOfShare = sizeof(S) == 4 ? 0x1p-17 : 0x1p-46;
   const bool is_steady = history.is_steady();
   const S least_kept = is_steady ? most_kept : share_kept(strongest);
@@ -194,8 +200,8 @@ TSG_HOST_DEVICE void adopt_row(const History<S, kSquareRoot>& history, const Row
   }
 }
 
-// Sets `linear` to reproduce each weight that the state cannot have given. AdoptingFormula does
-// that within the update, but knows neither earlier settings nor the rest of the row.
+// Sets `linear` to reproduce each weight that the state cannot have given. AdoptingFormula does the
+// same inside the update, but cannot be used where earlier settings or the rest of the row matter.
 template <class T, bool kSquareRoot>
 void adopt_weights(const Context& context, const Pooling& gradient, int64_t first, int64_t count,
                    const Update& update, const History<Sum<T>, kSquareRoot>& history) {
