@@ -24,7 +24,8 @@ Bags& BagArguments::read_but_trust_ids(Call& call, Checks& checks, int64_t num_r
   bags.ids = call.indices(ids_name, ids);
   bags.num_ids = bags.ids.size;
   bags.mode = mode.value_or(Mode::kSum);
-  require(mode || !(offsets || weights), ids_name, " is not pooled, but has offsets or weights");
+  require(mode || !(offsets || weights), ids_name,
+          " is not pooled, but has offsets or weights; pass None for both, or pool it with a mode");
   require(!mode || ids.dim() == (offsets ? 1 : 2), ids_name, " has shape ", ShapeOf{ids},
           ", but must have ",
           offsets ? "1 dimension when offsets is given" : "2 dimensions when offsets is None");

@@ -9,7 +9,7 @@ namespace tsg {
 
 Mode parse_mode(Name name, const std::string& text);
 
-// In a list of numbers, a mode is Mode's value or one of these.
+// In an op's list of integers, a mode is either a value of Mode or one of these two.
 inline constexpr int64_t kUnpooledMode = 3;
 inline constexpr int64_t kResolvedMode = 4;
 
@@ -21,25 +21,25 @@ struct BagArguments {
   bool include_last_offset;
   std::optional<int64_t> padding_idx;
   int64_t index = -1;         // the position in a list of features, for messages
-  const char* key = nullptr;  // or the feature's name
+  const char* key = nullptr;  // the feature's name, which messages prefer to `index`
 
-  // Checks the shapes now. The contents are checked when `checks` runs, which owns the result, and
-  // may simplify it.
+  // Checks the shapes now, and queues the checks of the contents on `checks`. The result belongs to
+  // `checks`, which may simplify it when it runs.
   const Bags& read(Call& call, Checks& checks, int64_t num_rows, DType dtype) const;
 
-  // The same, but the caller checks the ids.
+  // Like `read`, but leaves the range of the ids for the caller to check.
   Bags& read_but_trust_ids(Call& call, Checks& checks, int64_t num_rows, DType dtype) const;
 };
 
-// Lists cannot hold None for a number, so they spell it -1.
+// An op's list of integers cannot hold None, so a missing padding_idx is passed as -1.
 inline std::optional<int64_t> listed_padding(int64_t value) {
   return value == kNoPadding ? std::nullopt : std::optional(value);
 }
 
-// How the private ops take the bags of many lookups, in two lists, as each list costs time.
-// `arrays` has the ids, offsets and weights of each. `layouts` has its table's position, its mode,
-// include_last_offset and padding_idx. Resolved bags have their handle in place of the ids, and the
-// number of their part in place of padding_idx.
+// The bags of many lookups, as the private ops take them. They are packed into two lists, because
+// each list argument costs time. For each lookup, `arrays` has the ids, offsets and weights, and
+// `layouts` has the table's position, the mode, include_last_offset and padding_idx. Resolved bags
+// have their handle in place of the ids, and the number of their part in place of padding_idx.
 class ListedBags {
  public:
   ListedBags(const std::vector<OptionalTensor>& arrays, const std::vector<int64_t>& layouts,
@@ -60,7 +60,8 @@ class ListedBags {
   const std::vector<int64_t>* layouts_;
 };
 
-// For an op over features: each has its three tensors, and names one of `num_tables` tables.
+// Checks the lists of an op over features. Each feature must have an entry in ids, offsets and
+// weights, whose lengths are passed here, and must name one of `num_tables` tables.
 void require_features(const std::vector<int64_t>& feature_tables, size_t num_tables, size_t ids,
                       size_t offsets, size_t weights);
 

@@ -14,7 +14,8 @@ Call::Call(Name name, const Tensor& tensor) : first_name_(name) {
   device_index_ = tensor.get_device_index();
   is_cpu_ = tensor.is_cpu();
 #ifdef USE_CUDA
-  require(tensor.is_cuda(), name, " is on the CPU, but another argument is on a CUDA device");
+  require(tensor.is_cuda(), name,
+          " is on the CPU, but another argument is on a CUDA device; move them to one device");
   guard_.emplace(device_index_);
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_index_, &stream_));
 #endif
@@ -44,7 +45,7 @@ Indices Call::indices(Name name, const Tensor& tensor) {
   require(type == ScalarType::Long || type == ScalarType::Int, name, " is ", TypeName{type},
           ", but must be int32 or int64");
   require(tensor.numel() <= kMaxIds, name, " has ", tensor.numel(),
-          " elements, which is past the limit of ", kMaxIds, " for one call");
+          " elements, which is past the limit of ", kMaxIds, " for one call; use smaller batches");
   return new_indices(contiguous(name, tensor));
 }
 

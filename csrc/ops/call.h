@@ -12,7 +12,8 @@ class Call final : public Context {
   // Runs on the device of `tensor`, which every other argument must share.
   Call(Name name, const Tensor& tensor);
 
-  // Each of these checks an argument, and copies it only if its strides ask for that.
+  // Each of these methods checks an argument, and copies it only if a kernel cannot read it in
+  // place.
   Indices indices(Name name, const Tensor& tensor);  // of any shape
   Indices index_vector(Name name, const Tensor& tensor);
   Matrix table(Name name, const Tensor& tensor);                       // any column stride

@@ -1,4 +1,4 @@
-// What a tracker of changes remembers of a table.
+// The op that checksums a table's rows. ChangeTracker compares the results to find changed rows.
 #include "index/checksums.h"
 
 #include "ops/register.h"

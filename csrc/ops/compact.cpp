@@ -14,7 +14,7 @@ namespace {
 
 using Formats = std::vector<std::string>;
 
-// Some tables, as the ops list them.
+// The arguments for several stored tables, as parallel lists.
 struct StoredLists {
   const Tensors& rows;
   const Tensors& coarse;
@@ -38,7 +38,8 @@ struct StoredLists {
   }
 };
 
-// `missed` has a word for each table. On CUDA this waits for the stream, if any has a bitmap.
+// Returns the first table whose lookup met an id out of range or a damaged bitmap. `missed` has a
+// flag for each table. On CUDA this waits for the stream, if any table has a bitmap.
 std::optional<int64_t> first_to_miss(const Call& call, const std::vector<StoredTable>& tables,
                                      int64_t* missed) {
   if (std::ranges::none_of(tables, [](const StoredTable& own) { return own.index.has_value(); })) {
@@ -49,7 +50,8 @@ std::optional<int64_t> first_to_miss(const Call& call, const std::vector<StoredT
   return found == words.end() ? std::nullopt : std::optional(found - words.begin());
 }
 
-// The lookups of one call. Finding an id's row in a bitmap checks it, so that is left until then.
+// The lookups of one call. Finding an id's row in a bitmap also checks the id's range, so tables
+// with a bitmap need no separate pass over their ids.
 class CompactLookups {
  public:
   CompactLookups(Name name, const Tensor& first_rows) : call_(name, first_rows) {}
@@ -97,7 +99,7 @@ class CompactLookups {
 
  private:
   struct Feature {
-    const Bags* bags;  // the checks own them
+    const Bags* bags;  // owned by checks_
     int64_t position;
   };
 
@@ -161,7 +163,7 @@ Tensor pool_stack(const StoredLists& stored, const Plan& plan,
   const bool any_quantized = std::ranges::any_of(formats, [](auto& own) { return !own.empty(); });
   std::vector<StoredTable> tables;
   std::vector<int64_t> sizes;
-  Tensors outlines = like;  // the lookup learns the widths, and the type of its sums, from these
+  Tensors outlines = like;  // look_up reads only the widths and the type of its sums from these
   for (int64_t i = 0; i < std::ssize(rows); ++i) {
     StoredTable& table = tables.emplace_back(call, Name("rows", i), stored[i]);
     require_type({"rows", i}, like[i], tables[0].result_type);
@@ -175,7 +177,7 @@ Tensor pool_stack(const StoredLists& stored, const Plan& plan,
   }
   const auto missed = zeroed<int64_t>(call, std::ssize(rows));
   const auto pool = [&](const Call& own, int64_t i, const Term& term) {
-    Bags bags = term.bags;  // on a GPU they may have skipped ids beside padding
+    Bags bags = term.bags;  // on a GPU, the bags may hold kSkippedId as well as padding
     bags.padding_id = tables[i].index && waits_to_read() ? kSkippedId : bags.padding_id;
     tables[i].pool(own, bags, term.grad, missed.get() + i, term.grad_rows);
   };
@@ -196,8 +198,9 @@ Tensor stored_stack(const Tensors& rows, const Tensors& coarse, const Tensors& f
   return pool_stack(stored, plan_of_layouts(layouts, rows.size()), {ids, offsets, weights});
 }
 
-// An eager stack's call. Each list costs time, so `tensors` has each table's rows, coarse, fine and
-// like, and `numbers` its num_embeddings and the position of its format in kRowFormats.
+// The lookup of a stored stack in eager mode. Each list argument costs time, so there are only two.
+// For each table, `tensors` has rows, coarse, fine and like, and `numbers` has num_embeddings and
+// the format's position in kRowFormats.
 Tensor look_up_stored(const Tensor& handle, const Tensors& tensors,
                       const std::vector<int64_t>& numbers, const Tensor& ids,
                       const OptionalTensor& offsets) {

@@ -45,7 +45,8 @@ struct CsrUpdate {
     return values;
   }
 
-  // Checks them all. Then `read_gradient(call, grad, table_rows)` gives what to apply, if anything.
+  // Checks the arguments, and then applies the gradient that `read_gradient(call, grad,
+  // table_rows)` returns, if it returns one.
   template <class ReadGradient>
   void run(const ReadGradient& read_gradient) const try {
     const Rule& rule = find_rule(op->rule);
@@ -83,7 +84,8 @@ struct BoxedArguments {
   }
 };
 
-// The ops differ in the number of their arguments, so one kernel reads them by their description.
+// The ops differ in their number of arguments, so this one boxed kernel reads the stack as `op`
+// describes it.
 void run_op(const CsrUpdateOp& op, bool in_place, StableIValue* values) try {
   BoxedArguments stack{values};
   const CsrTensors csr{stack.take<Tensor>(), stack.take<Tensor>(), stack.take<Tensor>(),
@@ -131,8 +133,9 @@ void implement_all(Library& library, std::index_sequence<kOps...> /*ops*/) {
   (library.impl(kCsrUpdateOps[kOps].name(true).c_str(), &kernel<kOps, true>), ...);
 }
 
-// A rank's share of a collective update: row i of `grad` goes to `rows[i]`. Without `rows` it only
-// checks the arguments, which every rank does before any sends a gradient.
+// Applies one rank's share of a collective update: row i of `grad` goes to `rows[i]`. Without
+// `rows`, this only checks the arguments. Every rank makes that call before any rank sends a
+// gradient.
 void update_listed_rows(const std::string& rule, const Tensor& grad, const OptionalTensor& rows,
                         const Tensor& learning_rate, const Tensor& table,
                         const std::vector<Tensor>& states, const std::vector<double>& settings,

@@ -59,7 +59,8 @@ struct Backward {
   Bags bags;
 };
 
-// `checks` may come to own the bags' memory.
+// Checks the arguments of a backward op. `checks` must outlive the result, as it may own the bags'
+// memory.
 Backward read_backward(Call& call, Checks& checks, const Tensor& grad, int64_t num_rows,
                        const BagArguments& arguments) {
   const Matrix source = call.float_rows("grad", grad);
@@ -112,7 +113,7 @@ Tensor weights_grad(const Tensor& grad, const Tensor& table, const Tensor& ids,
   return out;
 }
 
-// The gradients of many features, for a fused backward pass to keep.
+// Copies the output gradients of many features in one call, for a fused backward pass to keep.
 std::vector<Tensor> copy_each(const std::vector<Tensor>& tensors) {
   require(!tensors.empty(), "tensors is empty");
   Call call({"tensors", 0}, tensors[0]);

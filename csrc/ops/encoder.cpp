@@ -11,7 +11,8 @@
 namespace tsg {
 namespace {
 
-// The start of a cell, with any byte that is not printable ASCII as an escape.
+// Quotes the start of a cell for an error message, and escapes the bytes that are not printable
+// ASCII.
 std::string shown_cell(const Call& call, const Cells& cells, int64_t row) {
   constexpr int64_t kMostShown = 200;
   const int64_t at = cells.first + row * cells.step;
@@ -99,13 +100,14 @@ class EncoderCall {
         const Tensor values = call_.contiguous(name, fitted[count]);
         require_type(name, values, ScalarType::Double);
         require_dims(name, values, 1);
-        require(!is_scale || values.numel() == 1, name, " has ", values.numel(), " medians");
+        require(!is_scale || values.numel() == 1, name, " has ", values.numel(),
+                " medians, but must have 1");
         feature.fitted = static_cast<const double*>(values.const_data_ptr());
         feature.num_fitted = values.numel();
       }
       ++count;
     }
-    // AOTInductor loses an empty list, so one empty tensor may stand for that.
+    // AOTInductor drops an empty list argument, so a list of one empty tensor also counts as empty.
     const bool is_stand_in = count == 0 && fitted.size() == 1 && fitted[0].numel() == 0;
     require_length("fitted", is_stand_in ? 0 : fitted.size(), count);
   }
@@ -160,7 +162,8 @@ class EncoderCall {
     return cells;
   }
 
-  // Python puts a file's line in place of the row that starts a message.
+  // Throws for the verdict's fault, if any. Python replaces the "row N: " that starts a message
+  // with the line of the file, so keep that form.
   void raise(const Encoder::Verdict& verdict) const {
     if (verdict.fault == CellFault::kNone) {
       return;
@@ -178,7 +181,8 @@ class EncoderCall {
     require(verdict.fault != CellFault::kUnfitted, "the encoder has not been fitted to column ",
             column, "; call fit, or load a fitted one's state dict");
     require(verdict.fault != CellFault::kBadSplits, "row ", verdict.row, ": the splits of column ",
-            column, " descend, or lie outside the ", feature.cells.num_bytes, " bytes");
+            column, " descend, or lie outside the ", feature.cells.num_bytes,
+            " bytes; pass splits that ascend within the text");
     const std::string shown = shown_cell(call_, feature.cells, verdict.row);
     fail("row ", verdict.row, ": ", column, " is ", shown, ", but ",
          cure_for(verdict.fault, feature, shown));

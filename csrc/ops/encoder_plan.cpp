@@ -27,7 +27,8 @@ Enum read_name(std::istream& line, const std::array<const char*, kCount>& names)
   return static_cast<Enum>(found - names.begin());
 }
 
-// The numbers up to the end of the line. Returns how many, or -1 if they do not fit.
+// Reads numbers in [0, limit) up to the end of the line. Returns their count, or -1 if there are
+// too many or one is bad.
 template <class T, size_t kRoom>
 int read_list(std::istream& line, T (&values)[kRoom], int64_t limit) {
   size_t count = 0;
@@ -39,7 +40,7 @@ int read_list(std::istream& line, T (&values)[kRoom], int64_t limit) {
   return static_cast<int>(count);
 }
 
-// Returns whether the line is a feature.
+// Parses one line of a plan into `feature`, and returns whether the line is valid.
 bool read_feature_line(std::istream& line, int64_t num_columns, Feature& feature) {
   feature.kind = read_name<FeatureKind>(line, kKindNames);
   if (feature.kind == FeatureKind::kBias) {
@@ -82,16 +83,18 @@ EncoderPlan read_encoder_plan(const std::string& text) {
     std::istringstream fields(line);
     Feature& feature = plan.features.emplace_back();
     require(read_feature_line(fields, std::ssize(plan.columns), feature), "plan has the line '",
-            line, "', which is no column and no feature");
+            line, "', which is no column and no feature; docs/ops.md describes the form");
     plan.has_separators |= feature.separator_size > 0;
     plan.has_pairs |= feature.kind == FeatureKind::kPairs;
   }
-  require(!plan.columns.empty() && !plan.features.empty(), "plan has no column, or no feature");
+  require(!plan.columns.empty() && !plan.features.empty(),
+          "plan has no column, or no feature, but must have at least one of each");
   for (const Feature& cross : plan.features) {
     for (int m = 0; m < cross.num_members; ++m) {
       const int64_t member = cross.members[m];
       require(member < std::ssize(plan.features) && plan.features[member].column >= 0,
-              "plan crosses feature ", member, ", which is none that reads a column");
+              "plan crosses feature ", member,
+              ", which is none that reads a column; cross only features that do");
       plan.features[member].is_crossed = true;
     }
   }

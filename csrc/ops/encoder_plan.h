@@ -17,7 +17,7 @@ struct EncoderPlan {
   bool has_pairs = false;
 };
 
-// Each thread remembers the plans that it has parsed.
+// Parses a plan. Each thread caches the plans that it has parsed.
 std::shared_ptr<const EncoderPlan> parse_encoder_plan(const std::string& text);
 
 }  // namespace tsg

@@ -8,7 +8,7 @@
 namespace tsg {
 namespace {
 
-// Integers of any type. A uint64 keeps its bits.
+// Reads integers of any type as int32 or int64. A uint64 keeps its bit pattern.
 Indices read_integers(Call& call, Name name, const Tensor& values) {
   call.require_usable(name, values);
   switch (values.scalar_type()) {
@@ -101,7 +101,8 @@ std::tuple<Tensor, Tensor> cross(const std::vector<Tensor>& values,
   auto* bounds = static_cast<int64_t*>(splits.mutable_data_ptr());
   const int64_t total = product.count(bounds);
   require(total <= kMaxIds, "the product of the columns has ", total,
-          " values or more, which is past the limit of ", kMaxIds, " for one call");
+          " values or more, which is past the limit of ", kMaxIds,
+          " for one call; use smaller batches, or shorter lists");
   const Tensor out = call.empty({total}, ScalarType::Long);
   product.write(bounds, total, hash_key, num_bins, static_cast<int64_t*>(out.mutable_data_ptr()));
   return {out, splits};

@@ -1,4 +1,5 @@
-// Lets Python hold a C++ object. Python cannot reach into it, so it needs no second check.
+// Lets Python hold a C++ object through an opaque handle. Python cannot change the object, so what
+// was checked when the object was made needs no second check.
 #pragma once
 
 #include <torch/csrc/stable/ops.h>
@@ -10,7 +11,8 @@
 
 namespace tsg {
 
-// A handle is a tensor on the CPU, over the `byte` of its object, which lasts as long as it does.
+// A handle is a CPU tensor of one byte that aliases the object's member `byte`, whose address
+// identifies the object. The object lives as long as the tensor's storage.
 template <class Object>
 class Handles {
  public:
@@ -34,7 +36,9 @@ class Handles {
     require_storage(name, handle);
     const std::scoped_lock lock(all().mutex_);
     const auto found = all().held_.find(handle.const_data_ptr());
-    require(found != all().held_.end(), name, " is not a handle that an op has returned for it");
+    require(
+        found != all().held_.end(), name,
+        " is not a handle that an op has returned for it; pass the original tensor, not a copy");
     return *found->second;
   }
 

@@ -16,7 +16,7 @@ bool exceeds_host_memory(int64_t bytes) {
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr int64_t kHugePage = int64_t{1} << 21;
-  if (bytes >= 2 * kHugePage) {  // so it holds one at least
+  if (bytes >= 2 * kHugePage) {  // so that it contains a whole aligned huge page
     const auto skipped = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(data) % kHugePage);
     madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage,
             MADV_HUGEPAGE);
@@ -24,7 +24,7 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t byt
 #endif
 }
 
-// A page before the data holds the size.
+// The mapping's size is stored in an extra page before the data, for unmap_zeros.
 void* map_zeros(int64_t bytes) {
   const int64_t page = sysconf(_SC_PAGESIZE);
   void* start = mmap(nullptr, page + bytes, PROT_READ | PROT_WRITE,

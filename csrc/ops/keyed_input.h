@@ -1,4 +1,4 @@
-// A stack's input, of which some features have keys.
+// A stack's input in which some features hold the keys of hash tables.
 #pragma once
 
 #include "ops/hash_arguments.h"
@@ -6,7 +6,8 @@
 
 namespace tsg {
 
-// `feature_indexes` has the position among `num_indexes` of each feature's index, or -1 for none.
+// For each feature, `feature_indexes` has the position of its hash index among the call's
+// `num_indexes`, or -1 if the feature has no hash index.
 class KeyedInput {
  public:
   KeyedInput(Call& call, const std::vector<int64_t>& feature_indexes, int64_t num_indexes,

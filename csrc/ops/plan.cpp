@@ -1,4 +1,4 @@
-// Makes a plan, and takes the gradients of the bags that its lookup has resolved.
+// The ops that make a plan, and that compute gradients from the resolved bags of its lookups.
 #include "ops/plan.h"
 
 #include "core/limits.h"
@@ -25,7 +25,8 @@ Term ResolvedBags::term(Call& call, int64_t number, Name name, const Tensor& gra
   require_count("the part of the lookup", number, std::ssize(parts) - 1);
   const Part& part = parts[number];
   const Matrix rows = call.float_rows(name, grad);
-  require(grad.get_device_index() == device_index, name, " is not on the device of its lookup");
+  require(grad.get_device_index() == device_index, name,
+          " is not on the device of its lookup; move it there");
   require_shape(name, grad, {part.output_rows, part.output_columns});
   require(sum_type(grad.scalar_type()) == sum_type(part.type), name, " is ",
           TypeName{grad.scalar_type()}, ", but its lookup was ", TypeName{part.type});
@@ -34,8 +35,9 @@ Term ResolvedBags::term(Call& call, int64_t number, Name name, const Tensor& gra
 
 namespace {
 
-// `fields` has those of each feature, in the order of Python's Feature, without the name. `widths`
-// has each matrix's, if this is a stack's plan. `like` selects the library that will use it.
+// `fields` has the fields of each feature, in the order of Python's Feature, without the name.
+// `widths` has the width of each matrix in a stack's plan, and is otherwise empty. The device of
+// `like` selects the library, CPU or CUDA, that will use the plan.
 Tensor make_plan(const Tensor& /*like*/, const std::vector<int64_t>& fields,
                  const std::vector<std::string>& names, const std::vector<int64_t>& widths,
                  int64_t num_inputs, int64_t num_columns) {
@@ -89,8 +91,8 @@ std::tuple<Tensor, OptionalTensor> resolved_grad(const Tensor& grad, const Tenso
   return {result.values, result.rows};
 }
 
-// The gradient of the weights of one output, as a vector. A stack's features that no matrix reads
-// get zeros.
+// Returns the gradient with respect to the per-sample weights of one output, as a vector. In a
+// stack, features that no matrix reads get zeros.
 Tensor resolved_weights_grad(const Tensor& grad, const Tensors& matrices, const Tensor& handle,
                              int64_t output) {
   Call call("grad", grad);

@@ -15,26 +15,28 @@ struct Plan {
     std::optional<Mode> mode;  // none: a row for each id
     bool include_last_offset;
     std::optional<int64_t> padding_idx;
-    int64_t hash_table = -1;  // its position among the call's, if it has one
+    int64_t hash_table = -1;  // the position among the call's hash tables, or -1
     int64_t position = 0;     // in a stack's input
   };
 
   std::vector<Feature> features;
-  // A stack's features share one input and one output, and it has a layout for each matrix. Without
-  // layouts, each feature has an input and an output of its own.
+  // A stack has a layout for each matrix, and its features share one input and one output. If
+  // `layouts` is empty, each feature has an input and an output of its own.
   std::vector<SharedLayout> layouts;
-  // By matrix: which features its last sharded lookup on a GPU pooled at their owners.
+  // For each matrix, the features that the last sharded lookup on a GPU pooled at their owners. The
+  // next lookup tries the same choice first, which saves a wait.
   std::map<int64_t, std::vector<bool>> last_pooled = {};
+  // The byte that a handle aliases. See ops/handles.h.
   char byte = 0;
 };
 
-// A stack's, as an exported model holds it.
+// Builds a stack's plan from the layout strings that an exported model holds.
 Plan plan_of_layouts(const std::vector<std::string>& layouts, size_t matrices);
 
-// The bags of one lookup: checked, copied, and with rows for ids. Its gradients use them as they
-// are.
+// The bags of one lookup, checked and copied, with table rows in place of ids. The gradient ops use
+// them without checking them again.
 struct ResolvedBags {
-  // Those of one feature, or of one of a stack's matrices.
+  // The bags of one feature, or of one matrix of a stack.
   struct Part {
     int64_t matrix;
     int64_t num_rows;
@@ -44,16 +46,17 @@ struct ResolvedBags {
     int64_t output_columns;
     Bags bags;
     std::shared_ptr<const StackedBags> stacked = nullptr;
-    Indices input_positions = {};  // of a stack's entries, if they have weights
+    Indices input_positions = {};  // in a stack with weights, each entry's place in the input
   };
 
-  // A part with the gradient of its output. `memory` may come to own some of the result.
+  // Pairs a part with the gradient of its output. `memory` must outlive the result, as it may be
+  // given arrays that the result points to.
   Term term(Call& call, int64_t part, Name name, const Tensor& grad,
             std::vector<std::shared_ptr<void>>& memory) const;
 
   std::vector<Part> parts;
   int32_t device_index = -1;
-  Shape stack_input;  // the shape of its ids
+  Shape stack_input;  // the shape of a stack's input ids
   std::vector<std::shared_ptr<void>> memory;
   char byte = 0;
 };

@@ -22,7 +22,8 @@ void check_row_splits(const Tensor& row_splits, int64_t num_values) {
   read_splits(call, row_splits, num_values);
 }
 
-// Returns a copy of the splits, as a compiler drops a check whose result nothing uses.
+// Checks that two ragged tensors have the same splits. It returns a copy of them, because a
+// compiler would drop a check whose result nothing uses.
 Tensor common_row_splits(const Tensor& first, const Tensor& second) {
   Call call("first", first);
   const Indices a = call.index_vector("first", first);
@@ -41,7 +42,8 @@ Tensor common_row_splits(const Tensor& first, const Tensor& second) {
   return call.copy(first, first.scalar_type());
 }
 
-// The padded length: the longest row's, unless one is given, which every row must then fit.
+// Returns `length` after checking that every row fits it. Without `length`, returns the length of
+// the longest row.
 int64_t padded_length(const Call& call, Indices splits, Count length) {
   if (!length) {
     const auto lengths = call.scratch<int64_t>(splits.size - 1);

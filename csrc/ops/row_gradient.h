@@ -1,4 +1,4 @@
-// The two tensors that a row gradient can become.
+// Writes a RowGradient out as tensors, in compact or in dense form.
 #pragma once
 
 #include "lookup/products.h"

@@ -54,7 +54,7 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   define(
       "_make_plan(Tensor like, int[] fields, str[] names, int[] widths, int num_inputs, "
       "int num_columns) -> Tensor");
-  define(  // even an empty list costs time, so those of hash tables are optional
+  define(  // even an empty list costs time, so the lists for hash tables are optional
       "_look_up(Tensor plan, Tensor?[] arrays, bool keeps_bags, Tensor(a!)[] matrices, "
       "Tensor(b!)[]? indexes=None, int[]? places=None, bool[]? admits=None, "
       "Tensor(c!)[]? states=None, float[]? starts=None) -> (Tensor[] outputs, Tensor? resolved)");

@@ -1,4 +1,5 @@
-// What the Python package asks of the library beside arithmetic. None of it depends on a device.
+// The ops through which Python reaches the library for anything but tensor arithmetic. None of them
+// depends on a device.
 #include <iomanip>
 
 #include "core/line_splitter.h"
@@ -9,7 +10,7 @@
 namespace tsg {
 namespace {
 
-// As JSON: each setting with its value where none is given, and the fields of each slot.
+// Describes a rule as JSON: each setting with its default, and the fields of each slot.
 std::string describe_rule(const std::string& name) {
   const Rule& rule = find_rule(name);
   std::string settings;
@@ -38,8 +39,9 @@ void advise(const Tensor& table) {
   advise_huge_pages(table.mutable_data_ptr(), table.numel() * int64_t(table.element_size()));
 }
 
-// Returns LineSplitter's splits and lines, which have room to spare, and three counts: the rows,
-// the lines, and the cells of the line that stopped it, or 0.
+// Runs LineSplitter over `text`. Returns its splits and lines, which may be longer than what it
+// filled in, and three counts: the rows, the lines, and the cells of the bad line at which it
+// stopped, or 0.
 std::tuple<Tensor, Tensor, std::vector<int64_t>> split_lines(const Tensor& text, int64_t separator,
                                                              int64_t columns,
                                                              bool keeps_empty_rows) {

@@ -9,8 +9,8 @@
 namespace tsg {
 namespace {
 
-// A Route made the keys and the lengths, so their values are not checked again. It writes to `out`,
-// or else returns the answers.
+// Answers queries from this rank's shards. The answers are written to `out` if it is given, and are
+// otherwise returned. A Route made the keys and the lengths, so their values are not checked again.
 OptionalTensor answer(const std::vector<Tensor>& shards, const std::vector<int64_t>& first_keys,
                       const Tensor& keys, const OptionalTensor& lengths,
                       const OptionalTensor& out) {
@@ -37,7 +37,8 @@ OptionalTensor answer(const std::vector<Tensor>& shards, const std::vector<int64
   return out ? std::nullopt : OptionalTensor(answers);
 }
 
-// A handle of ResolvedBags, with a part for each of `keys`. A step then need not check those again.
+// Returns a handle to ResolvedBags with a part for each tensor in `keys`, so that the optimizer's
+// step need not check those keys again.
 Tensor resolve_queries(const Tensor& like, int64_t num_rows, const Tensors& keys,
                        const std::vector<OptionalTensor>& lengths) {
   Call call("the table", like);
@@ -58,7 +59,7 @@ Tensor resolve_queries(const Tensor& like, int64_t num_rows, const Tensors& keys
   return Handles<ResolvedBags>::give(std::move(resolved));
 }
 
-// It leaves out the rows that the shard lacks.
+// Hashes a sample of `count` rows that lie `step` apart. Rows past the shard's end are left out.
 Tensor digest_sample(const Tensor& shard, int64_t first_row, int64_t count, int64_t step) {
   Call call("shard", shard);
   const Matrix rows = call.table("shard", shard);

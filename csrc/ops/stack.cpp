@@ -1,4 +1,5 @@
-// A stack as an exported or compiled model has it, with layouts for a plan, and its gradients.
+// The stack ops of exported and compiled models, which pass layout strings in place of a plan, and
+// their gradients.
 #include "core/limits.h"
 #include "device/device.h"
 #include "lookup/bag_gains.h"
@@ -51,8 +52,9 @@ class StackGradient {
   std::optional<StackedBags> bags_;
 };
 
-// The same gradient as plain bags in "sum" mode, which have holes and no last offset. A compiler
-// can trace those, which it cannot do with a handle. There are as many ids as the input has.
+// Rewrites one matrix's gradient as plain bags in "sum" mode, because a compiler can trace tensors
+// but not a handle. The bags have holes and no last offset, and there are as many ids as in the
+// input.
 std::tuple<Tensor, Tensor, Tensor, Tensor> unstack(const Tensor& grad, int64_t num_rows,
                                                    const Tensor& ids, const OptionalTensor& offsets,
                                                    const OptionalTensor& weights,
@@ -77,7 +79,7 @@ Tensor stack_weights_grad(const Tensor& grad, const Tensors& tables, const Texts
   call.indices("ids", ids);
   require_float("grad", grad);
   Tensor out = call.empty(shape_of(ids), sum_type(grad.scalar_type()));
-  // For the features that no matrix reads.
+  // Features that no matrix reads keep these zeros.
   zero_bytes(call, out.mutable_data_ptr(), out.numel() * int64_t(out.element_size()));
   for (int64_t i = 0; i < std::ssize(tables); ++i) {
     const Matrix table = call.table({"tables", i}, tables[i]);
@@ -94,7 +96,7 @@ Tensor stack_weights_grad(const Tensor& grad, const Tensors& tables, const Texts
   return out;
 }
 
-// Each feature's bags, as EmbeddingBag takes them, become the one input of a stack.
+// Joins the bags of several features, each in EmbeddingBag's form, into the one input of a stack.
 std::tuple<Tensor, Tensor> join_stack_input(const Tensors& ids,
                                             const std::vector<OptionalTensor>& offsets,
                                             const std::vector<bool>& include_last_offset,

@@ -48,7 +48,9 @@ SharedLayout make_layout(Name name, int64_t num_inputs, int64_t num_columns, int
     }
     const bool shares_table = next.first_row == last.first_row && next.rows == last.rows;
     require(shares_table || next.first_row >= last.first_row + last.rows, name, " puts feature ",
-            next.name, " at row ", next.first_row, ", inside or before an earlier table");
+            next.name, " at row ", next.first_row,
+            ", inside or before an earlier table; list the features by first row, with tables that "
+            "do not overlap");
     last = {lasting(next.name),
             int32_t(next.position),
             int32_t(next.column),
@@ -100,10 +102,12 @@ void require_whole_output(const std::vector<SharedLayout>& layouts) {
   std::vector<std::pair<int64_t, int64_t>> columns;
   std::vector<bool> taken(first.num_inputs);
   for (const SharedLayout& layout : layouts) {
-    require(layout->num_inputs == first.num_inputs && layout->num_columns == first.num_columns,
-            "layouts disagree on the number of features or of columns");
+    require(
+        layout->num_inputs == first.num_inputs && layout->num_columns == first.num_columns,
+        "layouts disagree on the number of features or of columns; pass the layouts of one stack");
     for (const StackFeature& feature : layout->features) {
-      require(!taken[feature.position], "layouts read position ", feature.position, " twice");
+      require(!taken[feature.position], "layouts read position ", feature.position,
+              " twice; give each feature its own position");
       taken[feature.position] = true;
       columns.emplace_back(feature.column, layout->width);
     }
@@ -115,7 +119,7 @@ void require_whole_output(const std::vector<SharedLayout>& layouts) {
   int64_t next = 0;
   for (const auto& [column, width] : columns) {
     require(column == next, "layouts leave out column ", smaller(column, next),
-            ", or write it twice");
+            ", or write it twice; each column must belong to one feature");
     next += width;
   }
 }

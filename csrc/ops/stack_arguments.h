@@ -1,7 +1,7 @@
 // The arguments that describe a stack: its layouts, and its input.
 //
-// An exported model has each layout as text, which is a constant to every compiler and exporter.
-// That form is frozen, and docs/ops.md has it.
+// An exported model holds each layout as text, which is a constant to every compiler and exporter.
+// The text's form is frozen, and docs/ops.md describes it.
 #pragma once
 
 #include "device/checks.h"
@@ -23,17 +23,18 @@ struct WideFeature {
   Mode mode;
 };
 
-// Each of these two checks that the layout is sound.
+// make_layout and parse_layout both throw if the layout is not valid.
 SharedLayout make_layout(Name name, int64_t num_inputs, int64_t num_columns, int64_t width,
                          const std::vector<WideFeature>& features);
 SharedLayout parse_layout(Name name, const std::string& text);
 
-// Checks that it fits a matrix of this size. A lone table with holes has at most the matrix's rows,
-// so that its layout outlasts a change of size.
+// Checks that the layout fits a matrix of this size, and returns the layout to use. If the matrix
+// holds only one table, and that table has holes, the layout is cut down to the matrix's rows. Such
+// a layout therefore stays valid when the matrix changes size.
 SharedLayout fit_layout(Name name, SharedLayout layout, int64_t rows,
                         std::optional<int64_t> width = std::nullopt);
 
-// The layouts agree on the input, and write each column of the output once.
+// Checks that the layouts agree on the input, and write each column of the output exactly once.
 void require_whole_output(const std::vector<SharedLayout>& layouts);
 
 struct StackArguments {
@@ -41,13 +42,13 @@ struct StackArguments {
   const OptionalTensor& offsets;
   const OptionalTensor& weights;  // shaped like ids
 
-  // Checks all but the ids' values. Given `fault`, a GPU records bad offsets there and does not
-  // wait. `checks` may come to own the result's memory.
+  // Checks everything but the ids' values. If `fault` is given, a GPU records bad offsets there and
+  // does not wait. `checks` must outlive the result, as it may own the result's memory.
   StackInput read(Call& call, int64_t features, DType dtype, Checks& checks,
                   Fault* fault = nullptr) const;
 };
 
-// `grad` is the gradient of the whole output.
+// Checks that `grad` has the shape of the stack's whole output.
 void require_output_shape(const Matrix& grad, const StackLayout& layout, const StackInput& input);
 
 }  // namespace tsg

@@ -113,7 +113,7 @@ void StoredTable::pool(const Context& context, const Bags& bags, const Matrix& o
 
 void StoredTable::fail_damaged() const {
   fail("coarse and fine are damaged: they point past the ", index ? index->fine_words : 0,
-       " words of fine or the ", rows.rows, " stored rows");
+       " words of fine or the ", rows.rows, " stored rows; compact the trained table again");
 }
 
 TSG_KERNELS(library) {

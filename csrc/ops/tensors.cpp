@@ -28,7 +28,7 @@ struct Axis {
   bool evenly_spaced = true;
 };
 
-// Dimensions [first, last) as one.
+// Merges the dimensions [first, last) into one axis.
 Axis merge_dimensions(const Tensor& tensor, int64_t first, int64_t last) {
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
@@ -138,7 +138,7 @@ void require_storage(Name name, const Tensor& tensor) {
   if (tensor.numel() == 0) {
     return;
   }
-  // Sharded wrappers free a tensor's storage and leave its shape.
+  // Sharding wrappers such as FSDP free a tensor's storage but keep its shape.
   int64_t last = tensor.storage_offset();
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
@@ -149,7 +149,8 @@ void require_storage(Name name, const Tensor& tensor) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
   const auto element_bytes = static_cast<int64_t>(tensor.element_size());
   require(last < bytes / element_bytes, name, " has shape ", ShapeOf{tensor},
-          ", but its storage holds only ", bytes, " bytes");
+          ", but its storage holds only ", bytes,
+          " bytes; if a sharding wrapper has freed it, gather it first");
   require(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % element_bytes == 0, name,
           " is not aligned to its ", element_bytes, "-byte elements; pass a clone");
 }

@@ -17,7 +17,7 @@ using OptionalTensor = std::optional<Tensor>;
 using Tensors = std::vector<Tensor>;
 using Shape = std::vector<int64_t>;
 
-// For messages. A tensor prints as its shape.
+// Streaming a ShapeOf or a TypeName into a message prints the shape or the dtype.
 struct ShapeOf {
   const Tensor& tensor;
 };
@@ -46,10 +46,11 @@ void require_storage(Name name, const Tensor& tensor);
 bool is_integer(ScalarType type);
 ScalarType sum_type(ScalarType type);
 
-// The tensor in place, if its first `row_dims` dimensions have one stride, and so have the rest.
+// Views the tensor as a matrix without a copy, with its first `row_dims` dimensions as the rows.
+// Returns nothing unless one stride describes those dimensions, and another the rest.
 std::optional<Matrix> view_as_matrix(const Tensor& tensor, int64_t row_dims = 1);
 
-// Views of tensors that Call::empty made.
+// Unchecked views of contiguous tensors, such as those that Call::empty makes.
 Matrix new_rows(const Tensor& tensor, int64_t row_dims = 1);
 Indices new_indices(const Tensor& tensor);
 

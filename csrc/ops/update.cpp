@@ -1,11 +1,11 @@
 // One step of any rule over many parameters. Everything is checked, and all scratch memory taken,
 // before the first of them changes.
 //
-// For each parameter, `slots` and `settings` have the rule's, in its order. `counters` has the
-// number of the step, and a seed. A gradient is one term or more, each an entry of `grads` with the
-// bags that it came through: see ListedBags. A dense one is a single term with no ids.
-// `trained_rows` is empty, or may have for each parameter the int64 words of Update's field of that
-// name.
+// For each parameter, `slots` and `settings` list the rule's slots and settings in the rule's
+// order, and `counters` has the step's number and a seed. A parameter's gradient is one term or
+// more. Each term is an entry of `grads`, with the bags of the lookup that it came through: see
+// ListedBags. A dense gradient is a single term with no ids. `trained_rows` is either empty, or has
+// for each parameter None or the int64 words of Update::trained_rows.
 #include "core/limits.h"
 #include "lookup/products.h"
 #include "ops/bag_arguments.h"
@@ -21,9 +21,9 @@ constexpr size_t kCounters = 2;
 // One parameter's share of the step.
 struct Job {
   Update update;
-  std::vector<int64_t> terms;   // their positions in the op's lists
+  std::vector<int64_t> terms;   // the positions of the parameter's terms in the op's lists
   bool distinct = false;        // whether the only term already has one row for each updated row
-  bool may_be_refused = false;  // by the rule, for what the rows hold
+  bool may_be_refused = false;  // whether the rule may refuse the step for what the rows hold
   int64_t work = 0;
   std::optional<RowGradient> gradient;
 };
@@ -147,7 +147,7 @@ class Step {
                                                     : widened_.emplace_back(call_.copy(grad, type));
   }
 
-  // The lookup has checked these bags, and nobody can have changed them.
+  // These bags need no checks: the lookup checked them, and Python cannot have changed them since.
   void read_resolved(int64_t t, const ListedBags& listed, const Tensor& grad) {
     const ResolvedBags& resolved = Handles<ResolvedBags>::find({"ids", t}, listed[t].ids);
     terms_[t] = resolved.term(call_, listed.part(t), {"grads", t}, grad, memory_);
@@ -156,7 +156,8 @@ class Step {
     require_shape({"params", i}, params_[i], {part.num_rows, part.width});
   }
 
-  // Grouping reads the offsets and weights before anything is written, so they may be anywhere.
+  // Grouping reads the offsets and weights before anything is written, so they may share memory
+  // with the parameters and slots.
   void read_bags(int64_t t, const ListedBags& listed, const Tensor& grad) {
     const int64_t i = listed.table(t);
     Job& job = jobs_[i];
@@ -164,13 +165,16 @@ class Step {
     const Matrix source =
         call_.float_rows({"grads", t}, grad, smaller<int64_t>(params_[i].dim(), 1));
     if (!listed.has_ids(t)) {
-      require(alone, Name("grads", t), " is dense, but is not its parameter's only term");
+      require(
+          alone, Name("grads", t),
+          " is dense, but is not its parameter's only term; add the terms into one dense gradient");
       require_shape({"grads", t}, grad, shape_of(params_[i]));
       terms_[t] = {source, single_entry_bags(source.rows)};
       job.distinct = true;
       return;
     }
-    require(params_[i].dim() > 0, Name("params", i), " is a scalar, but its gradient has rows");
+    require(params_[i].dim() > 0, Name("params", i),
+            " is a scalar, but its gradient has rows; pass a dense gradient");
     const BagArguments arguments = listed[t];
     checked_[t] = &arguments.read(call_, checks_, job.update.table.rows, source.dtype);
     terms_[t] = {source, *checked_[t]};
@@ -201,7 +205,8 @@ class Step {
   Writes writes_{call_};
   std::vector<Job> jobs_;
   std::vector<Term> terms_;
-  std::vector<const Bags*> checked_;  // a term's bags, if the checks own them and may change them
+  // For each term, the bags that checks_ owns and may change, or null.
+  std::vector<const Bags*> checked_;
   std::vector<std::shared_ptr<void>> memory_;
   Tensors widened_;
 };

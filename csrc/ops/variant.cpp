@@ -1,5 +1,6 @@
-// A ragged tensor as one part for each row. The parts' splits are listed part by part, outermost
-// first. Shapes depend on the splits, so those are read on the host; values stay on the device.
+// Splits a ragged tensor into one part for each row, and joins such parts again. The parts' splits
+// are listed part by part, outermost level first. The shapes depend on the splits, so the splits
+// are read on the host, while the values stay on the device.
 #include "core/limits.h"
 #include "device/block_copy.h"
 #include "device/checks.h"
@@ -19,7 +20,8 @@ char* row_address(const Matrix& packed, int64_t row) {
   return static_cast<char*>(packed.data) + row * packed.width * packed.element_bytes;
 }
 
-// Checks one tensor's levels against each other. `first` is the position of its first in `lists`.
+// Appends one ragged tensor's `rank` levels of splits to `levels`, and queues checks of each
+// against the next. The outermost level is `lists[first]`.
 void read_levels(Call& call, Checks& checks, const char* name, const Tensors& lists, int64_t first,
                  int64_t rank, int64_t num_values, std::vector<Indices>& levels) {
   for (int64_t i = first; i < first + rank; ++i) {
@@ -61,7 +63,7 @@ Tensors upload_all_as(const Call& call, const std::vector<Splits>& vectors, Scal
   std::vector<Id> all;
   for (const Splits& vector : vectors) {
     require(std::in_range<Id>(vector.back()), "the result has ", vector.back(),
-            " values, which int32 row splits cannot count");
+            " values, which int32 row splits cannot count; use int64 splits");
     all.insert(all.end(), vector.begin(), vector.end());
   }
   const auto memory = upload(call, all);
@@ -77,7 +79,7 @@ Tensors upload_all_as(const Call& call, const std::vector<Splits>& vectors, Scal
   return tensors;
 }
 
-// The splits have the type of `like`, or int64 if it is empty.
+// Uploads each vector as a tensor with the type of `like[0]`, or as int64 if `like` is empty.
 Tensors upload_all(const Call& call, const std::vector<Splits>& vectors, const Tensors& like) {
   return !like.empty() && like[0].scalar_type() == ScalarType::Int
              ? upload_all_as<int32_t>(call, vectors, ScalarType::Int)
@@ -121,7 +123,7 @@ std::tuple<Tensors, Tensors> to_variant(const Tensor& flat_values, const Tensors
   return {part_values, upload_all(call, part_splits, nested_splits)};
 }
 
-// The splits of the whole, from those of its parts and the parts' numbers of values.
+// Builds the joined tensor's splits from the parts' splits and their numbers of values.
 std::vector<Splits> join_splits(const Splits& all_splits, const std::vector<Indices>& levels,
                                 const std::vector<Matrix>& parts, int64_t rank) {
   std::vector<Splits> joined(rank + 1, Splits{0});
@@ -144,7 +146,8 @@ std::vector<Splits> join_splits(const Splits& all_splits, const std::vector<Indi
 
 std::tuple<Tensor, Tensors> from_variant(const Tensors& part_values, const Tensors& part_splits,
                                          bool stack) {
-  require(!part_values.empty(), "part_values is empty, so the result has no type");
+  require(!part_values.empty(),
+          "part_values is empty, so the result has no type; pass at least one part");
   const int64_t count = std::ssize(part_values);
   const int64_t rank = std::ssize(part_splits) / count;
   require_length("part_splits", part_splits.size(), stack ? 0 : rank * count);

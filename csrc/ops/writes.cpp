@@ -22,8 +22,10 @@ void Writes::add_region(Name name, const Tensor& tensor, bool written) {
   uintptr_t period = 0;
   for (const auto& [stride, size] : dimensions) {
     if (written && static_cast<uintptr_t>(stride) < extent) {
-      fail(name, " is written in place, but its elements may share memory: it has shape ",
-           ShapeOf{tensor}, " and strides ", describe({strides.begin(), strides.end()}));
+      fail(
+          name,
+          " is written in place, but its elements may share memory, so pass a clone. It has shape ",
+          ShapeOf{tensor}, " and strides ", describe({strides.begin(), strides.end()}));
     }
     run = extent;
     period = stride;
@@ -59,7 +61,8 @@ void Writes::require_disjoint() {
       const bool interleaved = (second->period == period || second->period == 0) &&
                                phase >= first->run && phase + second->run <= period;
       require(interleaved || !(first->written || second->written), first->name, " and ",
-              second->name, " share memory, but one of them is written in place");
+              second->name,
+              " share memory, but one of them is written in place; pass a clone of one");
     }
   }
 }

@@ -1,4 +1,5 @@
-// The tensors that an in-place op writes. Threads own distinct rows, so none may share memory.
+// Tracks the tensors that an in-place op writes. Threads write distinct rows with no locks, so a
+// written tensor must not share memory with itself or with another argument.
 #pragma once
 
 #include "ops/call.h"
@@ -9,16 +10,18 @@ class Writes {
  public:
   explicit Writes(Call& call) : call_(&call) {}
 
-  // A view to write through. A scalar is one row.
+  // Registers a tensor that will be written, and returns a view to write through. A scalar counts
+  // as one row.
   Matrix target(Name name, const Tensor& tensor);
 
-  // A tensor that is read while the targets change.
+  // Registers a tensor that is read while the targets are written.
   void input(Name name, const Tensor& tensor);
 
   // Throws if a target overlaps another tensor.
   void require_disjoint();
 
-  // Copies back the targets whose strides no Matrix could describe.
+  // A target whose strides no Matrix can describe is written through a copy. This copies each such
+  // target back.
   void finish() const;
 
  private:
