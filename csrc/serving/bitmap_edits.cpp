@@ -18,31 +18,34 @@ int64_t first_below(CompactWord word) {
   return int64_t{word.end} - std::popcount(word.marks);
 }
 
-// The gaps between the ranges of these words. Position 0 is always in use.
+// Returns the free ranges between the ranges that `words` point to. Position 0 is reserved for
+// zeros, and is never free.
 FreeRanges gaps_between(std::vector<CompactWord> words, int64_t size) {
   if (!std::ranges::is_sorted(words, {}, &CompactWord::end)) {
     std::ranges::sort(words, {}, &CompactWord::end);
   }
   FreeRanges gaps(words.empty() ? 1 : words.back().end);
-  require(gaps.end() <= size, "its bitmap is damaged: it points past the end");
+  require(gaps.end() <= size,
+          "its bitmap is damaged: it points past the end; compact the trained model again");
   int64_t used = 1;
   for (const CompactWord word : words) {
-    require(first_below(word) >= used, "its bitmap is damaged: two ids share a place");
+    require(first_below(word) >= used,
+            "its bitmap is damaged: two ids share a place; compact the trained model again");
     gaps.release(used, first_below(word) - used);
     used = word.end;
   }
   return gaps;
 }
 
-// Gives back the word's range, and takes one for these marks.
+// Frees the word's range, allocates a range for `marks`, and returns the new word.
 CompactWord relocate(FreeRanges& ranges, CompactWord word, uint32_t marks) {
   ranges.release(first_below(word), std::popcount(word.marks));
   const int64_t end = ranges.take(std::popcount(marks)) + std::popcount(marks);
-  require(end <= INT32_MAX, "it would have more than ", INT32_MAX, " rows");
+  require(end <= INT32_MAX, "it would have more than ", INT32_MAX, " rows; split the table");
   return {marks, marks == 0 ? 0 : static_cast<uint32_t>(end)};
 }
 
-// Removes and returns the first ids, as far as they share their quotient by `divisor`.
+// Removes from `ids`, and returns, the leading ids that have the same quotient by `divisor`.
 ChangedIds take_group(ChangedIds& ids, int64_t divisor) {
   size_t count = 1;
   while (count < ids.size() && ids[count].id / divisor == ids[0].id / divisor) {

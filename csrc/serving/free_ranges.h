@@ -7,8 +7,8 @@
 
 namespace tsg {
 
-// It takes the tightest gap and joins neighbouring gaps, so a long series of changes leaves little
-// unused. Without a gap that fits, the end moves up.
+// A best-fit allocator that merges neighbouring gaps, so that a long series of changes leaves
+// little space unused. If no gap fits, the end moves up.
 class FreeRanges {
  public:
   explicit FreeRanges(int64_t end = 0) : end_(end) {}

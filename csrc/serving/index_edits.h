@@ -1,5 +1,5 @@
-// Works out what a change does to a served table's index, and writes nothing. So lookups go on
-// meanwhile, and the work follows the size of the change.
+// Works out how a change edits a served table's index, without writing to the index. Lookups can
+// therefore go on meanwhile, and the work is proportional to the size of the change.
 #pragma once
 
 #include <unordered_map>
@@ -12,7 +12,7 @@
 
 namespace tsg {
 
-// A vector of words as it will be once these edits are written. They may lie past its end.
+// A view of a vector of words with pending edits laid over it. Edits may lie past the vector's end.
 class WordEdits {
  public:
   explicit WordEdits(const int64_t* words = nullptr) : words_(words) {}
@@ -46,7 +46,7 @@ struct RowCopies {
   }
 };
 
-// No row is the target of two of these.
+// The writes that a change makes to a table's rows. No row is the target of two of them.
 struct RowEdits {
   RowCopies written;  // from the change
   RowCopies moved;    // from the table as it is now
@@ -59,14 +59,16 @@ struct BitmapEdits {
   WordEdits fine;
 };
 
-// A word says where its rows end, so a run of 32 ids that gains or loses a row moves by itself, to
-// wherever there is room. The runs of a coarse word move likewise. This knows where there is room.
+// Plans edits to a bitmap index, and tracks the free space in its rows and fine words. Each word
+// records where its rows end, so a run of 32 ids that gains or loses a row can move to any free
+// range, without moving other runs. The fine words of one coarse word move in the same way.
 class BitmapEditor {
  public:
-  // It reads the whole index, and refuses a damaged one.
+  // Reads the whole index to find the free space, and throws if the index is damaged.
   explicit BitmapEditor(const CompactIndex& index);
 
-  // `ids` ascend, and are in range. From now on it takes the result to have been written.
+  // `ids` must ascend, and be in range. From here on, the editor assumes that the returned edits
+  // have been written.
   BitmapEdits edit(const CompactIndex& index, const std::vector<ChangedId>& ids);
 
   int64_t rows_needed() const { return free_rows_.end(); }
@@ -84,7 +86,8 @@ struct KeyRoom {
 };
 KeyRoom room_for(const HashIndex& index, const std::vector<ChangedId>& keys);
 
-// Fills `zeros`, which has index_words(room.rows) words, with the same keys in the same rows.
+// Copies the index into `zeros`, which has index_words(room.rows) words, and returns the larger
+// index. Every key keeps its row.
 HashIndex enlarge_index(const HashIndex& index, KeyRoom room, int64_t* zeros);
 
 struct KeyEdits {
@@ -92,7 +95,8 @@ struct KeyEdits {
   WordEdits words;
 };
 
-// The keys are distinct, and the index has the room.
+// Plans the edits to a hash index. The keys must be distinct, and the index must have the sizes
+// that room_for asks for.
 KeyEdits edit_keys(const HashIndex& index, const std::vector<ChangedId>& keys);
 
 }  // namespace tsg

@@ -20,11 +20,12 @@ class SlotEdits {
     words.edits[word_of(slot) + 1] = value.place;
   }
 
-  // The key's slot, or the free one that it would get.
+  // Returns the key's slot, or the free slot that the key would get.
   uint64_t find(int64_t key) const {
     uint64_t slot = slots_.home(key);
     for (uint64_t step = 0; at(slot).place != 0 && at(slot).key != key; ++step) {
-      require(step < slots_.mask, "its index is damaged: it has no free slot");
+      require(step < slots_.mask,
+              "its index is damaged: it has no free slot; rebuild the served model");
       slot = (slot + 1) & slots_.mask;
     }
     return slot;
@@ -33,11 +34,13 @@ class SlotEdits {
   // The row that the key had before the edits, or -1.
   int64_t row_of(int64_t key) const {
     const int64_t row = at(find(key)).row();
-    require(row < end_, "its index is damaged: it points past the rows in use");
+    require(row < end_,
+            "its index is damaged: it points past the rows in use; rebuild the served model");
     return row;
   }
 
-  // Later keys move up into the hole if their search passes it, so no tombstone is left.
+  // Backward-shift deletion: a later key moves into the hole if its probe sequence passes through
+  // the hole, so no tombstone is left.
   void remove(int64_t key) {
     const uint64_t mask = slots_.mask;
     uint64_t hole = find(key);
@@ -121,7 +124,8 @@ KeyEdits edit_keys(const HashIndex& index, const std::vector<ChangedId>& keys) {
       freed.pop_back();
     } else {
       row = facts.num_free > 0 ? index.free_rows()[--facts.num_free] : facts.end++;
-      require(row >= 0 && row < facts.end, "its index is damaged: a free row is out of range");
+      require(row >= 0 && row < facts.end,
+              "its index is damaged: a free row is out of range; rebuild the served model");
     }
     slots.set(slots.find(key), KeySlot::of(key, row, facts.now));
     rows.written.add(row, source);

@@ -55,7 +55,7 @@ void copy_rows(const Tensor& target, const Tensor& values, const RowCopies& copi
   }
 }
 
-// Whatever could make a write fail does so here.
+// Throws now for whatever could make a later write to `target` fail.
 void require_writable(const Tensor& target) {
   for (int64_t dim = 0; dim < target.dim(); ++dim) {
     require(target.numel() == 0 || target.size(dim) == 1 || target.stride(dim) != 0,
@@ -103,7 +103,7 @@ Tensor lengthened(const Tensor& tensor, int64_t rows) {
   const Shape shape = with_leading({rows}, tensor);
   Tensor longer = tensor.is_cpu() ? host_zeros(shape, tensor.scalar_type())
                                   : torch::stable::new_zeros(tensor, shape);
-  if (is_plain(tensor) && tensor.numel() > 0) {  // on one thread, as the others serve
+  if (is_plain(tensor) && tensor.numel() > 0) {  // one thread, to leave the others to requests
     memcpy(longer.mutable_data_ptr(), tensor.const_data_ptr(),
            tensor.numel() * tensor.element_size());
   } else {

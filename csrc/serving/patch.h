@@ -1,4 +1,4 @@
-// Writes to a served model's tensors that are ready to be made, and can then no longer fail.
+// Writes to a served model's tensors, prepared in advance so that committing them cannot fail.
 #pragma once
 
 #include "ops/tensors.h"
@@ -6,33 +6,34 @@
 
 namespace tsg {
 
-// Whether plain copies of bytes can read and write it. Any other goes through torch's own ops, so
-// a change reaches every device.
+// Returns whether the tensor is "plain": contiguous and on the CPU, so that memcpy can read and
+// write it. Other tensors go through torch's own ops, so changes work on every device.
 bool is_plain(const Tensor& tensor);
 
-// The tensor itself if it is plain, or else a plain copy.
+// Returns the tensor itself if it is plain, and otherwise a plain copy.
 Tensor on_host(const Tensor& tensor);
 
-// Plain zeros, of which only the written pages take memory.
+// Returns a plain tensor of zeros. If it is large, only the pages that are written take memory.
 Tensor host_zeros(const Shape& shape, ScalarType type);
 
-// A plain tensor, or its copy on the device of `like`.
+// Returns `values`, which is plain, on the device of `like`. It is copied unless that is the CPU.
 Tensor beside(const Tensor& like, const Tensor& values);
 
-// A copy with more rows, on the same device. The new ones are zeros.
+// Returns a copy of the tensor on the same device, extended with zeros to `rows` rows.
 Tensor lengthened(const Tensor& tensor, int64_t rows);
 
 class Patch {
  public:
-  // All of the target. `values` is plain, and has its shape and type.
+  // Overwrites the whole target. `values` is plain, and has the target's shape and type.
   Patch(Tensor target, const Tensor& values);
 
-  // Some of the target's rows, from rows of `values`, which has their width and type.
+  // Overwrites some of the target's rows with rows of `values`, which has the target's width and
+  // type.
   Patch(Tensor target, const Tensor& values, RowCopies copies);
 
   static Patch of_words(const Tensor& target, const WordEdits& words);
 
-  // Rows that move within the target. It reads them now.
+  // Moves rows within the target. The source rows are read now, and not in `write`.
   static Patch of_moves(const Tensor& target, const RowCopies& moves);
 
   void write() const;
@@ -41,7 +42,7 @@ class Patch {
   Tensor target_;
   Tensor values_;
   std::optional<RowCopies> copies_;  // for a plain target
-  OptionalTensor positions_;         // for any other
+  OptionalTensor positions_;         // for a target that is not plain
 };
 
 }  // namespace tsg

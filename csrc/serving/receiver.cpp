@@ -11,12 +11,14 @@ namespace {
 
 constexpr int64_t kChangesFormat = 2;
 
-// Changes have each part's digests before and after, as each of these would hold it: its own type,
-// float32, float16 and bfloat16. A type that is not narrower than its own has kNoDigest.
+// A change has each part's digests before and after it, at four precisions: the part's own type,
+// float32, float16 and bfloat16. Of the last three, a type that is not narrower than the part's own
+// has kNoDigest.
 constexpr int64_t kPrecisions = 4;
 constexpr int64_t kNoDigest = -1;
 
-// A table that lacks room gains a quarter, so that copying it costs little over many changes.
+// A table that lacks room grows a quarter past what it needs, which spreads the cost of copying it
+// over many changes.
 int64_t with_room(int64_t needed) {
   return smaller(needed + needed / 4, larger(needed, kMaxIds));
 }
@@ -33,11 +35,12 @@ void naming(const std::string& part, const Work& work) {
 void require_sealed_changes(const NamedTensors& changes) {
   const int64_t format = changes.format("header");
   require(format <= kChangesFormat, "the changes have format ", format,
-          ", but this version reads up to ", kChangesFormat);
+          ", so upgrade torch_sparsegrad: this version reads up to ", kChangesFormat);
   require(format != 1, "the changes have format 1, which has no digests for a package. Apply them ",
           "to the model with tsg.nn.apply_changes, and save a new package");
   require(changes.is_sealed_by("header"),
-          "the changes are damaged: a part of them is missing or altered");
+          "the changes are damaged: a part of them is missing or altered; copy them from their "
+          "source again");
 }
 
 std::vector<bool> find_zero_rows(const Tensor& rows) {
@@ -108,7 +111,8 @@ std::vector<int64_t> Receiver::next_digests(const Tensors& state,
   const std::vector<int64_t> digests = changes.numbers("digests");
   require(changes.numbers("outline") == std::vector{outline_} &&
               digests.size() == parts_.size() * kPrecisions * 2,
-          "the changes are of another model: its tables or layers have other names or shapes");
+          "the changes are of another model: its tables or layers have other names or shapes; "
+          "apply changes from this model's own tracker");
   std::vector<int64_t> next;
   const Part* first_other = nullptr;
   bool has_them = true;
@@ -117,7 +121,8 @@ std::vector<int64_t> Receiver::next_digests(const Tensors& state,
     const int64_t* pair = digests.data() + 2 * (i * kPrecisions + part.precision);
     require(pair[0] != kNoDigest || pair[1] != kNoDigest,
             "the changes are of another model: ", part.name,
-            " is served in a type that is neither the tracked one nor narrower");
+            " is served in a type that is neither the tracked one nor narrower; serve it in the "
+            "tracked type");
     const Tensor word = on_host(state.at(part.digest));
     require_type("a digest", word, ScalarType::Long);
     require_shape("a digest", word, {1});
@@ -127,7 +132,7 @@ std::vector<int64_t> Receiver::next_digests(const Tensors& state,
     next.push_back(pair[1]);
   }
   if (first_other != nullptr) {
-    require(!has_them, "served has these changes already");
+    require(!has_them, "served has these changes already; go on with the next ones");
     fail("served is not the model that these changes start from: they are out of order, or of ",
          "another model", first_other->name.empty() ? "" : ". The first part that differs is ",
          first_other->name);
@@ -177,7 +182,7 @@ Receiver::Rows Receiver::read_rows(const Part& part, int64_t number, const Tenso
       const DType format = parse_format("format", kRowFormats[part.format]);
       rows.values = quantized(call, given, new_indices(changes[name]), format);
     } else if (type == ScalarType::Half && given.scalar_type() != type) {
-      quantized(call, given, new_indices(changes[name]), DType::kFloat16);  // it refuses overflow
+      quantized(call, given, new_indices(changes[name]), DType::kFloat16);  // throws on overflow
       rows.values = call.copy(given, type);
     } else {
       rows.values = given.scalar_type() == type ? given : call.copy(given, type);
@@ -196,7 +201,8 @@ Receiver::Rows Receiver::read_rows(const Part& part, int64_t number, const Tenso
       rows.ids.push_back({key, ChangedId::kDropped});
     }
   }
-  // A key that was evicted and has come back is in both lists, and its row counts.
+  // A key that was evicted and then admitted again is in both lists. The stable sort keeps its new
+  // row, which is listed first.
   std::ranges::stable_sort(rows.ids, {}, &ChangedId::id);
   const auto repeated = std::ranges::unique(rows.ids, {}, &ChangedId::id);
   rows.ids.erase(repeated.begin(), repeated.end());

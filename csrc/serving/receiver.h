@@ -1,4 +1,4 @@
-// Takes a tracker's changes into the tensors of a served model, for Python and C++ alike.
+// Applies a tracker's changes to the tensors of a served model, for Python and C++ alike.
 #pragma once
 
 #include "serving/named_tensors.h"
@@ -6,47 +6,50 @@
 
 namespace tsg {
 
-// A table or a dense tensor. torch_sparsegrad/nn/_parts.py writes these, and packages hold them.
+// Describes one part of a model: a table or a dense tensor. torch_sparsegrad/nn/_parts.py writes
+// these fields, and packages store them.
 struct PartFields {
   // NOLINTNEXTLINE(performance-enum-size): the fields are copied from a list of int64
   enum Kind : int64_t { kDense, kPlain, kBitmap, kHashed };
 
   Kind kind;
   int64_t precision;  // which of the change's digests are this part's
-  int64_t format;     // the position of its name in kRowFormats
+  int64_t format;     // the row format's position in kRowFormats
   int64_t width;
   int64_t num_ids;
   int64_t drops_zeros;
   int64_t may_grow;
-  // Positions in the state.
-  int64_t digest;  // one word: that of the tracked part, as this one last followed it
+  // The remaining fields are positions in the list of state tensors.
+  int64_t digest;  // one word: the digest that the tracked part had at the last applied change
   int64_t rows;
   int64_t index[2];  // coarse and fine, or a hash table's words
 };
 
-// The state is the model's tensors. The caller holds it, and lets nobody read it during `commit`.
+// "The state" is the list of the model's tensors. The caller owns it, and must keep all readers out
+// during `commit`.
 class Receiver {
  public:
   // `outline` is the digest of the parts' names and shapes.
   Receiver(const std::vector<int64_t>& fields, const Texts& names, int64_t outline,
            const Tensors& state);
 
-  // Checks the changes, and readies every write. Returns the state from the commit on, in which a
-  // tensor that lacks room has a larger copy.
+  // Checks the changes, and prepares every write without making any. Returns the state to use after
+  // `commit`, in which a tensor that lacked room is replaced by a larger copy.
   Tensors prepare(Tensors state, const NamedTensors& changes);
 
   void commit();
 
+  // The byte that a handle aliases. See ops/handles.h.
   char byte = 0;
 
  private:
   struct Part : PartFields {
     std::string name;
     std::optional<BitmapEditor> editor;
-    OptionalTensor mirrors[2];  // of an index that is not plain
+    OptionalTensor mirrors[2];  // host copies of the index tensors that are not plain
   };
 
-  // A part's rows, in its own format.
+  // The changed rows of one part, converted to the format in which the part is served.
   struct Rows {
     Tensor values;
     std::vector<ChangedId> ids;

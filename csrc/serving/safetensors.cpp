@@ -11,7 +11,9 @@
 namespace tsg {
 namespace {
 
-constexpr const char* kNoSafetensors = "it is cut short, altered, or not in the safetensors format";
+constexpr const char* kNoSafetensors =
+    "it is cut short, altered, or not in the safetensors format; copy the file from its source "
+    "again";
 
 struct StoredType {
   const char* code;
@@ -37,7 +39,8 @@ constexpr StoredType kStoredTypes[] = {
     {"U8", ScalarType::Byte, 1},
 };
 
-// Our names have no escapes, so a string stays as it is spelled.
+// Parses the subset of JSON that a header uses. The names that this package writes have no escapes,
+// so escapes such as \u0041 are not decoded.
 class HeaderReader {
  public:
   explicit HeaderReader(const std::string& text) : in_(text) {}
@@ -112,7 +115,7 @@ std::vector<FileEntry> parse_header(const std::string& text) {
   return entries;
 }
 
-// Its size has been checked against the file's.
+// The caller must have checked the entry's span against the size of the file.
 Tensor allocate_entry(const FileEntry& entry) {
   const auto* stored = std::ranges::find(kStoredTypes, entry.code, &StoredType::code);
   require(stored != std::end(kStoredTypes), kNoSafetensors);
@@ -130,7 +133,8 @@ Tensor allocate_entry(const FileEntry& entry) {
 NamedTensors NamedTensors::read(const std::string& path) {
   constexpr int64_t kLongestHeader = 100'000'000;  // as the format has it
   std::ifstream file(path, std::ios::binary | std::ios::ate);
-  require(file && std::filesystem::is_regular_file(path), "it is no file that can be read");
+  require(file && std::filesystem::is_regular_file(path),
+          "it is no file that can be read; check the path and its permissions");
   int64_t left = int64_t{file.tellg()} - int64_t{sizeof(int64_t)};
   int64_t length = -1;
   file.seekg(0).read(reinterpret_cast<char*>(&length), sizeof(length));

@@ -1,5 +1,5 @@
-// What tsg.serving, apply_changes and the C++ server ask of the library. The server's header is
-// installed with the library that it calls, so these may change together.
+// The ops behind tsg.serving, apply_changes and the C++ server. The server's header is installed
+// with the library that it calls, so these schemas are not frozen, and may change together with it.
 #include "ops/handles.h"
 #include "ops/register.h"
 #include "serving/receiver.h"
@@ -51,15 +51,17 @@ NamedTensors read_package(const std::string& path) {
   NamedTensors package = NamedTensors::read(path);
   const int64_t format = package.format("package");
   require(format > 0, "it is not a package that tsg.serving.save wrote");
-  require(format <= kPackageFormat, "it has format ", format, ", but this version reads up to ",
-          kPackageFormat);
-  require(package.is_sealed_by("package"), "it is damaged: a part of it is missing or altered");
+  require(format <= kPackageFormat, "it has format ", format,
+          ", so upgrade torch_sparsegrad: this version reads up to ", kPackageFormat);
+  require(package.is_sealed_by("package"),
+          "it is damaged: a part of it is missing or altered; copy or save the package again");
   return package;
 }
 
 using OpenPackage = std::tuple<Tensor, Tensor, Tensor, Tensors, int64_t, Texts, Texts, Texts>;
 
-// The program takes the inputs, and then the first `num_read` tensors of the state.
+// Returns a package's contents. Its program takes the model's inputs, followed by the first
+// `num_read` tensors of the state.
 OpenPackage open_package(const std::string& path) {
   return naming_file(path, [&] {
     const NamedTensors package = read_package(path);

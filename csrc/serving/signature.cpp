@@ -21,11 +21,13 @@ int64_t Signature::combine(int64_t step, int64_t left, int64_t right) {
     case kMultiply:
       require(!(step == kAdd ? __builtin_add_overflow(left, right, &result)
                              : __builtin_mul_overflow(left, right, &result)),
-              "the inputs are too large");
+              "the inputs are too large; use a smaller batch");
       return result;
     case kFloorDivide:
     case kModulo:
-      require(right > 0, "an input is empty along a dimension that the model divides by");
+      require(right > 0,
+              "an input is empty along a dimension that the model divides by; pass inputs that are "
+              "not empty");
       result = left % right + (left % right < 0 ? right : 0);
       return step == kModulo ? result : (left - result) / right;
     case kMinimum:

@@ -1,26 +1,29 @@
-// What a compiled model asks of its inputs. Its own code checks none of it, and would read out of
-// bounds.
+// Checks a compiled model's inputs against the conditions under which it was traced. The compiled
+// code checks none of them, and would read out of bounds.
 #pragma once
 
 #include "serving/named_tensors.h"
 
 namespace tsg {
 
-// torch_sparsegrad/serving/_signature.py writes these, and packages hold them.
+// torch_sparsegrad/serving/_signature.py writes the entries that describe a signature, and packages
+// store them.
 class Signature {
  public:
   explicit Signature(const NamedTensors& package);
 
-  // Returns them as the compiled code takes them: contiguous, and int32 widened where it has int64.
+  // Checks the inputs, and returns them as the compiled code takes them: contiguous, and with int32
+  // widened wherever the model takes int64.
   Tensors check(const Tensors& inputs) const;
 
+  // The byte that a handle aliases. See ops/handles.h.
   char byte = 0;
 
  private:
-  // A condition is a formula in postfix order. Each step has one of these and a number.
+  // A condition is a formula in postfix order. Each step is a pair of a Step and an operand.
   enum Step : uint8_t {
     kNumber,
-    kSize,  // the number counts through the dimensions of all inputs
+    kSize,  // the operand indexes the sizes of all the inputs, laid end to end
     kAdd,
     kMultiply,
     kFloorDivide,
@@ -36,7 +39,7 @@ class Signature {
 
   Texts names_;
   Tensors examples_;  // empty tensors with each input's type and rank
-  Texts conditions_;  // in words
+  Texts conditions_;  // each formula in words, for errors
   std::vector<std::vector<int64_t>> formulas_;
 };
 

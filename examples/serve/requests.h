@@ -17,7 +17,7 @@ inline Texts split(const std::string& text, char separator) {
   return parts;
 }
 
-// Commas stand between ids, and semicolons between a matrix's rows.
+// Parses a tensor of ids. Commas separate ids, and semicolons separate the rows of a matrix.
 inline at::Tensor parse_ids(const std::string& text) {
   std::vector<at::Tensor> rows;
   for (const std::string& line : split(text.substr(0, text.find_last_not_of(';') + 1), ';')) {
@@ -32,14 +32,15 @@ inline at::Tensor parse_ids(const std::string& text) {
   return text.find(';') == std::string::npos ? rows[0] : at::stack(rows);
 }
 
-// The cells of `columns` in each line, which has just those, or all those of `header`.
+// Returns the cells of `columns` from each line. A line has either exactly those columns, or all
+// the columns of `header`.
 inline std::vector<Texts> parse_rows(const Texts& lines, const Texts& columns, const Texts& header,
                                      const std::string& separator) {
   TORCH_CHECK(!columns.empty(), "this model takes ids, and not --text");
   std::vector<Texts> rows;
   for (const std::string& line : lines) {
     TORCH_CHECK(line.find('"') == std::string::npos, "'", line,
-                "' has quotes, which are not read here");
+                "' has quotes, which are not read here; pass the cells without them");
     const Texts cells = split(line, separator.empty() ? ',' : separator[0]);
     TORCH_CHECK(cells.size() == header.size() || cells.size() == columns.size(), "'", line,
                 "' has ", cells.size(), " cells, but must have ",

@@ -4,12 +4,13 @@
 //   serve model.tsg --changes runs/daily --text "31,Oslo"
 //   serve table.pt "3,17,5;8,1,5"
 //
-// The model is a package of tsg.serving.save, or TorchScript if its name ends in .pt. After --text,
-// each argument is a row of the log: the cells that the model reads, or all of them if the command
-// trained it. Otherwise each is a tensor of ids. It prints one line for each row of the result.
+// The model is a package that tsg.serving.save wrote, or TorchScript if its name ends in .pt. After
+// --text, each argument is a row of the log. A row has the cells that the model reads, or may have
+// all the log's cells if `torch-sparsegrad train` made the model. Without --text, each argument is
+// a tensor of ids. The program prints one line for each row of the result.
 //
-// With --changes, several threads go on scoring while the package takes that folder's changes. It
-// prints the result again after each.
+// With --changes, several threads go on scoring while the server applies that folder's changes. The
+// result is printed again after each change.
 #include <torch/script.h>
 #include <torch_sparsegrad/server.h>
 
@@ -45,7 +46,8 @@ std::string describe(const std::exception& error) {
   return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
 }
 
-// The folder's safetensors files and its folders' changes.safetensors, with day2 before day10.
+// Lists the folder's safetensors files, and the changes.safetensors in each of its subfolders. They
+// are in natural order, so day2 comes before day10.
 std::vector<Path> list_changes(const Path& folder) {
   std::vector<Path> files;
   for (const Path& entry : std::filesystem::directory_iterator(folder)) {
@@ -59,7 +61,7 @@ std::vector<Path> list_changes(const Path& folder) {
   return files;
 }
 
-// Returns whether every change was taken, and every reader got the scores of a whole version.
+// Returns whether every change was applied, and no reader saw a partly applied change.
 bool serve_during_changes(torch_sparsegrad::Server& server, const Score& score,
                           const Path& folder) {
   const std::vector<Path> files = list_changes(folder);

@@ -1,7 +1,8 @@
-// Scores with a package that tsg.serving.save wrote, and takes its changes, with no Python.
+// Serves a package that tsg.serving.save wrote, and applies changes to it, with no Python.
 //
-// It is a header because LibTorch's loader has no stable ABI, so it is built with your LibTorch.
-// The rest is in torch_sparsegrad's library, which CMake's target torch_sparsegrad::server links.
+// This class is in a header because LibTorch's loader has no stable ABI, so it must be compiled
+// against your LibTorch. The rest is in torch_sparsegrad's library, which the CMake target
+// torch_sparsegrad::server links.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -19,7 +20,7 @@
 
 namespace torch_sparsegrad {
 
-// The two tensors that stand for a batch of raw rows, as Encoder.pack returns them.
+// Packs a batch of raw rows into two tensors, the bytes and their splits, as Encoder.pack does.
 inline std::vector<at::Tensor> pack(const std::vector<std::vector<std::string>>& rows) {
   std::vector<uint8_t> text;
   std::vector<int64_t> splits{0};
@@ -32,12 +33,12 @@ inline std::vector<at::Tensor> pack(const std::vector<std::vector<std::string>>&
   return {at::tensor(text, at::kByte), at::tensor(splits, at::kLong)};
 }
 
-// Any number of threads may call any method at once. Whatever is refused throws a std::exception,
-// and leaves the server as it was.
+// Any number of threads may call any method at once. A call that is refused throws a
+// std::exception, and leaves the server as it was.
 class Server {
  public:
-  // A package holds machine code, so load only those that you trust. `calls_at_once` threads can
-  // be scoring at a time, and others wait.
+  // A package holds machine code, so load only packages that you trust. Up to `calls_at_once`
+  // threads can score at a time, and any others wait.
   explicit Server(const std::string& package_path,
                   size_t calls_at_once = std::thread::hardware_concurrency()) {
     const c10::InferenceMode no_gradients;
@@ -55,7 +56,7 @@ class Server {
     load_program(package[0].toTensor(), std::max<size_t>(calls_at_once, 1));
   }
 
-  // Takes and returns the model's tensors, in the order of the example that it was saved with.
+  // Runs the model. Its inputs and outputs are in the order of the example that it was saved with.
   std::vector<at::Tensor> score(const std::vector<at::Tensor>& inputs) const {
     const c10::InferenceMode no_gradients;
     std::vector<at::Tensor> all = call(check_inputs_, {signature_, inputs})[0].toTensorVector();
@@ -66,10 +67,12 @@ class Server {
     return program_->boxed_run(std::move(all));
   }
 
-  // For a model with an encoder. Each row has the cells of `columns()`, as the log spells them.
+  // Scores raw rows with a model that has an encoder. Each row has the cells of `columns()`, as the
+  // log spells them.
   std::vector<at::Tensor> score_rows(const std::vector<std::vector<std::string>>& rows) const {
     if (columns_.empty()) {
-      throw std::invalid_argument("this model has no encoder, so it takes tensors and not rows");
+      throw std::invalid_argument(
+          "this model has no encoder, so it takes tensors and not rows; call score");
     }
     for (size_t i = 0; i < rows.size(); ++i) {
       if (rows[i].size() != columns_.size()) {
@@ -80,8 +83,9 @@ class Server {
     return score(pack(rows));
   }
 
-  // A result of ChangeTracker.take, as a safetensors file or as its tensors. Each call of `score`
-  // sees all of a change or none. They wait only while its rows are copied in.
+  // Applies a result of ChangeTracker.take, given as a safetensors file or as its tensors. Each
+  // call of `score` sees all of a change or none of it, and waits only while the rows are copied
+  // in.
   void apply(const std::string& changes_path) { apply_with("prepare_file", {changes_path}); }
 
   void apply(const std::map<std::string, at::Tensor>& changes) {
@@ -94,10 +98,11 @@ class Server {
     apply_with("prepare_changes", {names, tensors});
   }
 
-  // The columns that the model's encoder reads. It is empty without one.
+  // The columns that the model's encoder reads. The list is empty if the model has no encoder.
   const std::vector<std::string>& columns() const { return columns_; }
 
-  // For a model of `torch-sparsegrad train`: all the columns of its log, and their separator.
+  // For a model that `torch-sparsegrad train` made: all the columns of its log, and their
+  // separator.
   const std::vector<std::string>& header() const { return header_; }
   const std::string& separator() const { return separator_; }
 
@@ -116,7 +121,7 @@ class Server {
     return stack;
   }
 
-  // LibTorch's loader takes only a path.
+  // LibTorch's loader takes only a path, so the program goes through a temporary file.
   void load_program(const at::Tensor& code, size_t calls_at_once) {
     std::string path = std::filesystem::temp_directory_path() / "torch_sparsegrad_XXXXXX.pt2";
     const int file = mkstemps(path.data(), sizeof(".pt2") - 1);
@@ -138,7 +143,8 @@ class Server {
     const c10::InferenceMode no_gradients;
     const std::scoped_lock one_at_a_time(applying_);
     arguments.insert(arguments.begin(), {receiver_, state_});
-    // After the swap this has the tensors that were outgrown, which are freed outside the lock.
+    // After the swap, `other` holds the tensors that were outgrown, so they are freed after the
+    // readers' lock is released.
     std::vector<at::Tensor> other = call(service(prepare), arguments)[0].toTensorVector();
     const c10::OperatorHandle commit = service("commit_changes");
     const std::scoped_lock no_new_readers(door_);
@@ -151,7 +157,7 @@ class Server {
   c10::IValue signature_;
   c10::IValue receiver_;
   std::vector<at::Tensor> state_;
-  int64_t num_read_ = 0;  // of the state, by the program
+  int64_t num_read_ = 0;  // how many leading tensors of state_ the program reads
   std::vector<std::string> columns_;
   std::vector<std::string> header_;
   std::string separator_;
