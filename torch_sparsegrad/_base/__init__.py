@@ -1,1 +1,1 @@
-"""What everything else stands on: the compiled library, torch's internals, memory and bags."""
+"""The lowest layer: loading the compiled library, torch's private interfaces, memory and bags."""

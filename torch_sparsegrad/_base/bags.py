@@ -1,4 +1,4 @@
-"""The sparse matrix that a lookup multiplies its table by, as csrc/core/bags.h has it."""
+"""Bags of ids: the sparse matrix by which a lookup multiplies its table. See csrc/core/bags.h."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,14 +7,16 @@ from torch import Tensor
 
 MODES = ("sum", "mean", "sqrt_n")
 UNPOOLED = "unpooled"  # each id is a bag of its own, and the ids have any shape
-NO_PADDING = -1  # in a list of numbers, which cannot hold None
-HAS_HOLES = -(2**31)  # as a padding_idx: the ids are a hash table's rows, or stand for none
+NO_PADDING = -1  # stands for padding_idx=None in an op's list of ints
+# A padding_idx which says that the ids are rows that a hash index has found. A negative row then
+# marks padding, or a key that has no row.
+HAS_HOLES = -(2**31)
 _MODE_NUMBERS = {mode: number for number, mode in enumerate((*MODES, UNPOOLED))}
 _RESOLVED = len(_MODE_NUMBERS)
 
 
 class Bags(NamedTuple):
-    """The fields are in the order of the ops' arguments."""
+    """One lookup's ids and pooling options. The fields are in the order of the ops' arguments."""
 
     ids: Tensor
     offsets: Tensor | None = None
@@ -25,7 +27,11 @@ class Bags(NamedTuple):
 
 
 class Resolved(NamedTuple):
-    """Bags that a module's lookup has checked and keeps in C++: see csrc/ops/plan.h."""
+    """A reference to bags that a module's lookup has checked, copied and mapped to rows.
+
+    The bags stay in C++, as the ResolvedBags of csrc/ops/plan.h. `part` selects the bags of one
+    feature, or of one of a stack's matrices.
+    """
 
     handle: Tensor
     part: int
@@ -37,7 +43,7 @@ def require_mode(mode: str) -> None:
 
 
 def as_numbers(mode: str, include_last_offset: bool, padding: int | None) -> tuple[int, int, int]:
-    """How the private ops take the options of bags."""
+    """Encodes the pooling options as the three ints that the private ops take."""
     if mode not in _MODE_NUMBERS:
         require_mode(mode)
     if padding is not None and padding < 0 and padding != HAS_HOLES:
@@ -48,9 +54,9 @@ def as_numbers(mode: str, include_last_offset: bool, padding: int | None) -> tup
 def listed(
     features: Iterable[tuple[int, Bags | Resolved | None]],
 ) -> tuple[list[Tensor | None], list[int]]:
-    """The `arrays` and `layouts` of the private ops, from bags with the positions of their tables.
+    """Flattens (table position, bags) pairs into the private ops' `arrays` and `layouts`.
 
-    A dense gradient has no bags.
+    Each pair adds three tensors and four ints. The bags of a dense gradient are None.
     """
     arrays: list[Tensor | None] = []
     layouts: list[int] = []

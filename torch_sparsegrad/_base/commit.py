@@ -1,6 +1,10 @@
-"""The one way to change a model's state: check and allocate everything first, and then `commit`."""
+"""Keeps signals from interrupting a change to a model's state.
 
-# The public module converts each handler to an enum, which would slow a small step by a tenth.
+Callers check and allocate everything first, and then do all their writes inside `commit`.
+"""
+
+# The public `signal` module converts each handler to an enum, which would slow a small optimizer
+# step by a tenth.
 from _signal import SIGALRM, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, getsignal, signal
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -24,7 +28,7 @@ def commit(change: Callable[..., Result], *arguments: Any) -> Result:
     def hold(number: int, frame: object) -> None:
         if is_changing:
             arrived.append((number, frame))
-        else:  # another handler has raised before this one was put back
+        else:  # another signal's handler raised before this signal's was restored
             handlers[number](number, frame)
 
     try:
@@ -33,7 +37,7 @@ def commit(change: Callable[..., Result], *arguments: Any) -> Result:
                 if callable(handler := getsignal(number)):
                     handlers[number] = handler
                     signal(number, hold)
-        except ValueError:  # not the main thread, which alone runs handlers
+        except ValueError:  # this is not the main thread, so no handler can interrupt it
             handlers.clear()
         return change(*arguments)
     finally:

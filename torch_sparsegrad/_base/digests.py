@@ -21,5 +21,5 @@ def digest_of(tensors: Mapping[str, Tensor], facts: str | None = None) -> int:
 
 
 def seal(tensors: dict[str, Tensor], header: str, version: int) -> dict[str, Tensor]:
-    """Adds the entry `header`, which has the format's version and the digest of all the others."""
+    """Returns `tensors` plus an entry named `header`, with `version` and their digest."""
     return tensors | {header: torch.tensor([version, digest_of(tensors)], device="cpu")}

@@ -1,10 +1,11 @@
-"""The version of what users store, and the hooks by which `_migrations` opens older versions."""
+"""The version of the stored formats, and the hooks by which `_migrations` reads older ones."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 FORMAT_VERSION = 2
-migrations: dict[str, Callable[..., Any]] = {}  # by what each one converts
+# Filled by `_migrations`. The key names what a function converts, such as "pickle".
+migrations: dict[str, Callable[..., Any]] = {}
 
 if TYPE_CHECKING:
     from torch.nn import Module as _Base
@@ -13,7 +14,11 @@ else:
 
 
 class Versioned(_Base):
-    """Goes before torch's class among the bases of whatever has changed its pickled attributes."""
+    """A mixin that records the format version in pickles, and migrates pickles that lack one.
+
+    Any module whose pickled attributes differ between formats lists it before torch's class among
+    its bases.
+    """
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_format": FORMAT_VERSION}

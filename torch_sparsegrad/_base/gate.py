@@ -1,4 +1,4 @@
-"""Lets many threads call a model, or one change it."""
+"""A readers-writer lock: many threads may call a served model, or one thread may change it."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from .torch_internals import never_compiled
 
 
 class Gate:
-    """A waiting writer holds new readers back, so a busy server cannot starve it."""
+    """A readers-writer lock. A waiting writer blocks new readers, so it cannot be starved."""
 
     def __init__(self) -> None:
         self._door, self._one_has_left = threading.Lock(), threading.Event()
@@ -17,6 +17,7 @@ class Gate:
 
     @never_compiled
     def read(self, work: Callable[..., Any], arguments: Any, options: Any) -> Any:
+        """Returns `work(*arguments, **options)`, run under the read lock. Reads may nest."""
         if (thread := threading.get_ident()) in self._readers:
             return work(*arguments, **options)
         try:
@@ -29,7 +30,7 @@ class Gate:
                 self._one_has_left.set()
 
     def write(self, change: Callable[[], object]) -> None:
-        """Commits it, once the calls that are under way have ended."""
+        """Waits for other threads' reads to finish, and then runs `change` inside `commit`."""
         with self._door:
             self._one_has_left.clear()
             while self._readers - {threading.get_ident()}:

@@ -13,9 +13,10 @@ _REBUILD = "pip install --force-reinstall --no-deps --no-build-isolation <the so
 
 
 def library_path(device: str = "cpu") -> str:
-    """The shared library that a program without Python loads to get this package's ops.
+    """Returns the path of the shared library that gives a non-Python program this package's ops.
 
-    ``"cpu"`` defines the ops and has their CPU kernels. Load ``"cuda"`` after it for the GPU's.
+    ``device`` is ``"cpu"`` or ``"cuda"``. The CPU library defines the ops and has their CPU
+    kernels. Load the CUDA library after it to add the GPU kernels.
     """
     if device not in ("cpu", "cuda"):
         raise ValueError(f"device is {device!r}, but must be 'cpu' or 'cuda'")
@@ -36,7 +37,7 @@ def _check_torch() -> None:
 
 
 def _load(path: str) -> str | None:
-    """Returns what went wrong, if anything did."""
+    """Loads a shared library. Returns why that failed, or None if it succeeded."""
     if not os.path.exists(path):
         return f"{path} is missing"
     try:

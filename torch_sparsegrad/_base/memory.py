@@ -1,4 +1,4 @@
-"""Memory for tables and their state."""
+"""Allocating and copying tables, their gradients and their optimizer state."""
 
 from collections.abc import Sequence
 from typing import NoReturn
@@ -14,7 +14,7 @@ _has_process_group = torch.distributed.is_initialized if torch.distributed.is_av
 
 
 def empty_table(shape: Sequence[int], dtype: torch.dtype | None, device: Device) -> Tensor:
-    """`torch.empty`, on huge pages where Linux gives them."""
+    """Returns `torch.empty(shape)`, backed by huge pages where Linux grants them."""
     table = torch.empty(shape, dtype=dtype, device=device)
     if type(table) is Tensor and table.is_cpu:
         services.advise_huge_pages(table)
@@ -22,22 +22,25 @@ def empty_table(shape: Sequence[int], dtype: torch.dtype | None, device: Device)
 
 
 def _only_torch_writes(tensor: Tensor) -> bool:
-    """torch forbids resizing memory that NumPy, a file or another process can also write."""
+    """Returns whether the tensor's memory can change only through torch.
+
+    torch marks a storage as not resizable if NumPy, a file or another process can also write to it.
+    """
     return tensor.untyped_storage().resizable()
 
 
 def _lazy_copy(tensor: Tensor) -> Tensor | None:
-    """A copy that takes no time or memory until either is written, where that is safe.
+    """Returns a copy-on-write clone of the tensor, or None where that would be unsafe.
 
-    It is not on a GPU, as a CUDA graph writes where torch does not see it. Nor is it beside a
-    process group, whose threads free the tensors that they have filled: torch may hang if two
-    threads free such a pair at once.
+    It is unsafe on a GPU, where a CUDA graph writes without torch seeing it. It is also unsafe
+    while a process group exists: the group's threads free the tensors that they have filled, and
+    torch may hang if two threads free a tensor and its clone at once.
     """
     if type(tensor) is Tensor and tensor.is_cpu and not _has_process_group():
         try:
             if _only_torch_writes(tensor):
                 return copy_on_write(tensor)
-        except RuntimeError:  # it has no storage, or one from an unusual allocator
+        except RuntimeError:  # the tensor has no storage, or its allocator is an unusual one
             pass
     return None
 
@@ -47,7 +50,7 @@ def private_copy(tensor: Tensor) -> Tensor:
 
 
 def private_copies(matrices: Sequence[Tensor]) -> list[Tensor]:
-    """Copies outside autograd, of tensors on one device, in one launch."""
+    """Copies tensors of one device outside autograd, lazily or in one kernel launch."""
     distinct = {id(each): each for each in matrices}
     copies = {key: copy for key, each in distinct.items() if (copy := _lazy_copy(each)) is not None}
     if rest := [each for key, each in distinct.items() if key not in copies]:
@@ -58,16 +61,20 @@ def private_copies(matrices: Sequence[Tensor]) -> list[Tensor]:
 
 
 def safe_to_save(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if it could be refilled before backward without autograd noticing."""
+    """Returns the tensor, or a clone if it could change before backward unnoticed by autograd."""
     return tensor if type(tensor) is not Tensor or _only_torch_writes(tensor) else tensor.clone()
 
 
 def raise_in_torchs_kind(error: RuntimeError) -> NoReturn:
-    """The stable ABI cannot raise the type that batch-size finders catch for a full GPU."""
+    """Re-raises `error`, as torch.OutOfMemoryError if it reports that the GPU is full.
+
+    Batch-size finders catch that type, which a kernel cannot raise through the stable ABI.
+    """
     if type(error) is RuntimeError and "CUDA out of memory." in str(error):
         raise torch.OutOfMemoryError(*error.args) from None
     raise error
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Returns the type in which values of `dtype` are accumulated."""
     return torch.float64 if dtype == torch.float64 else torch.float32

@@ -1,6 +1,7 @@
 """Tensors of which only some rows are in use: a hash table's weight, and its optimizer state.
 
-The other rows are address space, which a CPU leaves untouched. Copies and pickles skip them too.
+On a CPU the unused rows are only reserved address space, and take no memory until they are written.
+Copies and pickles skip them.
 """
 
 import math
@@ -18,10 +19,12 @@ from .memory import Device
 from .shards import ShardParameter, require_local_state
 from .torch_internals import coo_parts, make_coo
 
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value, which Python 3.13 names
+# The fallback is Linux's value, for a Python whose mmap module lacks the constant.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
 def zeros_on_demand(shape: Sequence[int], dtype: torch.dtype | None, device: Device) -> Tensor:
+    """Returns zeros. On a CPU, each of their pages takes memory only once it is written."""
     like = torch.empty(0, dtype=dtype, device=device)
     if (
         not (size := math.prod(shape) * like.itemsize)
@@ -41,30 +44,36 @@ def zeros_on_demand(shape: Sequence[int], dtype: torch.dtype | None, device: Dev
 
 
 class Reservation:
-    """Marks a tensor. It is no subclass of Tensor, as compilers and exporters refuse those.
+    """An attribute of a tensor that records which rows are in use, and which optimizers train it.
 
-    Each hash table in the tensor uses the rows from its first one up to its index's `end`.
+    A tensor may hold several hash tables. Each uses as many rows, counted from its first row, as
+    its index's `end` says. A Tensor subclass could not do this job, because compilers and exporters
+    refuse subclasses.
     """
 
     def __init__(self, tensor: Tensor, lengths: dict[int, int] | None = None) -> None:
-        self.indexes: dict[int, Any] = {}  # by their tables' first rows
-        self.lengths = lengths or {}  # of the rows that a copy or a load has brought, likewise
+        self.indexes: dict[int, Any] = {}  # each table's hash index, by the table's first row
+        # How many rows a copy or a load has filled, also by each table's first row.
+        self.lengths = lengths or {}
         self.renumberings = 0  # how often rows have been taken from their keys
-        # The optimizers of a weight. Ours have the value of each slot for a new key.
+        # The optimizers that train this weight. Each of tsg.optim's maps to the initial value of
+        # each of its state tensors, and any other to an empty dict.
         self.followers: weakref.WeakKeyDictionary[Any, dict[str, float]] = (
             weakref.WeakKeyDictionary()
         )
-        self.just_loaded: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # and not trained since
+        # The optimizers that have loaded a state dict since the last training lookup.
+        self.just_loaded: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._tensor = weakref.ref(tensor)
         # pickle and deepcopy ask the instance for these two methods.
         vars(tensor).update(_reservation=self, __reduce_ex__=self._reduce, __deepcopy__=self._copy)
 
     def lengths_in_use(self) -> dict[int, int]:
+        """Returns how many rows each table uses, by the table's first row."""
         ends = {first: index.facts().end for first, index in self.indexes.items()}
         return ends | {first: max(rows, ends.get(first, 0)) for first, rows in self.lengths.items()}
 
     def _parts(self) -> tuple[dict[int, Tensor], int, bool | None]:
-        """The arguments of `restore`."""
+        """Returns the arguments from which `restore` rebuilds the tensor."""
         tensor = self._tensor()
         assert tensor is not None
         lengths = self.lengths_in_use() or {0: 0}
@@ -81,7 +90,10 @@ class Reservation:
         return restore(*self._parts())
 
     def state_of_new_keys(self, weight: Tensor) -> list[tuple[Tensor, float]]:
-        """For a training lookup: each slot of our optimizers as it is now, with its first value."""
+        """Returns each state tensor that tsg.optim keeps for `weight`, with its initial value.
+
+        A training lookup writes that value to the rows that it gives to new keys.
+        """
         found = []
         if self.just_loaded:
             self.just_loaded.clear()
@@ -94,7 +106,10 @@ class Reservation:
         return found
 
     def restart_state(self, weight: Tensor, rows: Tensor, others: Iterable[Optimizer]) -> None:
-        """These rows have lost their keys. `others` are optimizers that may not be known yet."""
+        """Resets the optimizer state of `rows`, which have lost their keys.
+
+        `others` are optimizers to reset too, which may not have registered as followers yet.
+        """
         self.renumberings += 1
         for optimizer in {*self.followers, *others} - set(self.just_loaded):
             adagrads = {"sum": optimizer.defaults.get("initial_accumulator_value", 0)}
@@ -125,13 +140,17 @@ def _reservations_of(optimizer: Optimizer) -> list[Reservation]:
 
 
 def note_load(optimizer: Optimizer) -> None:
-    """Its state belongs to the keys that its hash tables are loaded with, before it or after."""
+    """Records that the optimizer has just loaded a state dict.
+
+    That state belongs to the keys that its hash tables load, whether they load before or after the
+    optimizer. Loading those keys must therefore not reset it.
+    """
     for reservation in _reservations_of(optimizer):
         reservation.just_loaded.add(optimizer)
 
 
 def follow_keys(optimizer: Optimizer) -> None:
-    """Makes hash tables restart another library's state when a row loses its key."""
+    """Registers another library's optimizer, so that a row's state is reset when its key goes."""
     for reservation in _reservations_of(optimizer):
         if optimizer not in reservation.followers:
             reservation.followers[optimizer] = {}
@@ -139,14 +158,18 @@ def follow_keys(optimizer: Optimizer) -> None:
 
 
 def in_use(values: Tensor, like: Tensor | None = None) -> list[Tensor]:
-    """Views of the rows that are in use in `like`, which by default is the tensor itself."""
+    """Returns views of `values` at the rows that are in use in `like`, by default `values`."""
     if (reservation := reservation_of(values if like is None else like)) is None:
         return [values]
     return [values[first:][:rows] for first, rows in reservation.lengths_in_use().items()]
 
 
 def restore(parts: dict[int, Tensor], total: int, trains: bool | None) -> Tensor:
-    """Pickles name this function."""
+    """Rebuilds a reserved tensor of `total` rows from the blocks in use, keyed by first row.
+
+    `trains` is a Parameter's requires_grad, or None for a plain tensor. Pickles refer to this
+    function by name, so it must not be moved or renamed.
+    """
     like = next(iter(parts.values()))
     tensor = zeros_on_demand((total, *like.shape[1:]), like.dtype, like.device)
     for first, rows in parts.items():
@@ -157,7 +180,7 @@ def restore(parts: dict[int, Tensor], total: int, trains: bool | None) -> Tensor
 
 
 def copy_rows(target: Tensor, source: Tensor) -> Tensor:
-    """`target.copy_(source)`, as far as the source's rows are in use."""
+    """Does `target.copy_(source)`, but skips the rows that the source does not use."""
     if source is not target:
         own, other = reservation_of(target), reservation_of(source)
         like = source if own else target
@@ -169,8 +192,11 @@ def copy_rows(target: Tensor, source: Tensor) -> Tensor:
 
 
 def replace_rows(weight: Tensor, rows: Tensor) -> None:
-    """The Parameter stays the same object, so an optimizer that holds it cannot miss the change."""
-    vars(weight).clear()  # a hash table's reservation
+    """Replaces the data of `weight` with `rows`, which may have another shape.
+
+    The Parameter stays the same object, so an optimizer that holds it cannot miss the change.
+    """
+    vars(weight).clear()  # drops a hash table's Reservation
     if weight.is_meta:
         torch.utils.swap_tensors(weight, torch.nn.Parameter(rows, weight.requires_grad))
     else:
@@ -178,7 +204,7 @@ def replace_rows(weight: Tensor, rows: Tensor) -> None:
 
 
 def sparing_unused_rows(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Wraps the function that `Module.to` and its like apply to each tensor."""
+    """Wraps the function that `Module._apply` runs on each tensor, so that it skips unused rows."""
 
     def sparing(tensor: Tensor) -> Tensor:
         if reservation_of(tensor) is None:

@@ -1,4 +1,4 @@
-"""One rank's rows of a sharded table, for the tools that would take them for the whole table."""
+"""Tensor subclasses that keep torch's tools from mistaking one rank's shard for a whole table."""
 
 import contextlib
 import sys
@@ -18,15 +18,16 @@ from .torch_internals import (
 
 _is_local = ContextVar("is_local", default=False)
 _NORMS = {torch.norm, Tensor.norm, torch.linalg.norm, torch.linalg.vector_norm, foreach_norm}
-_ALIASES = ("detach", "__get__")  # the last is how `.data` arrives
+_ALIASES = ("detach", "__get__")  # `.data` reaches __torch_function__ as `__get__`
 
 
 @contextlib.contextmanager
 def local_shards() -> Iterator[None]:
-    """Inside, state dicts, pickles and gradient norms cover this rank's rows of a sharded table.
+    """A context in which state dicts, pickles and gradient norms cover only this rank's shards.
 
-    Outside they are refused, as they would pass for the whole table's. Such a state dict loads only
-    on the same rank of a world of the same size, where a checkpoint from `save` loads anywhere.
+    Outside it they are refused for a sharded table, because they could be mistaken for those of the
+    whole table. A state dict taken inside it loads only on the same rank at the same world size,
+    whereas a checkpoint from `save` loads anywhere.
     """
     before = _is_local.set(True)
     try:
@@ -56,7 +57,10 @@ def require_local_norm() -> None:
 
 
 class ShardGradient(Tensor):
-    """A shard's dense or sparse gradient. A deferred one has `Ledger.is_shard` for this."""
+    """A shard's dense or sparse gradient, which refuses a norm that would miss other ranks' rows.
+
+    A deferred gradient does the same through `Ledger.is_shard`.
+    """
 
     @classmethod
     def __torch_function__(
@@ -80,12 +84,15 @@ class ShardGradient(Tensor):
 
 
 def _is_called_by_init() -> bool:
-    """Whether torch.nn.init has called the method that asks."""
+    """Returns whether this function's caller was itself called by torch.nn.init."""
     return sys._getframe(2).f_globals.get("__name__") == torch.nn.init.__name__
 
 
 def _drawn_for_this_rank(fill: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Under one seed, every rank would draw the same rows."""
+    """Wraps a random fill, such as `normal_`, so that each rank draws from a seed of its own.
+
+    Ranks that share a seed would otherwise fill their shards with identical rows.
+    """
 
     def method(self: "ShardRows", *args: Any, generator: Any = None, **kwargs: Any) -> Tensor:
         if self.is_meta:
@@ -93,7 +100,8 @@ def _drawn_for_this_rank(fill: Callable[..., Tensor]) -> Callable[..., Tensor]:
         on_gpu = torch.cuda.default_generators[self.device.index] if self.is_cuda else None
         shared = generator or on_gpu or torch.default_generator
         seed = int(torch.randint(1 << 62, (), generator=shared, device=shared.device))
-        # trunc_normal_ goes on to draw its rejected values again, from the shared generator.
+        # trunc_normal_ redraws its rejected values from the shared generator, so in its case that
+        # generator is the one to reseed.
         own = shared if is_truncating_normal(sys._getframe(1)) else torch.Generator(shared.device)
         return fill(self, *args, generator=own.manual_seed(seed + self._peers.rank), **kwargs)
 
@@ -101,7 +109,7 @@ def _drawn_for_this_rank(fill: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 class ShardRows(Tensor):
-    """A shard's weight, or an alias of it. torch.nn.init treats it as a part of the whole table."""
+    """A shard's weight, or an alias of it, which torch.nn.init fills as part of the whole table."""
 
     __torch_function__ = no_torch_function
     _peers: Any
@@ -117,13 +125,19 @@ class ShardRows(Tensor):
     random_ = _drawn_for_this_rank(Tensor.random_)
 
     def size(self, dim: int | None = None) -> Any:
-        """Xavier's and Kaiming's deviations depend on the number of rows, which they ask here."""
+        """As `Tensor.size`, but tells torch.nn.init the number of rows of the whole table.
+
+        The scale of Xavier and Kaiming initialisation depends on that number.
+        """
         if dim is None:
             return self.shape
         return self._whole_rows if dim == 0 and _is_called_by_init() else super().size(dim)
 
     def ndimension(self) -> int:
-        """Of torch.nn.init, only the functions that lay out a whole matrix ask this."""
+        """As `Tensor.ndimension`, but raises if torch.nn.init is the caller.
+
+        Only the initialisers that lay out a whole matrix, such as `orthogonal_`, call this method.
+        """
         if _is_called_by_init():
             raise RuntimeError(
                 f"torch.nn.init.{sys._getframe(1).f_code.co_name} needs the whole table, but this "
@@ -150,10 +164,13 @@ class ShardRows(Tensor):
 
 
 class ShardParameter(ShardRows, torch.nn.Parameter):
-    """Its copies are plain Parameters, until the copy of their table marks them."""
+    """A shard's Parameter. A deep copy is a plain Parameter, until the copied table marks it."""
 
     def detach(self) -> Tensor:
-        """Parameter's constructor insists on its argument's own class."""
+        """Returns a ShardRows, or a ShardParameter if Parameter's constructor is the caller.
+
+        That constructor requires `detach` to return the class of its argument.
+        """
         is_rewrapped = sys._getframe(1).f_code is torch.nn.Parameter.__new__.__code__
         kind = ShardParameter if is_rewrapped else ShardRows
         return as_shard(Tensor.detach(self), kind, self._peers, self._whole_rows)
@@ -167,7 +184,7 @@ class ShardParameter(ShardRows, torch.nn.Parameter):
 
 
 def as_shard(rows: Tensor, kind: type[ShardRows], peers: Any, whole_rows: int) -> Tensor:
-    """Changes the class of this very object, so that whoever holds it sees that."""
+    """Changes the class of `rows` to `kind` in place, so that existing references see it too."""
     rows.__class__ = kind
     vars(rows).update(_peers=peers, _whole_rows=whole_rows)
     return rows

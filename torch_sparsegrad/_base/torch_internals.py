@@ -1,4 +1,4 @@
-"""Every use of torch's private interfaces. `make test-torch-versions` guards them."""
+"""Every use of torch's private interfaces. `make test-torch-versions` tests them."""
 
 import contextlib
 import functools
@@ -44,7 +44,10 @@ amp_unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_
 
 
 def any_requires_grad(*arguments: Any) -> bool:
-    """torch's own function skips a list that holds a None."""
+    """Returns whether any tensor among the arguments, or in a list among them, requires grad.
+
+    torch's own function skips a list that holds a None.
+    """
     search = any_tensor_requires_grad
     return search(*arguments) or any(search(*each) for each in arguments if type(each) is list)
 
@@ -56,7 +59,10 @@ def without_memory(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Any:
-    """An instance of a Tensor subclass. Asking for its address raises, where it would give null."""
+    """Creates an instance of the Tensor subclass `kind` that has no storage.
+
+    Asking for its data pointer raises, where by default it would return null.
+    """
     tensor: Tensor = Tensor._make_wrapper_subclass(
         kind, shape, strides, dtype=dtype, device=device, storage_size=0
     )
@@ -76,6 +82,7 @@ def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
 
 
 def below_versioning() -> Any:
+    """Returns a guard under which ops skip the dispatch key that bumps version counters."""
     return torch._C._ExcludeDispatchKeyGuard(
         torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
     )
@@ -85,7 +92,8 @@ def _exporting_flag() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-# In older versions, torch.compiler.is_exporting() is also true under torch.compile.
+# Under torch.compile, torch.compiler.is_exporting() is true in torch 2.11 and false in 2.13. 2.12
+# has not been checked, and takes the workaround too.
 is_exporting = _exporting_flag if torch.__version__ < "2.13" else torch.compiler.is_exporting
 
 
@@ -94,19 +102,23 @@ def is_being_traced(tensor: Tensor) -> bool:
 
 
 def is_leaf(tensor: Tensor) -> bool:
-    """The compiler gives a graph's inputs a placeholder for a history."""
+    """Returns `tensor.is_leaf`, but also counts the inputs of a graph that is being compiled.
+
+    The compiler gives those inputs a placeholder for a grad_fn.
+    """
     return tensor.is_leaf or (is_being_traced(tensor) and type(tensor.grad_fn).__name__ == "Error")
 
 
 def is_transformed() -> bool:
-    """Whether forward-mode autograd or a torch.func transform is running."""
+    """Returns whether forward-mode autograd or a torch.func transform is running."""
     return forward_ad._current_level >= 0 or in_torch_func()
 
 
 def is_eager(tensor: Tensor) -> bool:
-    """Whether an op on it would just run: no compiler, tracer or other mode of autograd watches.
+    """Returns whether an op on `tensor` would simply run on real data.
 
-    Every lookup asks, so the functions above are written out here.
+    That excludes compiling, tracing, forward-mode autograd, torch.func and the meta device. Every
+    lookup calls this, so the checks of the functions above are inlined.
     """
     return not (
         torch.compiler.is_compiling()
@@ -122,12 +134,15 @@ def is_eager(tensor: Tensor) -> bool:
 def autograd_kernel(
     op: Any, backward: Callable[..., Any], setup_context: Callable[..., None] | None
 ) -> Callable[..., Any]:
-    """What torch.library.register_autograd would register. It takes the key set first."""
+    """Returns the kernel that torch.library.register_autograd would register for `op`.
+
+    The kernel's first argument is the dispatch key set.
+    """
     return make_autograd_impl(op, Info(backward, setup_context))
 
 
 def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """The indices and values as they are stored, coalesced or not."""
+    """Returns a COO tensor's indices and values as they are stored, coalesced or not."""
     return tensor._indices(), tensor._values()
 
 
@@ -138,7 +153,7 @@ def make_coo(indices: Tensor, values: Tensor, shape: Iterable[int], coalesced: b
 
 
 def jagged_like(nested: Any, values: Tensor) -> Tensor:
-    """A jagged tensor with the rows of `nested`, over other values."""
+    """Returns a jagged tensor that has the offsets and lengths of `nested`, and holds `values`."""
     return torch.nested.nested_tensor_from_jagged(
         values,
         nested.offsets(),
@@ -152,8 +167,12 @@ def jagged_like(nested: Any, values: Tensor) -> Tensor:
 def register_container(
     kind: type, fields: Sequence[str], context: Any = None, validates: bool = True
 ) -> None:
-    """For torch.load and tracing. `kind` takes its fields, any context, and if it `validates`,
-    whether to do that."""
+    """Registers a class that holds tensors with torch.load, and as a pytree node for tracing.
+
+    The constructor of `kind` takes the attributes named in `fields`; then the result of
+    `context(instance)`, if `context` is given; and last, if `validates`, a flag that turns
+    validation on or off.
+    """
 
     def unflatten(parts: Iterable[object], facts: object) -> object:
         return kind(*parts, *([facts] if context else []), *([False] if validates else []))
@@ -173,17 +192,17 @@ def register_container(
 
 
 def register_collation(kind: type, collate: Callable[[Any], object]) -> None:
-    """How a default DataLoader makes one batch of examples of this type."""
+    """Makes a default DataLoader batch examples of type `kind` with `collate`."""
     default_collate_fn_map[kind] = lambda batch, *, collate_fn_map=None: collate(batch)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python preamble, which serves only torch.func."""
+    """Returns `function.apply` without its Python preamble, which only torch.func needs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def direct_call(op: Any) -> Callable[..., Any]:
-    """An op without the Python method that passes its arguments on."""
+    """Returns an op's C++ callable, which saves the Python call that forwards the arguments."""
     return op._op
 
 
@@ -192,35 +211,42 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def current_backward() -> int:
+    """Returns the id of the running backward pass, or -1 outside one."""
     return torch._C._current_graph_task_id()
 
 
 def fills_grad(parameter: Tensor) -> bool | None:
-    """Whether the running backward pass writes `.grad`. None if torch.autograd.grad wants it."""
+    """Returns whether the running backward pass will write `parameter.grad`.
+
+    It returns None if torch.autograd.grad is computing the parameter's gradient.
+    """
     try:
         return torch._C._will_engine_execute_node(get_gradient_edge(parameter).node)
-    except RuntimeError:  # how it answers under torch.autograd.grad
+    except RuntimeError:  # the engine refuses this question under torch.autograd.grad
         return None
 
 
 def keeps_graph() -> bool:
-    """Whether the running backward pass has retain_graph=True."""
+    """Returns whether the running backward pass has retain_graph=True."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
-    """Those that run before accumulation, and those that run after it."""
+    """Returns the parameter's hooks that run before `.grad` is accumulated, and those after."""
     return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
 
 
 def call_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
-    """The dicts that hold them, which stay the same objects as hooks come and go."""
+    """Returns the dicts of a module's forward and backward hooks.
+
+    The dicts stay the same objects as hooks are added and removed, so a caller may cache them.
+    """
     forward = module._forward_hooks, module._forward_pre_hooks
     return *forward, module._backward_hooks, module._backward_pre_hooks
 
 
 def never_compiled(function: Any) -> Any:
-    """torch.compile runs it as Python, and still compiles what it calls."""
+    """Makes torch.compile run `function` as Python, but still compile what it calls."""
     frames = torch._C._dynamo.eval_frame
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, strategy)
@@ -244,9 +270,10 @@ class _GuardedCall:
 
 
 def guard_calls(module: torch.nn.Module, guard: Callable[..., Any]) -> None:
-    """Calls of the module go through `guard(call, arguments, options)`.
+    """Routes every call of the module through `guard(call, arguments, options)`.
 
-    Unlike a hook, that is no part of a copy, a pickle, or a scripted or exported model.
+    Unlike a hook, the guard does not carry over to a copy, a pickle, or a scripted or exported
+    model.
     """
     if not isinstance(module._compiled_call_impl, _GuardedCall):
         ignored = "__jit_ignored_attributes__"  # TorchScript cannot read the attribute's type
@@ -256,35 +283,38 @@ def guard_calls(module: torch.nn.Module, guard: Callable[..., Any]) -> None:
 
 
 def take_tensors(module: torch.nn.Module, other: torch.nn.Module) -> None:
-    """The module's own parameters and buffers become the other's, past any `__setattr__`."""
+    """Gives `module` the direct parameters and buffers of `other`, bypassing `__setattr__`."""
     module._parameters.update(other._parameters)
     module._buffers.update(other._buffers)
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
-    """By name. As attributes, each would cost a microsecond."""
+    """Returns the module's dict of buffers, which saves a microsecond on each attribute access."""
     return module._buffers
 
 
 def buffers_of_each(modules: Sequence[Any], child: str) -> tuple[list[Any], list[Tensor]]:
-    """Each module's child of this name, and all their buffers. An attribute would cost a call."""
+    """Returns each module's submodule named `child`, and all those submodules' buffers.
+
+    It reads the modules' dicts, because each attribute access would cost a Python call.
+    """
     children = [module._modules[child] for module in modules]
     return children, [each._buffers[name] for each in children for name in each._buffers]
 
 
 def state_dict_notes(state: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """What torch keeps beside a module's entries, and hands to the module that loads them."""
+    """Returns a module's metadata in a state dict, which torch hands back when it is loaded."""
     return getattr(state, "_metadata", {}).get(prefix[:-1], {})
 
 
 def forward_hooks(module: torch.nn.Module) -> dict[str, Any]:
-    """The attributes that hold them, with their options."""
+    """Returns, by name, the attributes that hold a module's forward hooks and their options."""
     return {name: value for name, value in vars(module).items() if name.startswith("_forward_")}
 
 
 @contextlib.contextmanager
 def with_parameter(module: torch.nn.Module, name: str, value: torch.nn.Parameter) -> Iterator[None]:
-    """Registers it meanwhile, even under the name of a property."""
+    """Registers a parameter for the duration of the block, even under the name of a property."""
     module._parameters[name] = value
     try:
         yield
@@ -302,9 +332,13 @@ def hidden_from_ddp(model: torch.nn.Module) -> list[str]:
 
 @contextlib.contextmanager
 def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> Iterator[None]:
-    """Only from a wrapper that is built meanwhile: a later one would not average these."""
+    """Makes a DistributedDataParallel that is built inside the block ignore the named tensors.
+
+    The names are removed afterwards, or a later wrapper would silently not average their gradients.
+    """
     before = hidden_from_ddp(model)
-    spellings = [*before, *names, *(f".{name}" for name in names)]  # DDP gives the root's a dot
+    # DDP spells the names of the root module's own tensors with a leading dot.
+    spellings = [*before, *names, *(f".{name}" for name in names)]
     vars(model)["_ddp_params_and_buffers_to_ignore"] = spellings
     try:
         yield
@@ -313,7 +347,7 @@ def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> Iterator[None]:
 
 
 def inside_compiled(model: torch.nn.Module) -> torch.nn.Module | None:
-    """The model that torch.compile has wrapped, if it has."""
+    """Returns the module inside a torch.compile wrapper, or None if `model` is no such wrapper."""
     return getattr(model, "_orig_mod", None)
 
 
@@ -322,7 +356,10 @@ def arguments_of(op: Any) -> list[torch.Argument]:
 
 
 def arguments_as_written(op: Any, caller: FrameType) -> dict[str, Any]:
-    """By name, before torch converted them, if `caller` is the frame in which Python calls `op`."""
+    """Returns the arguments of a call of `op` by name, as they were before torch converted them.
+
+    The result is empty unless `caller` is the frame of the op's own `__call__`.
+    """
     local = caller.f_locals
     if local.get("self") is not op and local.get("self") is not op.default:
         return {}
@@ -333,7 +370,8 @@ def arguments_as_written(op: Any, caller: FrameType) -> dict[str, Any]:
 def keep_out_of_compiled_graphs(op: Any) -> None:
     """Stops torch.compile from capturing an op, which may wait for the device, in a CUDA graph.
 
-    The stable ABI has no tags before torch 2.12, and the compiler reads this list.
+    The stable ABI cannot give an op tags before torch 2.12, so this edits the Python list of tags
+    that the compiler reads.
     """
     op._tags = [*op.tags, torch.Tag.cudagraph_unsafe]
 
@@ -343,7 +381,7 @@ def results_of(op: Any) -> list[torch.Argument]:
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Those of a call's arguments that the op's schema says it writes to."""
+    """Returns the arguments of a call that the op's schema marks as written to."""
     return [
         args[i] if i < len(args) else kwargs.get(each.name)
         for i, each in enumerate(arguments_of(op))
@@ -356,7 +394,7 @@ def is_truncating_normal(frame: FrameType) -> bool:
 
 
 def group_timeout(group: Any) -> float:
-    """The seconds for which a collective of this process group waits."""
+    """Returns the timeout of this process group's collectives, in seconds."""
     backends = [group._get_backend(device) for device in group._device_types]
     options = [getattr(backend, "options", None) for backend in backends]
     limits = [each._timeout for each in options if each is not None]
@@ -364,16 +402,16 @@ def group_timeout(group: Any) -> float:
 
 
 def is_recomputing_reentrantly() -> bool:
-    """Whether a reentrant activation checkpoint is running its function again, in backward.
+    """Returns whether a reentrant activation checkpoint is rerunning its function in backward.
 
-    The other kind does that under hooks for saved tensors.
+    A non-reentrant checkpoint reruns it under saved-tensor hooks, which tells the two apart.
     """
     hooks = torch._C._autograd._top_saved_tensors_default_hooks
     return current_backward() >= 0 and hooks(True) is None
 
 
 def version_of(tensor: Tensor) -> int:
-    """It rises with each write in place that autograd is told of."""
+    """Returns the tensor's version counter, which rises with each write that autograd sees."""
     try:
         return tensor._version
     except RuntimeError:  # an inference tensor has none
@@ -382,7 +420,7 @@ def version_of(tensor: Tensor) -> int:
 
 @contextlib.contextmanager
 def sizes_from_zero() -> Iterator[None]:
-    """Tracing makes no special case of a size of 0 or 1."""
+    """Stops tracing from specialising on sizes of 0 and 1, for the duration of the block."""
     from torch.fx.experimental import _config
 
     with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
@@ -390,10 +428,12 @@ def sizes_from_zero() -> Iterator[None]:
 
 
 def allow_batch_of_one(batch: Any) -> Any:
-    """Returns `batch`, a size that is worked out from an input's, such as the length of offsets.
+    """Returns `batch`, and keeps the running export from requiring that it exceeds 1.
 
-    An export takes an input's own size to exceed 1 without demanding that of later calls. Of this
-    size it would demand it. So for the rest of this one export, it gets the same treatment.
+    torch.export assumes that an input's dynamic size exceeds 1, but adds no guard for that. For a
+    derived size, such as `len(offsets) - 1`, it would add a guard, and the exported model would
+    refuse a batch of one. So for the rest of this export, conditions on `batch` are decided under
+    the same assumption, without a guard.
     """
     if not (is_exporting() and isinstance(batch, torch.SymInt)) or batch.node.expr.is_Atom:
         return batch
@@ -417,24 +457,30 @@ def allow_batch_of_one(batch: Any) -> Any:
 
 
 def compile_package(program: Any, path: str, settings: dict[str, object]) -> None:
-    """AOTInductor. `settings` that this torch lacks are an error."""
+    """Compiles an exported program with AOTInductor. A setting that this torch lacks raises."""
     from torch._inductor import aoti_compile_and_package
 
     aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
 
 
 def load_package(path: str, threads: int) -> Callable[[list[Tensor]], list[Tensor]]:
-    """What `compile_package` wrote, for so many threads at once. It imports no compiler."""
+    """Loads the output of `compile_package` as a function that `threads` threads may call at once.
+
+    It does not import the compiler.
+    """
     return torch._C._aoti.AOTIModelPackageLoader(path, "model", False, threads, -1).run
 
 
 def base_of(tensor: Tensor) -> Tensor:
-    """The tensor of which this one is a view, or else itself."""
+    """Returns the tensor of which `tensor` is a view, or else `tensor` itself."""
     return tensor if tensor._base is None else tensor._base
 
 
 def script_text(name: str, source: str) -> Callable[..., object]:
-    """Compiles one function. A saved trace finds it again only under a qualified name."""
+    """Compiles the source of one function with TorchScript.
+
+    The function gets a qualified name, without which a saved trace could not find it again.
+    """
     graph = getattr(torch.jit.CompilationUnit(source), name).graph
     return torch._C._create_function_from_graph(f"__torch__.torch_sparsegrad.{name}", graph)
 
@@ -445,7 +491,10 @@ def script_as_op(function: Callable[..., object], op_name: str) -> None:
 
 
 def add_param_group(optimizer: Optimizer, group: dict[str, Any]) -> None:
-    """torch's method without its wrapper, which takes a second to import the compiler."""
+    """Calls torch's `add_param_group` without its wrapper.
+
+    The wrapper imports the compiler, which takes a second.
+    """
     inspect.unwrap(Optimizer.add_param_group)(optimizer, group)
 
 
@@ -467,7 +516,7 @@ def lean_step(step: Callable[..., Any]) -> Callable[..., Any]:
             or profiler._is_profiler_enabled
             or self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
-            or len(_global_optimizer_pre_hooks) > 1  # the first is in optim/_foreign.py
+            or len(_global_optimizer_pre_hooks) > 1  # optim/_foreign.py always registers one
             or _global_optimizer_post_hooks
         ):
             return watched(self, *args, **kwargs)

@@ -1,3 +1,3 @@
-"""A table's gradient: its terms, and the forms that it takes in `.grad`."""
+"""A table's gradient: the terms that it sums, and its dense, sparse and deferred forms."""
 
 from . import deferred_ops  # noqa: F401  (registers its handlers)

@@ -14,14 +14,18 @@ from .dense_reads import Storageless, read_densely, refuse
 from .modes import last_derivative
 from .terms import Term, any_dense, merge_rows, sum_terms, sum_to_coo, sum_to_dense, term_of
 
-# By op; deferred_ops.py fills it. A handler returns NotImplemented to leave an op to a dense copy.
+# The handler of each op, which deferred_ops.py registers. If a handler returns NotImplemented, the
+# op runs on a dense copy of the gradient.
 HANDLERS: dict[object, Callable[..., object]] = {}
 _DETACH, _ALIAS = torch.ops.aten.detach.default, torch.ops.aten.alias.default
 _MOST_PASSES_APART = 64
 
 
 class Ledger:
-    """The terms that a deferred gradient and its detached aliases share. Nobody writes to them."""
+    """The terms that a deferred gradient shares with its detached aliases.
+
+    Clones share the terms' tensors too, so an edit replaces the terms and never writes to them.
+    """
 
     __slots__ = ("edits", "is_shard", "overflowed", "summed", "terms")
 
@@ -30,17 +34,19 @@ class Ledger:
     ) -> None:
         self.terms = terms
         self.summed = summed  # whether each term is the result of `sum_terms`
-        self.overflowed = overflowed  # on another rank, which a loss scaler here must hear of
+        # Whether the gradient overflowed on another rank, which this rank's loss scaler must be
+        # told.
+        self.overflowed = overflowed
         self.edits = 0
         self.is_shard = False  # whether other ranks hold the gradient of the table's other rows
 
     def edit(self, terms: Sequence[Term], summed: bool) -> None:
-        """Gives the gradient another value."""
+        """Replaces the terms, and counts the edit so that older views know that they are stale."""
         self.terms, self.summed, self.edits = terms, summed, self.edits + 1
 
 
 class DeferredGradient(Storageless):
-    """What `.grad` holds for a table with `fused=True`. `to_sparse` and `to_dense` read it."""
+    """The `.grad` of a table with `fused=True`. Read its values with `to_sparse` or `to_dense`."""
 
     ledger: Ledger
 
@@ -56,9 +62,10 @@ class DeferredGradient(Storageless):
         return self.of(ledger, self.shape, self.dtype, self.device)
 
     def terms(self) -> Sequence[Term]:
+        """Returns the terms, first converted to this tensor's device and type if those changed."""
         ledger, dtype, is_cpu = self.ledger, self.dtype, self.is_cpu
         for grad, _ in ledger.terms:
-            # Module.to changes this tensor's type and device behind its back.
+            # Module.to changes this tensor's type and device without converting its terms.
             has_moved = not (is_cpu and grad.is_cpu) and grad.device != self.device
             if has_moved or (grad.dtype is not dtype and grad.dtype is not sum_dtype(dtype)):
                 place = self.device, sum_dtype(dtype), self.shape
@@ -76,12 +83,15 @@ class DeferredGradient(Storageless):
         return any_dense(self.ledger.terms)
 
     def terms_to_apply(self) -> Sequence[Term]:
-        """What an optimizer takes. Terms with ids stay unsummed, for the fused kernel."""
+        """Returns the terms for an optimizer step: one dense term, or any number with ids.
+
+        Terms with ids stay unsummed, because the fused kernel sums them as it updates.
+        """
         terms = self.terms()
         return terms if len(terms) == 1 or (terms and not any_dense(terms)) else [self.merge()]
 
     def merge(self) -> Term:
-        """Sums the terms into one: dense, or of distinct rows. Nobody may write to it."""
+        """Sums the terms into one term, dense or of distinct rows, and returns it as read-only."""
         terms, summed = self.terms(), self.ledger.summed
         if summed and len(terms) == 1:
             return terms[0]
@@ -91,15 +101,19 @@ class DeferredGradient(Storageless):
         return term
 
     def add_pass(self, terms: Sequence[Term]) -> None:
-        """Accumulates another backward pass. Memory then follows the distinct rows, not the ids."""
+        """Accumulates the terms of another backward pass.
+
+        They are summed by row, so that memory grows with the distinct rows and not with the ids.
+        """
         if not self.terms():
             return self.ledger.edit(terms, False)
-        if deferral.is_deferring(self.device):  # counting the distinct rows would wait
+        # Summing by row would wait for the device, which deferred_errors must avoid.
+        if deferral.is_deferring(self.device):
             return self.ledger.edit([*self.terms(), *terms], False)
         first, *later = self.terms() if self.ledger.summed else [self.merge()]
         later.append(sum_terms(terms, self))
         self.ledger.edit([first, *later], summed=True)
-        # A merge reads every row, so it waits until the new rows are as many as the old.
+        # A merge reads every row, so it is put off until there are as many new rows as old ones.
         if sum(len(t.grad) for t in later) >= len(first.grad) or len(later) > _MOST_PASSES_APART:
             self.merge()
         return None
@@ -123,7 +137,10 @@ class DeferredGradient(Storageless):
         return self._read(lambda: sum_to_coo([self.merge()], self.shape, self.dtype))
 
     def _read(self, compute: Callable[[], Tensor]) -> Tensor:
-        """Autograd does not see the terms, so after create_graph=True it must be told of them."""
+        """Returns `compute()`. After create_graph=True, differentiating the result raises.
+
+        Autograd does not see the terms, and would otherwise treat the result as a constant.
+        """
         return last_derivative(lambda _: compute(), self) if self.requires_grad else compute()
 
     @property
@@ -159,7 +176,7 @@ class DeferredGradient(Storageless):
 
 
 def terms_of(gradient: Tensor) -> Sequence[Term]:
-    """The terms of a dense, sparse or deferred gradient."""
+    """Returns the terms of a dense, sparse or deferred gradient."""
     if isinstance(gradient, DeferredGradient):
         return gradient.terms()
     return [term_of(gradient)]

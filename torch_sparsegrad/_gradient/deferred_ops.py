@@ -1,6 +1,6 @@
-"""The ops that a deferred gradient does on its rows alone, without a dense copy.
+"""The ops that a deferred gradient computes from its own rows, without a dense copy.
 
-They are those of autograd, clipping, loss scaling and torch's SGD.
+They are the ops that autograd, clipping, loss scaling and torch's SGD apply to a gradient.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ def _are_alike(first: object, second: object) -> bool:
 
 def _addend(op: Op, gradient: Tensor, other: Tensor, alpha: float) -> Sequence[Term]:
     if not isinstance(other, DeferredGradient):
-        other = other.to(gradient.dtype, copy=True)  # its owner may go on to change it
+        other = other.to(gradient.dtype, copy=True)  # the caller may change `other` later
     scale = -alpha if op.overloadpacket in (aten.sub, aten.sub_) else alpha
     terms = terms_of(other)
     return terms if scale == 1 else [term._replace(grad=term.grad * scale) for term in terms]
@@ -46,16 +46,18 @@ def _add(op: Op, first: Any, second: Any, alpha: float = 1) -> Tensor:
         if any_dense(terms):
             return sum_to_dense(terms, first.shape).to(first.dtype)
         return sum_to_coo(terms, first.shape, first.dtype)
-    if current_backward() < 0:  # a running total of the user's, which may take in any number
+    # Outside backward, this may be a user's running total of any number of gradients. The in-place
+    # form merges terms, which bounds the memory.
+    if current_backward() < 0:
         return _add_in_place(op, _clone(op, first), second, alpha)
     overflowed = is_overflowed(first) or is_overflowed(second)
     ledger = Ledger([*first.terms(), *addend], False, overflowed)
-    # A traced gradient that must end up sparse passes that on.
+    # If `second` is a TracedGradient that must leave the graph as a sparse tensor, so must the sum.
     return (second if getattr(second, "ends_sparse", False) else first).holding(ledger)
 
 
 def _add_in_place(op: Op, first: Tensor, second: Any, alpha: float = 1) -> Tensor:
-    if not isinstance(first, DeferredGradient):  # a view among these is refused in its turn
+    if not isinstance(first, DeferredGradient):  # if `first` is a DenseView, `op` refuses it
         plain = second._plain() if _are_alike(first, second) else second.dense_copy()
         return op(first, plain, alpha=alpha)
     if not _are_alike(first, second):
@@ -88,7 +90,10 @@ def _convert(op: Op, gradient: DeferredGradient, **options: Any) -> Tensor:
 def _new_strided(
     op: Op, like: DeferredGradient, shape: list[int], strides: list[int], **options: object
 ) -> Tensor:
-    """With `_copy`, this is how autograd matches a gradient to a table with unusual strides."""
+    """Returns an empty deferred gradient with the given strides, during a backward pass.
+
+    Autograd calls this op and then `copy_` to match a gradient to a table with unusual strides.
+    """
     if current_backward() < 0:
         return NotImplemented
     gradient = without_memory(DeferredGradient, shape, strides, like.dtype, like.device)
@@ -115,7 +120,10 @@ def _zero(op: Op, gradients: Gradients) -> Tensor | None:
 
 
 def _norm(op: Op, gradients: Gradients, order: float = 2, *args: Any, **kwargs: Any) -> Gradients:
-    """Absent rows add nothing to a norm of the whole, unless its order is negative."""
+    """Computes a norm over all elements from only the rows that are present.
+
+    Absent rows are zeros, which add nothing to such a norm unless its order is negative.
+    """
     if order < 0 or (args and args[0] is not None):
         return NotImplemented
 
@@ -129,14 +137,17 @@ def _norm(op: Op, gradients: Gradients, order: float = 2, *args: Any, **kwargs: 
 
 
 def _is_nan(op: Op, gradient: DeferredGradient) -> Tensor:
-    """Anomaly mode asks only whether there is one, and need not pay for a table of answers."""
+    """Tests only the rows that are present, if anomaly detection is the caller.
+
+    That check asks only whether any NaN exists, so it needs no mask of the table's size.
+    """
     if torch.is_anomaly_enabled() and current_backward() >= 0:
         return op(gradient.merge().grad)
     return NotImplemented
 
 
 def _write_values(op: Op, gradients: Gradients, *args: object, **kwargs: object) -> Tensor | None:
-    """For elementwise changes that leave a zero as it is."""
+    """Applies an in-place elementwise op that maps zero to zero, to the rows that are present."""
     operands = pytree.tree_leaves((args, kwargs))
     if not all(_is_scalar(each) and not isinstance(each, DeferredGradient) for each in operands):
         return NotImplemented
@@ -155,7 +166,7 @@ def _write_values(op: Op, gradients: Gradients, *args: object, **kwargs: object)
 
 
 def _write_if_zeros_stay(op: Op, gradients: Gradients, *args: object) -> Tensor | None:
-    """For changes that, with some arguments, would give the absent rows a value."""
+    """Applies an op such as `clamp_` to the rows present, if its arguments map zero to zero."""
     if not all(map(_is_scalar, pytree.tree_leaves(args))):
         return NotImplemented
     zeros = pytree.tree_map(lambda g: torch.zeros(1, 1, device=g.device), gradients)

@@ -1,7 +1,8 @@
-"""How a deferred gradient answers the ops that it has no cheaper way for.
+"""The fallback for ops on a deferred gradient that have no handler in deferred_ops.py.
 
-An op that only reads it gets a dense copy. One that writes to it is refused, through a view too:
-writing to the copy would be lost, and a dense gradient would make the optimizer update every row.
+An op that only reads the gradient gets a dense copy. An op that writes to it, directly or through a
+view, is refused: a write to the copy would be lost, and making the gradient dense would make the
+optimizer update every row.
 """
 
 from typing import Any, NoReturn
@@ -16,7 +17,8 @@ from .._base.torch_internals import (
     written_arguments,
 )
 
-_HONEST_SCHEMAS = ("aten", "prims", "torch_sparsegrad")  # a collective's hides that it writes
+# The namespaces whose schemas declare every write. The schemas of collectives do not.
+_HONEST_SCHEMAS = ("aten", "prims", "torch_sparsegrad")
 
 
 def refuse(action: object) -> NoReturn:
@@ -28,16 +30,16 @@ def refuse(action: object) -> NoReturn:
 
 
 class Storageless(Tensor):
-    """A tensor with no memory. These methods reach for memory without asking the dispatcher."""
+    """A tensor with no storage. It overrides the methods that access memory without dispatch."""
 
     __torch_function__ = no_torch_function
 
     def dense_copy(self) -> Tensor:
-        """Its values. Nobody may write to them."""
+        """Returns the values as a dense tensor, which the caller must not write to."""
         raise NotImplementedError
 
     def edits(self) -> object:
-        """Something that changes whenever the values do."""
+        """Returns a token that changes whenever the values do."""
         raise NotImplementedError
 
     def tolist(self) -> Any:
@@ -49,7 +51,7 @@ class Storageless(Tensor):
         return array
 
     def share_memory_(self) -> Any:
-        """A gradient does not travel with its parameter to another process, so nothing need be."""
+        """Does nothing, because a gradient is not sent to another process with its parameter."""
         return self
 
     def __dlpack__(self, *args: object, **kwargs: object) -> NoReturn:
@@ -63,13 +65,13 @@ class Storageless(Tensor):
 
 @check_data_assignments
 def _(target: Tensor, source: Tensor) -> None:
-    """torch would allow it, and crash at the target's next use."""
+    """Refuses `plain.data = storageless`, which torch would allow and then crash on."""
     if isinstance(source, Storageless) and not isinstance(target, Storageless):
         refuse("assigning to a plain tensor's .data")
 
 
 class DenseView(Storageless):
-    """A view of a deferred gradient. It can be read until that changes."""
+    """A read-only view of a deferred gradient. Reading it raises once the gradient has changed."""
 
     _copy: Tensor
     _source: Storageless

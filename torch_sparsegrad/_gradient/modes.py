@@ -1,4 +1,7 @@
-"""Refusals for what autograd offers beyond one backward pass, which would otherwise give zeros."""
+"""Errors for the derivatives that the ops lack: forward mode, torch.func and higher orders.
+
+Without these errors, autograd would silently return zeros.
+"""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -31,7 +34,10 @@ def require_no_tangent(what: str, arguments: object) -> None:
 
 
 def require_plain_autograd(what: str, arguments: tuple[object, ...]) -> None:
-    """Call this if `is_transformed()`."""
+    """Raises if forward mode or torch.func would differentiate these arguments.
+
+    Callers need this check only while `is_transformed()` is true.
+    """
     require_no_tangent(what, arguments)
     if in_torch_func() and torch.is_grad_enabled() and any_requires_grad(*arguments):
         raise RuntimeError(
@@ -40,7 +46,7 @@ def require_plain_autograd(what: str, arguments: tuple[object, ...]) -> None:
 
 
 def require_no_transform(what: str, arguments: object) -> None:
-    """For collectives, which cannot run under torch.func even where nothing is differentiated."""
+    """Raises for a tangent, or under any torch.func transform, where no collective can run."""
     if is_transformed():
         require_no_tangent(what, arguments)
         if in_torch_func():
@@ -72,5 +78,5 @@ class _LastDerivative(ReverseOnly):
 
 
 def last_derivative(compute: Callable[..., Tensor], *sources: Tensor | None) -> Tensor:
-    """`compute(*sources)`, as a result that raises if it is differentiated."""
+    """Returns `compute(*sources)`, as a tensor that raises if it is differentiated."""
     return _LastDerivative.apply(compute, *sources)

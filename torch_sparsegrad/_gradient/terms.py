@@ -1,4 +1,4 @@
-"""A table's gradient as a list of terms, and their sum."""
+"""A table's gradient as a list of terms, one for each lookup, and the ways to sum them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,29 +13,31 @@ from .._base.torch_internals import coo_parts, make_coo
 
 
 class Term(NamedTuple):
-    """The gradient of a lookup's result, with one row for each of its bags.
+    """One lookup's share of a table's gradient: the gradient of the lookup's result, and its bags.
 
-    Without bags it is a dense gradient. With an unpooled vector of ids it is a sparse one. With a
-    stack's resolved bags it has a row for each sample, and those know each bag's columns.
+    `grad` usually has one row for each bag. If `bags` is None, `grad` is a dense gradient of the
+    whole table. If `bags` is an unpooled vector of ids, the term is a sparse gradient of those
+    rows. With a stack's resolved bags, `grad` has a row for each sample, and the bags record which
+    columns belong to each.
     """
 
     grad: Tensor
     bags: Bags | Resolved | None = None
 
     def rows(self) -> Tensor:
-        """The ids of a sparse term."""
+        """Returns the row ids of a sparse term."""
         assert isinstance(self.bags, Bags)
         return self.bags.ids
 
     def to(self, device: torch.device, dtype: torch.dtype, shape: Sequence[int]) -> "Term":
-        """Bags do not move, so a term that has any is summed where it is."""
+        """Converts the term's device and type. Bags cannot move, so it is first summed by row."""
         if self.bags is None:
             return Term(self.grad.to(device, dtype))
         summed = sum_to_rows([self], shape, keep_precision=True)
         return Term(summed.grad.to(device, dtype), Bags(summed.rows().to(device)))
 
     def pooled(self) -> tuple[Tensor, Bags]:
-        """As the gradient ops take it: a matrix, and bags with one of the pooling modes."""
+        """Returns the term as the gradient ops take it: a matrix, and bags with a pooling mode."""
         grad, bags = self
         assert isinstance(bags, Bags)
         if bags.mode == UNPOOLED:
@@ -44,11 +46,12 @@ class Term(NamedTuple):
 
 
 def term_of(gradient: Tensor) -> Term:
-    """The term of a dense or sparse COO gradient."""
+    """Returns a dense or sparse COO gradient as a term."""
     if gradient.layout == torch.strided:
         return Term(gradient)
     if not gradient.is_sparse or gradient.sparse_dim() != 1:
-        if gradient.is_sparse and coo_parts(gradient)[1].shape[0] == 0:  # as zero_() leaves one
+        # `zero_()` leaves a COO tensor with no entries, which is accepted at any sparse_dim.
+        if gradient.is_sparse and coo_parts(gradient)[1].shape[0] == 0:
             return no_rows(gradient, gradient.dtype)
         found = f"sparse_dim {gradient.sparse_dim()}" if gradient.is_sparse else gradient.layout
         raise ValueError(
@@ -64,7 +67,7 @@ def any_dense(terms: Sequence[Term]) -> bool:
 
 
 def sum_terms(terms: Sequence[Term], table: Tensor) -> Term:
-    """One term: dense if any is, and otherwise of distinct rows, in full precision."""
+    """Sums terms into one: dense if any term is dense, or else distinct rows in full precision."""
     if not terms:
         return no_rows(table, sum_dtype(table.dtype))
     if any_dense(terms):
@@ -73,7 +76,7 @@ def sum_terms(terms: Sequence[Term], table: Tensor) -> Term:
 
 
 def sum_to_rows(terms: Sequence[Term], shape: Sequence[int], keep_precision: bool) -> Term:
-    """Distinct, ascending rows. No term is dense, and there is one at least."""
+    """Sums one or more terms, none of them dense, into a term of distinct, ascending rows."""
     summed, keep_precision = [], keep_precision or len(terms) > 1
     for term in terms:
         if isinstance(term.bags, Resolved):
@@ -87,7 +90,7 @@ def sum_to_rows(terms: Sequence[Term], shape: Sequence[int], keep_precision: boo
 
 
 def merge_rows(terms: Sequence[Term], num_rows: int) -> Term:
-    """The sum of terms that each have distinct, ascending rows."""
+    """Sums terms that each have distinct, ascending rows into one such term."""
     if len(terms) == 1:
         return terms[0]
     rows, values = torch.cat([t.rows() for t in terms]), torch.cat([t.grad for t in terms])
@@ -96,7 +99,7 @@ def merge_rows(terms: Sequence[Term], num_rows: int) -> Term:
 
 
 def sum_to_dense(terms: Sequence[Term], shape: Sequence[int]) -> Tensor:
-    """A new tensor. There is one term at least."""
+    """Sums one or more terms into a new dense tensor."""
     total: Tensor | None = None
     for term in terms:
         if term.bags is None:

@@ -1,4 +1,4 @@
-"""What torch needs from Python for each op: its fake kernel and its gradient."""
+"""The parts of each op that are registered from Python: its fake kernel and its gradient."""
 
 from . import (  # noqa: F401  (each registers itself)
     compact,

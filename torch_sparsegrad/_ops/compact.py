@@ -1,4 +1,4 @@
-"""The lookup in a table for serving, and the quantising of its rows."""
+"""Fake kernels for lookups in compacted and quantised tables, and for quantising rows."""
 
 from typing import Any
 

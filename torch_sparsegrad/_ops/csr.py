@@ -1,4 +1,4 @@
-"""TensorFlow's SparseCore ops, for one replica."""
+"""Fake kernels and gradients for TensorFlow's SparseCore ops, on one replica."""
 
 from typing import Any
 
@@ -67,7 +67,7 @@ no_gradient("_csr_to_bags")
 
 @differentiable_form("convert_to_csr")
 def _(ids: Any, offsets: Any, weights: list[Tensor | None], *rest: Any) -> Any:
-    """Packed gains are input data, as they are in TensorFlow."""
+    """Detaches the weights: packed gains are input data with no gradient, as in TensorFlow."""
     constants = [None if each is None else each.detach() for each in weights]
     return ops.convert_to_csr(ids, offsets, constants, *rest)
 

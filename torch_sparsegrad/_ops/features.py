@@ -1,4 +1,4 @@
-"""Hashes, crosses and numbers of raw values."""
+"""Fake kernels for the ops that hash, cross, parse and encode raw feature values."""
 
 from typing import Any
 

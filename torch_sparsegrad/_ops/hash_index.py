@@ -1,4 +1,4 @@
-"""The index of a hash table, and the checksums of rows."""
+"""Fake kernels for the ops on a hash table's index, and for checksums of rows."""
 
 import torch
 from torch import Tensor

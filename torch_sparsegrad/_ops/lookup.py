@@ -1,4 +1,4 @@
-"""The lookups, pooled or not, of one table or many."""
+"""Fake kernels and gradients for pooled and unpooled lookups, in one table or many."""
 
 from collections.abc import Sequence, Sized
 from typing import Any
@@ -27,7 +27,8 @@ def result_like(table: Tensor, bags: Bags) -> Tensor:
     if bags.mode == UNPOOLED:
         return table.new_empty((*ids.shape, table.shape[1]))
     count = ids.shape[0] if offsets is None else offsets.shape[0] - int(bags.include_last_offset)
-    count = 0 if isinstance(count, int) and count < 0 else count  # no ids need no last offset
+    # With no bags, offsets may be empty even under include_last_offset.
+    count = 0 if isinstance(count, int) and count < 0 else count
     return table.new_empty(allow_batch_of_one(count), table.shape[1])
 
 
@@ -87,7 +88,7 @@ def require_length(length: int, **lists: Sized) -> None:
 def features_of(
     tables: list[Tensor], feature_tables: list[int], *rest: list
 ) -> list[tuple[int, Bags]]:
-    """From the arguments of embedding_bag_collection."""
+    """Parses embedding_bag_collection's arguments into each feature's table position and bags."""
     ids, offsets, weights, modes, with_last, padding, sparse = rest
     require_length(len(tables), modes=modes, padding_idx=padding, sparse_gradient=sparse)
     require_length(len(feature_tables), ids=ids, offsets=offsets, weights=weights)

@@ -1,4 +1,4 @@
-"""The ops on one ragged dimension."""
+"""Fake kernels and gradients for the ops on one ragged dimension."""
 
 from typing import Any
 

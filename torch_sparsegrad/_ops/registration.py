@@ -1,4 +1,4 @@
-"""Decorators that attach Python's parts to an op."""
+"""Functions and decorators that register an op's fake kernel and its behaviour under autograd."""
 
 import functools
 from collections.abc import Callable
@@ -33,15 +33,17 @@ def _defaults(name: str) -> tuple[Any, ...]:
 
 
 def _in_full(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The dispatcher leaves out final arguments that have their defaults."""
+    """Returns `args` with the trailing defaults, which the dispatcher leaves out, put back."""
     return (*args, *_defaults(name)[len(args) :])
 
 
 def fake(*names: str, any_device: tuple[int, ...] = ()) -> Callable[[Function], Function]:
     """Registers the kernel that works out shapes, for tracing and for the meta device.
 
-    One meta argument is enough to select it, so it must refuse mixed devices itself. The
-    arguments at the positions `any_device` are exempt.
+    A single meta argument selects that kernel, so it must refuse mixed devices itself. The
+    arguments at the positions `any_device` are exempt. Each op also gets its errors for missing
+    CUDA kernels and for vmap, its support for torch.jit.trace, and a tag that keeps it out of
+    compiled CUDA graphs.
     """
 
     def register(shapes: Function) -> Function:
@@ -72,13 +74,17 @@ def without_results(*names: str, any_device: tuple[int, ...] = ()) -> None:
 
 
 def only_checks(name: str) -> None:
-    """For an op that raises or does nothing, which a compiler would otherwise drop as unused."""
+    """Registers an op that only validates its input, which compilers must not drop as unused."""
     without_results(name)
     torch.fx.node.has_side_effect(getattr(ops, name).default)
 
 
 def needs_data(*names: str) -> None:
-    """For private ops that take or return a handle, or whose results' sizes depend on the data."""
+    """Registers a fake kernel that raises, for private ops that cannot run without real data.
+
+    Such ops take or return a handle to a C++ object, or have results whose sizes depend on the
+    data.
+    """
 
     def refuse(*arguments: object) -> NoReturn:
         raise RuntimeError(
@@ -89,7 +95,10 @@ def needs_data(*names: str) -> None:
 
 
 def _explain_missing_vmap(name: str) -> None:
-    """torch maps an op by a loop, but only one that takes no list of tensors and returns some."""
+    """Registers a clear error for an op that vmap's fallback loop cannot run.
+
+    That loop needs an op that takes no list of tensors, and returns one or more plain tensors.
+    """
     op = getattr(ops, name).default
     results = {str(each.type) for each in results_of(op)}
     kinds = [str(each.type) for each in arguments_of(op)]
@@ -102,7 +111,10 @@ def _explain_missing_vmap(name: str) -> None:
 
 
 def _register_autograd(name: str, kernel: Callable[..., Any]) -> None:
-    """`kernel` takes the key set first. It serves reverse mode, and the other modes are refused."""
+    """Registers `kernel` for reverse-mode autograd, and refuses forward mode and torch.func's.
+
+    The kernel's first argument is the dispatch key set.
+    """
 
     def guarded(keys: object, *args: object, **kwargs: object) -> Any:
         if is_transformed():
@@ -116,7 +128,7 @@ def _register_autograd(name: str, kernel: Callable[..., Any]) -> None:
 
 
 def unknown_size(on_meta: int, at_least: int = 0) -> Any:
-    """A size that depends on the data. The meta device has no symbols, and takes `on_meta`."""
+    """Returns a symbol for a size that depends on the data, or `on_meta` on the meta device."""
     try:
         context = torch.library.get_ctx()
     except RuntimeError:
@@ -125,9 +137,10 @@ def unknown_size(on_meta: int, at_least: int = 0) -> Any:
 
 
 def gradient(name: str, save: Callable[..., None]) -> Callable[[Function], Function]:
-    """Registers `backward(ctx, *grads)`, after `save(ctx, output, *inputs)`.
+    """Registers the decorated `backward(ctx, *grads)` as the op's gradient formula.
 
-    `backward` returns a tuple of gradients for the leading inputs; the rest get none.
+    `save(ctx, output, *inputs)` runs after the forward pass. `backward` returns a tuple of
+    gradients for the leading inputs; the rest get none.
     """
 
     def register(backward: Function) -> Function:
@@ -151,7 +164,7 @@ def gradient(name: str, save: Callable[..., None]) -> Callable[[Function], Funct
 
 
 def no_gradient(*names: str) -> None:
-    """A backward pass through these ops raises, where it would otherwise lose a term."""
+    """Makes a backward pass through these ops raise, instead of silently losing a gradient."""
     for name in names:
 
         def refuse(ctx: Any, *grads: Any, _name: str = name) -> None:
@@ -161,7 +174,7 @@ def no_gradient(*names: str) -> None:
 
 
 def outside_autograd(*names: str) -> None:
-    """For private ops that autograd need not see, which saves their callers a guard."""
+    """Makes private ops skip autograd's dispatch key, so that their callers need no guard."""
     for name in names:
         registrations.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
@@ -184,7 +197,10 @@ def differentiable_form(name: str) -> Callable[[Function], Function]:
 
 
 def bumps_versions(name: str, written: slice) -> None:
-    """Lets autograd see an op's writes, which a stable-ABI kernel cannot tell it of."""
+    """Makes an in-place op bump the version counters of the arguments in the slice `written`.
+
+    Autograd needs that to detect the writes, and a stable-ABI kernel cannot do it.
+    """
     op = getattr(ops, name).default
 
     def kernel(*args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""TensorFlow's sparse segment reductions."""
+"""Fake kernels and gradients for TensorFlow's sparse segment reductions."""
 
 from typing import Any
 
@@ -53,7 +53,7 @@ def _register_gradients(name: str, mode: str) -> None:
         term = Term(grad, Bags(indices, offsets, mode=mode, include_last_offset=True))
         return (table_gradient(ctx.form, [term]),)
 
-    # The gradient ops are the forward op's transpose, so it is their gradient in turn.
+    # Each gradient op is the transpose of the forward op, so its own gradient is the forward op.
     def transpose(ctx: Any, upstream: Tensor, *unused: Tensor) -> tuple[Tensor]:
         indices, segment_ids, distinct = ctx.saved_tensors
         if distinct is not None:

@@ -1,4 +1,4 @@
-"""The local halves of a sharded lookup. They run outside every compiler and exporter."""
+"""Registers the ops that each rank runs in a sharded lookup, outside any compiler or exporter."""
 
 from .registration import needs_data, no_gradient, outside_autograd, without_results
 

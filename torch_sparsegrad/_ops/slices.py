@@ -1,4 +1,4 @@
-"""gather, densify and coalesce."""
+"""Fake kernels and gradients for gather, densify and coalesce."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The lookup of many features into one matrix."""
+"""Fake kernels and gradients for a stack's lookup of many features into one output matrix."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from .registration import differentiable_form, fake, no_gradient
 
 
 def _sizes(layout: str, ids: Tensor, offsets: Tensor | None) -> tuple[Any, int, int]:
-    """The batch, the columns of the output, and the width of the matrix."""
+    """Returns the batch size, the output's column count, and the width of the layout's matrix."""
     features, columns, width = map(int, layout.partition("\n")[0].split()[1:])
     batch = ids.shape[0] if offsets is None else (offsets.shape[0] - 1) // features
     return allow_batch_of_one(batch), columns, width

@@ -1,8 +1,9 @@
-"""How torch.jit.trace records the ops that its own recorder refuses, or gets wrong.
+"""Lets torch.jit.trace record the ops that its own recorder refuses, or gets wrong.
 
-It refuses lists of strings, flags or optional tensors. It takes every integer for a constant, even
-one such as `batch.shape[0]`, which is a tensor while it traces. But it does record a call of a
-scripted function, which can turn that tensor into an integer each time.
+The recorder refuses lists of strings, bools or optional tensors. It also records every int argument
+as a constant, even `batch.shape[0]`, which is a tensor during tracing. It does record a call of a
+scripted function, so each such op is wrapped in one, which converts that tensor to an int at each
+run.
 """
 
 import functools
@@ -30,7 +31,10 @@ def _record(name: str, *args: object, **kwargs: object) -> object:
     op, tensors = getattr(ops, name), []
 
     def spell(value: object, written: Any) -> str:
-        """`value` is as the dispatcher has converted it, and `written` as the caller gave it."""
+        """Returns TorchScript source for one argument, and adds its tensors to `tensors`.
+
+        `value` is the argument as the dispatcher converted it, and `written` as the caller gave it.
+        """
         if isinstance(value, list):
             is_alike = isinstance(written, (list, tuple)) and len(written) == len(value)
             items = map(spell, value, written if is_alike else value)
@@ -59,7 +63,11 @@ def _record(name: str, *args: object, **kwargs: object) -> object:
 
 
 def trace_through_script(name: str) -> None:
-    """If the op needs it. A trace keeps no op without results, and no private one with a size."""
+    """Makes torch.jit.trace record the op through a scripted function, if its arguments need that.
+
+    Ops without results are skipped, because a trace drops them. So are private ops: a trace keeps
+    none that takes a size.
+    """
     op = getattr(ops, name).default
     kinds = [str(each.type) for each in arguments_of(op)]
     needs_it = any("int" in kind or kind.startswith(_REFUSED_LISTS) for kind in kinds)

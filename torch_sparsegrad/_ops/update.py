@@ -1,4 +1,4 @@
-"""The private ops that apply a rule in place."""
+"""Registers the private ops that apply an optimizer's update rule in place."""
 
 from .registration import outside_autograd, without_results
 

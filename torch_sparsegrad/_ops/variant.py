@@ -1,4 +1,4 @@
-"""Variant encoding and decoding."""
+"""Fake kernels and gradients for splitting a ragged tensor into its rows, and joining them."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ def _(grads: Any, row_splits: Tensor, shape: list[int], dtype: torch.dtype) -> T
 
 
 def _value_offsets(splits: list[Tensor], values: Tensor) -> Tensor:
-    """Where each outermost row starts among the flat values."""
+    """Returns the offsets of the outermost rows within the flat values."""
     if not splits:
         return torch.arange(values.shape[0] + 1, device=values.device)
     offsets = splits[0]
@@ -64,7 +64,10 @@ def _(ctx: Any, grads: list[Tensor | None], unused: Any) -> tuple[Tensor, list[N
 
 
 class _JoinedGradients(torch.autograd.Function):
-    """torch's own registration of a gradient does not look into a list that may hold None."""
+    """Differentiates ragged_tensor_to_variant_gradient, whose list of gradients may hold None.
+
+    torch.library's autograd registration does not see the tensors in such a list.
+    """
 
     @staticmethod
     def forward(ctx: Any, row_splits: Tensor, facts: tuple[Any, ...], *grads: Any) -> Tensor:
