@@ -1,1 +1,1 @@
-"""What every table is made of: an index, a store, and the plans that look it up."""
+"""The parts of every table: an index from ids to rows, a store of rows, and plans for lookups."""

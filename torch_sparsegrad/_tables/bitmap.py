@@ -1,4 +1,7 @@
-"""The index of a table that keeps only some rows. csrc/index/compact_index.h describes it."""
+"""Builds and reads the two-level bitmap that maps a compacted table's ids to its stored rows.
+
+csrc/index/compact_index.h describes the layout.
+"""
 
 import torch
 from torch import Tensor
@@ -10,7 +13,7 @@ _MARKS_A_WORD = 32
 
 
 def with_spare(count: int) -> int:
-    """A served table has a little room, so that its first changes need not copy it."""
+    """Returns `count` plus headroom, so a served table's first changes need no reallocation."""
     return count + count // 64
 
 
@@ -19,7 +22,10 @@ def coarse_size(num_ids: int) -> int:
 
 
 def _index_level(present: Tensor) -> tuple[Tensor, Tensor]:
-    """The words that mark these ascending numbers, and which words they are."""
+    """Builds one level of the bitmap from the ascending numbers that are present.
+
+    Returns a word for each run of 32 numbers that has any present, and the numbers of those runs.
+    """
     numbers, counts = (present // _MARKS_A_WORD).unique_consecutive(return_counts=True)
     splits = splits_from_lengths(counts)
     bits = 1 << (_MARKS_A_WORD - 1 - present % _MARKS_A_WORD)
@@ -28,7 +34,7 @@ def _index_level(present: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def make_bitmap(ids: Tensor, num_ids: int) -> tuple[Tensor, Tensor]:
-    """`coarse` and `fine`, which give these ascending ids the rows from 1 on."""
+    """Returns the `coarse` and `fine` words that map these ascending ids to rows from 1 on."""
     runs, numbers = _index_level(ids)
     words, positions = _index_level(numbers)
     fine = ids.new_zeros(1 + with_spare(len(runs)))
@@ -37,7 +43,7 @@ def make_bitmap(ids: Tensor, num_ids: int) -> tuple[Tensor, Tensor]:
 
 
 def _marked(words: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverse of `_index_level`, with each number's position in the level below."""
+    """Inverts `_index_level`. Returns the marked numbers, and their positions one level down."""
     bits = 1 << torch.arange(_MARKS_A_WORD - 1, -1, -1, device=words.device)
     is_marked = (words[:, None] & bits) != 0
     which, mark = is_marked.nonzero(as_tuple=True)
@@ -47,7 +53,7 @@ def _marked(words: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def read_bitmap(coarse: Tensor, fine: Tensor) -> tuple[Tensor, Tensor]:
-    """The ids that have a row, ascending, and those rows."""
+    """Returns the ids that have a stored row, in ascending order, and the position of each row."""
     (words,) = coarse.nonzero(as_tuple=True)
     runs, positions = _marked(coarse[words], words)
     return _marked(fine[positions], runs)

@@ -1,4 +1,4 @@
-"""A table for serving that keeps only its non-zero rows, which a bitmap finds."""
+"""A table for serving that keeps only its non-zero rows, and finds them through a bitmap."""
 
 import copy
 from collections.abc import Iterable
@@ -19,9 +19,9 @@ Items = Iterable[tuple[Tensor, Tensor]]  # distinct ids with their rows, in any 
 
 
 class CompactStore(Store):
-    """Row 0 of `rows` is zeros, and stands for every id that the bitmap lacks.
+    """The store of a compacted table. Every id that the bitmap lacks reads row 0, which is zeros.
 
-    If dropping rows would save nothing, there is no bitmap, and each id has its own row.
+    If dropping rows would save no memory, there is no bitmap, and `rows` has a row for every id.
     """
 
     tensor_names: tuple[str, ...] = ("rows", "coarse", "fine")
@@ -56,7 +56,10 @@ def non_zero_items(items: Items, device: torch.device) -> Items:
 
 
 def compact_buffers(items: Items, num_ids: int, empty: Tensor) -> dict[str, Tensor]:
-    """For the rows that are kept. `empty` has their width, type and device."""
+    """Returns the buffers `rows`, `coarse` and `fine` of a table that holds `items`.
+
+    `empty` is a tensor with no rows, which gives the width, type and device.
+    """
     blocks = list(items)
     ids = torch.cat([empty.new_empty(0, dtype=torch.int64), *(ids for ids, _ in blocks)])
     ordered, order = ids.sort()
@@ -76,7 +79,7 @@ def compact_buffers(items: Items, num_ids: int, empty: Tensor) -> dict[str, Tens
 def by_field(
     tables: list[Stored],
 ) -> tuple[list[Tensor], list[Tensor], list[Tensor], list[int], list[Tensor], list[str]]:
-    """As the ops list them. TorchScript cannot transpose with zip."""
+    """Transposes the tables into the ops' one list for each field. TorchScript has no `zip(*x)`."""
     return (
         [each[0] for each in tables],
         [each[1] for each in tables],
@@ -88,14 +91,14 @@ def by_field(
 
 
 class CompactEmbeddingBag(Table):
-    """What `compact` puts in place of a table that pools."""
+    """The module that `compact` puts in place of an `EmbeddingBag`."""
 
     rows: Tensor
     coarse: Tensor
     fine: Tensor
 
     def __init__(self, like: Table, items: Items, empty: Tensor) -> None:
-        """`empty` has the rows' width, type and device."""
+        """Takes its options from `like`, and its rows' width, type and device from `empty`."""
         super().__init__(like.num_embeddings, like.embedding_dim, padding_idx=like.padding_idx)
         self.mode, self.include_last_offset = like.mode, like.include_last_offset
         for name, buffer in self._build(like, non_zero_items(items, empty.device), empty).items():
@@ -121,7 +124,10 @@ class CompactEmbeddingBag(Table):
         return ops.stored_embedding_bags(*table, [0], [ids], own_offsets, own_weights, *pooling)[0]
 
     def _require_fitting(self, saved: dict[str, Tensor], prefix: str) -> None:
-        """Another run keeps another number of rows. The three buffers make sense only together."""
+        """Raises unless the three saved buffers fit each other and this table.
+
+        Their lengths may differ from the current ones, as another run keeps another number of rows.
+        """
         shapes = {name: list(tensor.shape) for name, tensor in saved.items()}
         count, words = (shapes.get(name, [0])[:1] for name in ("rows", "fine"))
         has_bitmap = words != [0]
@@ -171,7 +177,7 @@ class CompactEmbeddingBag(Table):
 
 
 class CompactEmbedding(UnpooledTable, CompactEmbeddingBag):
-    """What `compact` puts in place of an `Embedding`."""
+    """The module that `compact` puts in place of an `Embedding`."""
 
     def _skipped_id(self) -> int | None:
-        return None  # padding reads its stored row
+        return None  # as in Embedding, padding_idx reads its stored row

@@ -1,4 +1,4 @@
-"""A hash table's state dict: the rows in use with their keys, in the order of the rows."""
+"""Saves and loads a hash table's state dict: the rows in use, in row order, with their keys."""
 
 from typing import Any
 
@@ -11,14 +11,18 @@ from .._base.torch_internals import pytree, without_subclass_functions
 from .hash_index import Entries
 from .table import rows_are_saved_apart
 
-Table = Any  # a HashTable, whose methods these are
+Table = Any  # a HashTable, whose module imports this one
 NAMES = ("weight", *Entries._fields, "counters", "facts")
 _FACTS = ("seed", "now", "refused", "min_count")
 _AVERAGING = ("add", "radd", "iadd", "mul", "rmul", "lerp", "copy")
 
 
 class RowsInUse(Tensor):
-    """The state dict's weight. It is a copy, so an average that was kept in it would be lost."""
+    """The class of a hash table's weight in a state dict. It refuses to be averaged with another.
+
+    That weight is a copy of the rows in use, so a running average that was kept in it would be
+    lost.
+    """
 
     @classmethod
     def __torch_function__(
@@ -45,7 +49,7 @@ class RowsInUse(Tensor):
 
 
 def put(table: Table, entries: Entries, weights: Tensor) -> None:
-    """Checks these items, which then replace the table's."""
+    """Validates the entries, and replaces the table's keys and rows with them and `weights`."""
     for name, values in entries._asdict().items():
         if values.dtype not in (torch.int32, torch.int64) or values.shape != (len(entries.rows),):
             raise ValueError(
@@ -58,11 +62,12 @@ def put(table: Table, entries: Entries, weights: Tensor) -> None:
         raise ValueError("rows must ascend from 0 or more, and last_seen be in [0, 2**31)")
     if len(rows) and rows[-1] >= len(store.weight):
         raise ValueError(
-            f"the keys need {int(rows[-1]) + 1} rows, but max_rows is {table.max_rows}"
+            f"the keys need {int(rows[-1]) + 1} rows, but max_rows is {table.max_rows}; raise "
+            "max_rows"
         )
     ordered = keys.sort().values
     if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
-        raise ValueError(f"keys has {int(repeated[0])} twice")
+        raise ValueError(f"keys has {int(repeated[0])} twice, but the keys must be distinct")
     weights = weights.detach().to(store.weight)
     store.replace(entries)
     store.weight[rows] = weights
@@ -86,8 +91,11 @@ def _take(table: Table, saved: dict[str, Any], assign: bool) -> None:
         raise ValueError(f"weight has shape {list(weights.shape)}, but must have {shape}")
     facts = dict(zip(_FACTS, saved["facts"].tolist(), strict=True))
     if not (0 <= facts["now"] < 2**31 and facts["refused"] >= 0):
-        raise ValueError(f"facts is {saved['facts'].tolist()}, but its counts must be at least 0")
-    if assign:  # a hash table's conversions, unlike others', keep its values
+        raise ValueError(
+            f"facts is {saved['facts'].tolist()}, but its counts must be at least 0, and that of "
+            "the lookups below 2**31"
+        )
+    if assign:  # a hash table, unlike other modules, keeps its values through to_empty
         table.to(weights.dtype).to_empty(device=weights.device)
     put(table, Entries(*(saved[name] for name in Entries._fields)), weights)
     index = table._row_index

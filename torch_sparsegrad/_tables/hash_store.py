@@ -1,4 +1,4 @@
-"""The rows of a hash table: a reservation, of which each key has the row that the index says."""
+"""The store of a hash table: reserved rows, which the hash index assigns to keys."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,11 +15,12 @@ from .store import Array, Change, Contents, Holding, Store, Write, block_rows
 
 
 def non_zero_rows(weight: Tensor) -> Tensor:
+    """Returns a mask of the rows that are not all zero."""
     return torch.cat([block.any(1) for block in weight.split(block_rows(weight.shape))])
 
 
 def items_in(contents: Contents) -> Iterator[tuple[Tensor, Tensor]]:
-    """The keys and rows of all shards, a block at a time."""
+    """Yields the keys and rows of all shards, a block at a time."""
     for shard, facts in enumerate(contents.facts):
         if facts["keys"]:
             keys, first = torch.cat(list(contents.read("keys", shard))), 0
@@ -28,13 +29,13 @@ def items_in(contents: Contents) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _padded(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[Tensor]:
-    """Vectors that have one element for each row, at one length."""
+    """Pads two groups of per-row vectors with zeros to one length, and returns them in one list."""
     size = max(len(first[0]), len(second[0]))
     return [pad(each, (0, size - len(each))) for each in (*first, *second)]
 
 
 class HashStore(Store):
-    """Its arrays have the rows in use, in their order, and the index's `entries` beside them."""
+    """A hash table's store. Its arrays are the rows in use, their entries and the counters."""
 
     def __init__(self, table: Any) -> None:
         super().__init__(table)
@@ -58,7 +59,10 @@ class HashStore(Store):
         return of_rows | {name: Array(values) for name, values in of_index.items()}
 
     def replace(self, entries: Entries, optimizers: Iterable[Optimizer] = ()) -> None:
-        """These become its keys. A row that loses its key loses its weights and its state too."""
+        """Replaces the table's keys with `entries`.
+
+        Each row whose key changes is zeroed, and its optimizer state is reset.
+        """
         table, index = self.table, self.index
         with changing_keys:
             old_keys, old_times = index.by_row()
@@ -74,7 +78,11 @@ class HashStore(Store):
                 index.set_facts(renumberings=index.renumberings + 1)
 
     def take_counts(self, facts: Mapping[str, int]) -> bool:
-        """Returns whether the saved counters mean anything under this table's settings."""
+        """Restores the saved seed and the counts of lookups and refusals.
+
+        It clears the counters of keys' occurrences, and returns whether the saved counters are
+        valid under this table's settings, and so may be loaded.
+        """
         self.index.configure(seed=facts["seed"])
         self.index.set_facts(now=facts["now"], refused=facts["refused"])
         self.index.clear_counts()
@@ -82,7 +90,11 @@ class HashStore(Store):
         return (facts["lines"], facts["min_count"]) == (settings.lines, settings.min_count)
 
     def _place(self, contents: Contents, has_same_lines: bool, keeps_rows: bool) -> Entries:
-        """Finds this rank's keys. `_sources` gets their positions in each shard that has any."""
+        """Returns the saved entries that belong to this rank, with the rows that they will get.
+
+        For `write`, it records their positions in each saved shard in `_sources`, and their new
+        rows in `_targets`.
+        """
         rank, world = self.peers.rank, self.peers.size
         none = torch.empty(0, dtype=torch.int64, device="cpu")
         parts, self._sources = [Entries(none, none, none)], {}
@@ -103,7 +115,9 @@ class HashStore(Store):
         saved, (rank, world) = contents.facts, (self.peers.rank, self.peers.size)
         room = self.index.settings.rows
         if (total := sum(facts["keys"] for facts in saved)) > self.table.max_rows:
-            raise ValueError(f"it has {total} keys, but max_rows is {self.table.max_rows} here")
+            raise ValueError(
+                f"it has {total} keys, but max_rows is {self.table.max_rows} here; raise max_rows"
+            )
         has_same_lines = saved[0]["lines"] == self.index.settings.lines
         is_same = len(saved) == world and (has_same_lines or world == 1)
         entries = self._place(contents, has_same_lines, is_same and saved[rank]["end"] <= room)
@@ -152,7 +166,7 @@ class HashStore(Store):
         return self.index.located()
 
     def holding(self) -> Holding:
-        """A table that shares its Parameter with others has a fixed part of that."""
+        """Returns the rows and the index. A table that shares a stack's Parameter cannot grow."""
         is_alone = "weight" in dict(self.table.named_parameters(recurse=False))
         rows = self.table.weight if is_alone else self.weight
         drops_zeros = self.table._drops_zero_rows

@@ -1,4 +1,4 @@
-"""A table that gives each key a row of its own, and takes rows back."""
+"""The base of the hash tables, which give each key a row of its own and can evict keys."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -42,7 +42,7 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def require_rows_to_train(rows: Tensor, weight: Tensor, training: bool) -> None:
-    """For TorchScript, whose lookups only read."""
+    """Raises if a scripted table in training meets a new key, as scripted lookups only read."""
     if training and torch.is_grad_enabled() and weight.requires_grad and bool((rows == -1).any()):
         raise RuntimeError(
             "a scripted hash table cannot give new keys rows, so they would not train. Train the "
@@ -51,15 +51,15 @@ def require_rows_to_train(rows: Tensor, weight: Tensor, training: bool) -> None:
 
 
 class HashTable(Table):
-    """The settings are the index's, and appear here as attributes."""
+    """The base of the hash tables. The index holds their settings, which appear as attributes."""
 
     __jit_unused_properties__ = ["max_rows", "num_keys", "num_refused", "padding_key"]  # noqa: RUF012
-    _drops_zero_rows = False  # as a compacted one does
+    _drops_zero_rows = False  # true for the copies that `compact` makes
     if TYPE_CHECKING:
         _row_index: HashIndex
 
     def _start(self, arguments: dict[str, Any]) -> None:
-        """Takes the `locals()` of a constructor."""
+        """Initialises the table from the `locals()` of a subclass's constructor."""
         rows = require_count("max_rows", arguments["max_rows"], 0, MAX_KEYS)
         options = {k: arguments[k] for k in ("mode", "include_last_offset") if k in arguments}
         Table.__init__(self, rows, arguments["embedding_dim"], fused=arguments["fused"], **options)
@@ -97,7 +97,12 @@ class HashTable(Table):
         freeze: bool = True,
         **options: Any,
     ) -> Self:
-        """A table with a copy of these rows. ``options`` are the constructor's, all optional."""
+        """Returns a table in which each of ``keys`` has a copy of its row of ``weights``.
+
+        ``keys`` has ``n`` distinct keys, and ``weights`` is ``[n, dim]``. ``max_rows`` defaults to
+        ``n``. With ``freeze`` the table does not train. ``options`` are the constructor's, and here
+        ``init_std`` defaults to 0.
+        """
         require_matrix("weights", weights)
         options = {"init_std": 0.0, "device": weights.device, "dtype": weights.dtype, **options}
         table = cls(len(weights) if max_rows is None else max_rows, weights.shape[1], **options)
@@ -108,17 +113,17 @@ class HashTable(Table):
 
     @property
     def max_rows(self) -> int:
-        """The most keys that it can hold."""
+        """The largest number of keys that the table can hold."""
         return self.num_embeddings
 
     @property
     def num_keys(self) -> int:
-        """The keys that have a row."""
+        """The number of keys that have a row."""
         return self._store().facts()["keys"]
 
     @property
     def num_refused(self) -> int:
-        """The entries whose keys have found no room, under ``when_full="skip"``."""
+        """The number of input entries whose keys found no free row, under ``when_full="skip"``."""
         return self._row_index.facts().refused
 
     @num_refused.setter
@@ -127,11 +132,14 @@ class HashTable(Table):
 
     @property
     def padding_key(self) -> int | None:
-        """The key that counts for nothing."""
+        """The key that marks padding and never gets a row, or None."""
         return self._row_index.settings.padding_key
 
     def items(self) -> tuple[Tensor, Tensor]:
-        """The keys, ascending, and a copy of their rows. On a sharded table it is a collective."""
+        """Returns the keys ``[n]`` in ascending order, and a copy of their rows ``[n, dim]``.
+
+        On a sharded table it is a collective.
+        """
         keys, rows, _ = self._together("items()", self._row_index.entries)
         keys, order = self._peers().concatenate(keys).sort()
         if self._shard is None:
@@ -147,12 +155,14 @@ class HashTable(Table):
         zero: bool = False,
         keep: int | None = None,
     ) -> Tensor:
-        """Removes keys, and returns them in ascending order. A key that comes back is new.
+        """Removes keys, and returns them in ascending order. A key that comes back counts as new.
 
-        They are those that none of the last ``idle_lookups`` training lookups saw, and with
-        ``zero`` those whose row is all zero. Then it removes all but the ``keep`` most recently
-        seen, where smaller keys go before larger ones. It resets their state in ``optimizers``,
-        which is one, a list or None, and clears all counts. On a sharded table it is a collective.
+        ``idle_lookups`` removes the keys that none of that many latest training lookups saw.
+        ``zero`` removes the keys whose row is all zero. Of the rest, ``keep`` keeps only that many
+        of the most recently seen, and prefers the smaller keys in a tie.
+
+        The freed rows' state is reset in ``optimizers``, which is an optimizer, a list or None. All
+        counts towards ``min_count`` are cleared. On a sharded table it is a collective.
         """
 
         def check() -> list[Optimizer]:
@@ -188,7 +198,11 @@ class HashTable(Table):
         self._row_index.clear_counts()
 
     def _most_recent(self, entries: Entries, among: Tensor, count: int) -> Tensor:
-        """The ranks count their keys by time, and compare only those of the time at the edge."""
+        """Narrows the mask `among` to the `count` most recently seen keys over all ranks.
+
+        The ranks exchange how many keys they have for each time, which gives the cut-off time. They
+        then exchange only keys that were last seen at that time, of which the smallest stay.
+        """
         peers = self._peers()
         times, counts = entries.last_seen[among].unique(return_counts=True)
         times, counts = peers.concatenate(torch.stack([times, counts], 1)).unbind(1)
@@ -202,7 +216,7 @@ class HashTable(Table):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Forgets every key."""
+        """Removes every key, and zeroes the rows."""
         if not (weight := self._store().weight).is_meta:
             self._require_no_gradient()
             commit(self._keep_only, self._row_index.entries().select(slice(0)), [])
@@ -243,7 +257,10 @@ class HashTable(Table):
             reserve(self._parameter()).indexes[self._first_row] = self._row_index
 
     def _require_movable(self, fn: Callable[[Tensor], Tensor]) -> None:
-        """Refuses share_memory() here, since the error of a forked worker may never be seen."""
+        """Raises if `fn` would move a table that trains to shared memory.
+
+        share_memory() itself is refused, because an error in a forked worker may never be seen.
+        """
         if self.training and (weight := self._parameter()).requires_grad:
             require_private(fn(weight.detach().new_empty(1)))
 

@@ -11,24 +11,28 @@ from .._base.library import ops
 
 
 class Feature(NamedTuple):
-    matrix: int  # its position among those of the call
+    matrix: int  # the position of the feature's weight matrix among the call's
     mode: str
     include_last_offset: bool
     padding_idx: int | None
-    hash_table: int = -1  # its position among those of the call, if it reads one
-    # The rest is for a stack.
-    first_row: int = 0  # of its table, in the matrix
+    hash_table: int = -1  # its hash table's position among the call's, or -1 for none
+    # Only a stack uses the remaining fields.
+    first_row: int = 0  # where the feature's table starts in the matrix
     rows: int = 0
-    position: int = 0  # among the features of the input
-    column: int = 0  # its first in the output
+    position: int = 0  # the feature's position in the input
+    column: int = 0  # the feature's first column in the output
     name: str = ""
 
 
 class Plan:
-    """It is made once, and csrc/ops/plan.h then holds it, so a call pays nothing for each feature.
+    """The fixed description of a module's lookup: which features read which matrices, and how.
 
-    With `widths`, which has each matrix's, the features share one input of `num_inputs` features
-    and one output, as a stack's do. Otherwise each has an input and an output of its own.
+    It is built once and then held in C++ (csrc/ops/plan.h), so a call does no Python work for each
+    feature.
+
+    A stack passes `widths`, the width of each matrix. Its features then share one input, which has
+    `num_inputs` features, and one output. Without `widths`, each feature has its own input and
+    output.
     """
 
     def __init__(
@@ -36,7 +40,8 @@ class Plan:
     ) -> None:
         self.features, self.widths, self.num_inputs = features, widths, num_inputs
         self.num_columns = sum([widths[each.matrix] for each in features]) if widths else 0
-        # The matrix and the result of each part of the resolved bags.
+        # For each part of the resolved bags: the matrix that it reads, and the result that it
+        # writes.
         self.parts = [(matrix, 0) for matrix in range(len(widths))] or [
             (each.matrix, i) for i, each in enumerate(features)
         ]
@@ -47,7 +52,7 @@ class Plan:
         return Plan, (self.features, self.widths, self.num_inputs)
 
     def handle(self, like: Tensor) -> Tensor:
-        """The CPU's library and the GPU's each need their own."""
+        """Returns a handle to the C++ plan. The CPU and CUDA libraries each need their own."""
         if (handle := self._handles.get(like.is_cpu)) is None:
             fields = [n for f in self.features for n in (f.matrix, *as_numbers(*f[1:4]), *f[4:-1])]
             names = [ascii(each.name) for each in self.features]
@@ -56,7 +61,7 @@ class Plan:
         return handle
 
     def layouts(self) -> list[str]:
-        """A stack's plan as an exported model holds it. docs/ops.md has the form."""
+        """Returns a stack's plan as exported models hold it: a string a matrix. See docs/ops.md."""
         lines = [[f"stack {self.num_inputs} {self.num_columns} {width}"] for width in self.widths]
         for f in sorted(self.features, key=lambda each: (each.first_row, each.rows)):
             padding = NO_PADDING if f.padding_idx is None else f.padding_idx
@@ -67,5 +72,5 @@ class Plan:
 
 @functools.lru_cache(1024)
 def plan_for(*features: tuple[Any, ...]) -> Plan:
-    """For modules whose options and features may change from call to call."""
+    """Returns a cached plan, for modules whose options and features may change between calls."""
     return Plan([Feature(*each) for each in features])

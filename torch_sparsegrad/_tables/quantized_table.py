@@ -23,7 +23,7 @@ _FORMATS |= {
 
 
 def format_for(dtype: object) -> str | None:
-    """The row format that the argument `dtype` asks for."""
+    """Returns the name of the row format that `compact`'s `dtype` asks for, or None for None."""
     if dtype is not None and not (isinstance(dtype, (str, torch.dtype)) and dtype in _FORMATS):
         raise ValueError(
             f"dtype is {dtype!r}, but must be None, 'int8', 'int4', torch.float16 or torch.bfloat16"
@@ -32,7 +32,7 @@ def format_for(dtype: object) -> str | None:
 
 
 def gains_from(row_format: str, empty: Tensor) -> bool:
-    """Whether rows of this width and type get smaller."""
+    """Returns whether `row_format` makes rows of the width and type of `empty` smaller."""
     return ops._quantize_rows(empty, None, row_format).shape[1] < empty.shape[1] * empty.itemsize
 
 
@@ -43,7 +43,11 @@ def _index_with(settings: Settings, rows: int, keys: Tensor, places: Tensor) -> 
 
 
 class QuantizedStore(CompactStore):
-    """`rows` has bytes. They cannot give the digest of their source model, so that is kept."""
+    """The store of a quantised table, whose `rows` are bytes.
+
+    The digest of the original rows cannot be computed from those bytes, so the table keeps it in
+    `source_digest`.
+    """
 
     tensor_names = (*CompactStore.tensor_names, "source_digest")
 
@@ -74,10 +78,10 @@ class QuantizedStore(CompactStore):
 
 
 class QuantizedEmbeddingBag(CompactEmbeddingBag):
-    """What `compact` with a `dtype` puts in place of a table that pools, hashed or not."""
+    """The module that `compact` with a `dtype` puts in place of a pooling table, hashed or not."""
 
     source_digest: Tensor
-    _like: Tensor  # it has no rows, and follows the model's type
+    _like: Tensor  # an empty buffer that follows Module.to, and gives the results their type
 
     def __init__(self, like: Table, items: Items, empty: Tensor, row_format: str) -> None:
         has_keys = isinstance(like._row_index, HashIndex)
@@ -126,7 +130,10 @@ class QuantizedEmbeddingBag(CompactEmbeddingBag):
         return saved
 
     def _checksum(self, saved: Mapping[str, Tensor]) -> int:
-        """Any bytes are valid rows, so nothing else would show damage, or another format."""
+        """Returns a checksum of the saved tensors, the row format and the table's shape.
+
+        Any bytes decode as valid rows, so nothing else would reveal damage or a wrong format.
+        """
         size = "hashed" if self._has_keys else self.num_embeddings
         facts = f"{self._row_format} {size} {self.embedding_dim}"
         return 0 if saved["rows"].is_meta else digest_of(saved, facts)
@@ -183,7 +190,7 @@ class QuantizedEmbeddingBag(CompactEmbeddingBag):
 
 
 class QuantizedEmbedding(UnpooledTable, QuantizedEmbeddingBag):
-    """The same in place of an `Embedding` or a `HashEmbedding`."""
+    """The module that `compact` with a `dtype` puts in place of `Embedding` or `HashEmbedding`."""
 
     def _skipped_id(self) -> int | None:
         return -0x80000000 if self._has_keys else None

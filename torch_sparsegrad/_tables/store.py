@@ -1,4 +1,4 @@
-"""A table's rows, as saving, loading, compacting, sharding and tracking see them."""
+"""The interface to a table's rows that saving, loading, compacting, sharding and tracking use."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,20 +10,20 @@ from torch.optim import Optimizer
 
 from .._base.library import ops
 
-Blocks = Iterable[tuple[range, Tensor]]  # rows with their ids
-Write = Callable[[], object]  # it has been checked, and has its memory
+Blocks = Iterable[tuple[range, Tensor]]  # each block is a range of ids, and their rows
+Write = Callable[[], object]  # a write whose checks and allocations are already done
 ROW_FORMATS = ("", "int8", "int4", "float16", "bfloat16")  # as csrc/ops/stored_table.h has them
 _BLOCK_ELEMENTS = 1 << 20
 _CHECKSUMS_AT_ONCE = 256
 
 
 def block_rows(shape: Sequence[int]) -> int:
-    """How many rows to take at a time, in work that must not allocate in proportion to a table."""
+    """Returns how many rows to process at a time, so that scratch memory stays bounded."""
     return max(1, _BLOCK_ELEMENTS // max(1, math.prod(shape[1:])))
 
 
 class Array(NamedTuple):
-    """All of a tensor's rows, or the chosen ones."""
+    """A tensor, or only its `chosen` rows, which can be read in blocks without a full copy."""
 
     values: Tensor
     chosen: Tensor | None = None
@@ -40,22 +40,23 @@ class Array(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """What a table holds, wherever that lies: in a checkpoint, in memory or on another rank.
+    """A reader of a table's data, which may be in a checkpoint, in memory or on another rank.
 
-    Its arrays are "weight", optimizer state, and whatever its index needs. `read(name, shard)`
-    gives one in blocks. Row j of shard s has the id `j * shards + s`, unless there are keys.
+    The data is a set of named arrays: "weight", optimizer state, and whatever the index needs.
+    `read(name, shard)` yields one shard's part of an array in blocks of rows. Except in a hash
+    table, row j of shard s has the id `j * shards + s`.
     """
 
-    facts: Sequence[Mapping[str, int]]  # for each shard
+    facts: Sequence[Mapping[str, int]]  # each shard's `Store.facts`
     read: Callable[[str, int], Iterable[Tensor]]
 
     def shards_for(self, rank: int, world: int) -> range:
-        """The shards that can hold this rank's rows."""
+        """Returns the saved shards that can hold this rank's rows."""
         common = math.gcd(len(self.facts), world)
         return range(rank % common, len(self.facts), common)
 
     def blocks(self, name: str, rank: int = 0, world: int = 1) -> Blocks:
-        """The rows whose ids are `rank` modulo `world`."""
+        """Yields the rows of an array whose ids equal `rank` modulo `world`, with those ids."""
         shards = len(self.facts)
         step = world // math.gcd(shards, world)
         for shard in self.shards_for(rank, world):
@@ -67,7 +68,7 @@ class Contents(NamedTuple):
 
 
 class Change(NamedTuple):
-    """Rows that have new values, and keys that have gone."""
+    """A table's change between snapshots: ids with their new rows, and the evicted keys."""
 
     ids: Tensor
     rows: Tensor
@@ -75,57 +76,64 @@ class Change(NamedTuple):
 
 
 class Holding(NamedTuple):
-    """The tensors that a change writes to, and what they are."""
+    """The tensors of a served table or layer that `apply_changes` writes, and their layout."""
 
-    kind: str  # "plain" if ids are rows, "bitmap", "hashed", or "dense" for what is no table
+    kind: str  # "plain" if ids are row numbers, "bitmap", "hashed", or "dense" for a non-table
     rows: Tensor
     indexes: Sequence[Tensor] = ()
-    row_format: str = ""  # of rows that are bytes
+    row_format: str = ""  # one of ROW_FORMATS; empty unless the rows are quantised
     drops_zeros: bool = False
     may_grow: bool = False
 
 
 class Store:
-    """Each id has its row in `weight`, or in another rank's. Other kinds override what differs."""
+    """The store of a plain table, in which every id has a row, on this rank or on another.
+
+    Hashed, compacted and quantised tables subclass it, and override what differs.
+    """
 
     tensor_names: tuple[str, ...] = ("weight",)  # the table's tensors that hold the rows
 
     def __init__(self, table: Any) -> None:
         self.table, self.peers = table, table._peers()
         self.size: int | None = table.num_embeddings  # None if any key may have a row
-        self.first_id = table._first_id()  # a tracker adds it, as it sees a stack's matrix whole
+        # The offset of this table's ids for a tracker, which treats a stack's matrix as one table.
+        self.first_id = table._first_id()
 
     @property
     def weight(self) -> Tensor:
         return self.table._rows_in(self.table._parameter().detach())
 
     def facts(self) -> dict[str, int]:
-        """What a checkpoint must know of this shard, beside its arrays."""
+        """Returns the numbers that a checkpoint stores for this shard, beside its arrays."""
         return {}
 
     def arrays(self, state: Mapping[str, Tensor]) -> dict[str, Array]:
-        """This shard's, with some state that has the rows of `weight`."""
+        """Returns this shard's arrays by name: the weight, and the per-row tensors in `state`."""
         self.table._require_declared_shape()
         return {name: Array(values) for name, values in {"weight": self.weight, **state}.items()}
 
     def contents(self) -> Contents:
-        """Of a table that is not sharded."""
+        """Returns a reader of this table's data. The table must not be sharded."""
         arrays = self.arrays({})
         return Contents([self.facts()], lambda name, shard: arrays[name].blocks())
 
     def prepare_load(self, contents: Contents, optimizers: Sequence[Optimizer] = ()) -> Write:
-        """Checks that they fit, and returns what must be done before any `write`."""
+        """Checks that `contents` fit, and returns a function to call before any `write`."""
         return lambda: None
 
     def write(self, contents: Contents, name: str, values: Tensor) -> None:
-        """Copies this rank's rows of an array into `weight`, or into state that has its rows."""
+        """Copies this rank's rows of the array `name` into `values`, the weight or its state."""
         world = self.peers.size
         for ids, block in contents.blocks(name, self.peers.rank, world):
             rows = values[ids.start // world : ids[-1] // world + 1 : ids.step // world]
             rows.copy_(block.reshape(rows.shape))
 
     def snapshot(self) -> Sequence[Tensor]:
-        """A checksum for each row, and whatever else `change` needs. A row of zeros has 0."""
+        """Returns a checksum for each row, and then any other tensors that `change` needs.
+
+        The checksum of a row of zeros is 0.
+        """
         self.table._require_declared_shape()
         first = self.first_id + self.peers.rank
         return [ops._row_checksums(self.weight, None, first, self.peers.size)]
@@ -134,9 +142,9 @@ class Store:
         return self.first_id + self.peers.rank + self.peers.size * rows
 
     def change(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> tuple[Tensor, Change]:
-        """From one snapshot to the next: the rows that differ, ascending, and what to ship.
+        """Compares two snapshots. Returns the rows that differ, ascending, and the change to ship.
 
-        Summing blocks of checksums is quicker than comparing each pair.
+        It first compares sums over blocks of checksums, which is quicker than comparing each pair.
         """
         (before,), (after,), size = old, new, _CHECKSUMS_AT_ONCE
         whole, device = len(after) - len(after) % size, after.device
@@ -147,15 +155,15 @@ class Store:
         return rows, Change(self.ids_of(new, rows), self.weight[rows], rows[:0])
 
     def located(self) -> tuple[Tensor, Tensor] | None:
-        """The ids that have a row, ascending, and those rows. None if each id is its row."""
+        """Returns the stored ids, ascending, and their rows, or None if ids are row numbers."""
         return None
 
     def digest(self) -> Tensor:
-        """The sum of a snapshot's checksums, as a vector of one."""
+        """Returns the sum of all rows' checksums, as a vector of one element."""
         return self.snapshot()[0].sum()[None]
 
     def holding(self) -> Holding:
         return Holding("plain", self.table._parameter())
 
     def note_growth(self) -> None:
-        """A change may have given the tensors of `holding` more rows."""
+        """Updates the table's recorded size, after a change that may have enlarged its tensors."""

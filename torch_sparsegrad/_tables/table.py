@@ -1,4 +1,4 @@
-"""What every kind of table is, and the one walk that finds a model's tables."""
+"""The base class of every table, and the functions that find tables in a model or a process."""
 
 import operator
 import weakref
@@ -29,27 +29,31 @@ from .store import Store
 
 if TYPE_CHECKING:
     BagInput = Any
-else:  # as TorchScript takes it
+else:  # TorchScript needs the exact types
     BagInput = Union[Tensor, Ids]  # noqa: UP007
 
-# A table for serving, as the ops take it: rows, coarse, fine, num_embeddings, like and the format.
+# A compacted or quantised table as the ops take it: rows, coarse, fine, num_embeddings, a tensor
+# with the result's width and type, and the row format.
 Stored = tuple[Tensor, Tensor, Tensor, int, Tensor, str]
 
 _ALONE = Peers.alone()
-_LACKING = {"max_norm": None, "scale_grad_by_freq": False}  # with the value that turns each off
+# Options of torch's tables that these tables lack, with the value that turns each off.
+_LACKING = {"max_norm": None, "scale_grad_by_freq": False}
 _FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
-# For the optimizers, which see no modules. A mark on the parameter would be lost whenever torch
-# replaces it.
+# Every live table, so that an optimizer, which sees only parameters, can find a parameter's table.
+# An attribute on the parameter would be lost whenever torch replaces the parameter.
 _alive: "weakref.WeakSet[Table]" = weakref.WeakSet()
 
-# Those whose tensors a scripted copy may share.
+# The tables that have been scripted, whose tensors a scripted copy may therefore share.
 scripted_tables: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
-# Set while a checkpoint takes a state dict, of which it will not use the tables.
+# True while a checkpoint takes a model's state dict. A checkpoint saves the tables' rows
+# separately, so they need not be in that state dict.
 rows_are_saved_apart = ContextVar("rows_are_saved_apart", default=False)
 
-# By id: the Parameters whose rows a stack has taken over, for as long as anyone still holds them.
+# The ids of the Parameters whose rows a stack has copied, and which no longer train. An entry lasts
+# as long as its Parameter.
 stacked_away: dict[int, object] = {}
 
 
@@ -58,7 +62,7 @@ def mark_stacked_away(weight: Tensor) -> None:
 
 
 def require_in_use(groups: list[dict[str, Any]]) -> None:
-    """For an optimizer's groups."""
+    """Raises if an optimizer's `groups` hold a weight that a stack has since taken over."""
     for parameter in (each for group in groups for each in group["params"]):
         if id(parameter) in stacked_away:
             raise RuntimeError(
@@ -70,7 +74,7 @@ def require_in_use(groups: list[dict[str, Any]]) -> None:
 
 @outside_compiler
 def outside_graph(shard: Any, lookup: Callable[..., Any], *arguments: Any) -> Any:
-    """Runs a lookup that no compiler can trace, as it is a collective or gives keys rows."""
+    """Runs a lookup outside the compiled graph, because it is a collective or admits new keys."""
     return lookup(*arguments) if shard is None else shard.run(lookup, *arguments)
 
 
@@ -93,10 +97,11 @@ def require_float(name: str, dtype: torch.dtype | None) -> None:
 
 
 class Table(Versioned, torch.nn.Module):
-    """Rows of one width: an index that turns ids into rows, and a store that holds those.
+    """The base of every table: an index that maps ids to rows, and a store that holds the rows.
 
-    A kind of table whose ids are not its rows sets `_row_index` to a module that turns a tensor of
-    ids into one of rows. One that keeps its rows in another form overrides `_store` and `_pool`.
+    A subclass whose ids are not row numbers sets `_row_index` to a module that maps a tensor of ids
+    to a tensor of rows. A subclass that keeps its rows in another form overrides `_store` and
+    `_pool`.
     """
 
     if TYPE_CHECKING:  # TorchScript would try to compile these
@@ -104,8 +109,8 @@ class Table(Versioned, torch.nn.Module):
         _row_index: Any
         _shard: Any
     else:
-        _shard = None  # or this rank's part of the table: see distributed/_shard.py
-    _first_row = 0  # of `weight`, within `_parameter()`
+        _shard = None  # a sharded table has a Shard: see distributed/_table_shard.py
+    _first_row = 0  # where `weight` starts within `_parameter()`
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         table = super().__new__(cls)
@@ -122,19 +127,21 @@ class Table(Versioned, torch.nn.Module):
         sparse: bool = True,
         fused: bool = False,
     ) -> None:
-        torch.nn.Module.__init__(self)  # and not torch's own tables', which would allocate
+        torch.nn.Module.__init__(self)  # skips torch.nn.Embedding's, which would allocate
         require_count("num_embeddings", num_embeddings, 0, MAX_ROWS)
         require_count("embedding_dim", embedding_dim, 0, MAX_ROWS)
         require_mode(mode)
         if padding_idx is not None:
             if not -num_embeddings <= operator.index(padding_idx) < num_embeddings:
                 raise ValueError(
-                    f"padding_idx is {padding_idx}, but the table has {num_embeddings} rows"
+                    f"padding_idx is {padding_idx}, but the table has {num_embeddings} rows, so it "
+                    f"must be in [{-num_embeddings}, {num_embeddings})"
                 )
             padding_idx = operator.index(padding_idx) % num_embeddings
         if fused and not sparse:
             raise ValueError(
-                "fused is True and sparse is False, but a fused gradient is never dense"
+                "fused is True and sparse is False, but a fused gradient is never dense; pass "
+                "sparse=True or fused=False"
             )
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.mode, self.padding_idx = mode, padding_idx
@@ -144,14 +151,20 @@ class Table(Versioned, torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self._shard is not None:
-            self._shard.enlist(self)  # a copy is another table
+            self._shard.enlist(self)  # a copy needs its own number in collectives
         self._mark_weight()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _LACKING and value != _LACKING[name]:
-            raise ValueError(f"{name} is {value!r}, but {type(self).__name__} has no such option")
+            raise ValueError(
+                f"{name} is {value!r}, but {type(self).__name__} has no such option; leave it at "
+                f"{_LACKING[name]}, or use torch's own table"
+            )
         if name == "mode" and getattr(self, name, None) == UNPOOLED != value:
-            raise ValueError(f"mode is {value!r}, but {type(self).__name__} does not pool")
+            raise ValueError(
+                f"mode is {value!r}, but {type(self).__name__} does not pool; use EmbeddingBag or "
+                "HashEmbeddingBag"
+            )
         if name == "mode" and not (value == UNPOOLED and isinstance(self, UnpooledTable)):
             require_mode(value)
         reserved = name == "weight" and isinstance(value, Tensor) and reservation_of(value)
@@ -170,7 +183,10 @@ class Table(Versioned, torch.nn.Module):
         return self
 
     def _mark_weight(self) -> None:
-        """Runs whenever torch or the user may have put another Parameter in place of the weight."""
+        """Puts the shard's class or the hash table's Reservation back on the weight.
+
+        It runs whenever torch or the user may have replaced the Parameter.
+        """
         if self._shard is not None:
             self._shard.mark(self)
 
@@ -186,11 +202,13 @@ class Table(Versioned, torch.nn.Module):
         offsets: Tensor | None = None,
         per_sample_weights: MaybeRagged | None = None,
     ) -> Tensor:
-        """Returns ``[bags, embedding_dim]``.
+        """Pools each bag's rows, and returns ``[bags, embedding_dim]``.
 
-        ``input`` is a vector of ids with ``offsets``, a matrix with one bag a row, or a one-level
-        ragged or jagged tensor. ``per_sample_weights`` is shaped like it, and has a gradient.
-        The result of a `features.Encoder` is one bag an example, of all its ids.
+        ``input`` is a vector of ids in which bag ``i`` starts at ``offsets[i]``, a matrix with one
+        bag in each row, or a ragged or jagged tensor with one ragged level. It may also be the
+        result of a `features.Encoder`, where all ids of an example form one bag.
+        ``per_sample_weights`` has the shape of ``input``, scales each id's row, and can have a
+        gradient.
         """
         if not torch.jit.is_scripting():  # noqa: SIM102  (or TorchScript compiles both)
             if self._shard is not None or (self._admits_keys() and torch.compiler.is_compiling()):
@@ -213,14 +231,15 @@ class Table(Versioned, torch.nn.Module):
         return bags
 
     def _skipped_id(self) -> int | None:
+        """Returns the padding_idx that the ops get for this table."""
         return self.padding_idx
 
     def _admits_keys(self) -> bool:
-        """Whether a lookup would now change the table."""
+        """Returns whether a lookup would now give rows to new keys, and so change the table."""
         return False
 
     def _resolve(self, bags: Bags) -> Bags:
-        """The result's ids are rows."""
+        """Returns the bags with their ids mapped to row numbers."""
         if self._row_index is not None:
             bags = Bags(self._row_index(bags.ids), *bags[1:])
         return bags
@@ -229,7 +248,7 @@ class Table(Versioned, torch.nn.Module):
         weight = self.weight
         if not torch.jit.is_scripting():  # noqa: SIM102  (or TorchScript compiles both)
             if self._shard is not None or is_eager(weight):
-                if self._row_index is None:  # the same as below, in fewer steps
+                if self._row_index is None:  # a fast path, equivalent to look_up_features below
                     return look_up(plan_for((0, *bags[3:])), (self,), (weight,), (), bags[:3])[0]
                 return look_up_features([self], [weight], [(0, bags)])[0]
         bags = self._resolve(bags)
@@ -241,47 +260,54 @@ class Table(Versioned, torch.nn.Module):
         return self._public_op(weight, bags)
 
     def _public_op(self, weight: Tensor, bags: Bags) -> Tensor:
-        """What a scripted, exported or compiled model holds."""
+        """Pools with the public op, which scripted, exported and compiled models record."""
         return ops.embedding_bag(weight, *bags, self.sparse)
 
     def _store(self) -> Store:
         return Store(self)
 
     def _peers(self) -> Peers:
-        """The ranks that share out the rows."""
+        """Returns the ranks over which the table is sharded, or else this process alone."""
         return _ALONE if self._shard is None else self._shard.peers
 
     def _together(self, doing: str, work: Callable[[], Any]) -> Any:
-        """Opens a collective: if `work` raises on one of the table's ranks, it does on all."""
+        """Returns `work()`. On a sharded table, an error on any rank is raised on every rank."""
         return work() if self._shard is None else self._shard.together(self, doing, work)
 
     def _own_rows(self) -> range:
-        """Which rows of the whole table `weight` holds."""
+        """Returns the rows of the whole table that this rank's `weight` holds."""
         return range(self._peers().rank, self.num_embeddings, self._peers().size)
 
     def _parameter(self) -> Tensor:
-        """What an optimizer trains, of which `weight` may be a part."""
+        """Returns the Parameter that an optimizer trains. In a stack, `weight` is a slice of it."""
         return self.weight
 
     def _first_id(self) -> int:
-        """`_first_row`, as it would be if nothing were sharded."""
+        """Returns the table's first row in its stack's matrix before any sharding, or else 0."""
         return 0
 
     def _rows_in(self, values: Tensor) -> Tensor:
-        """This table's part of `_parameter()`, or of state that has its rows."""
+        """Returns this table's slice of `values`, which has the rows of `_parameter()`."""
         return values
 
     def _whole_rows(self) -> int:
-        """The rows of `_parameter()`, over all ranks."""
+        """Returns the number of rows of `_parameter()`, summed over all ranks."""
         return self.num_embeddings if self._shard else len(self._parameter())
 
     def _trust_weight(self) -> None:
-        """We have just written the whole of `weight`."""
+        """Records that this package has just written all of `weight`.
+
+        A sharded table's check for outside writes then starts afresh: see
+        distributed/_tampering.py.
+        """
         if self._shard is not None:
             self._shard.trust(self)
 
     def _require_declared_shape(self) -> None:
-        """For whatever goes by `num_embeddings`, and would drop the rows of a replaced weight."""
+        """Raises if the user has replaced `weight` with a tensor of another shape.
+
+        Code that relies on `num_embeddings` calls this first, or it would silently drop rows.
+        """
         declared = [len(self._own_rows()), self.embedding_dim]
         if list(self.weight.shape) != declared:
             raise ValueError(
@@ -319,7 +345,10 @@ class UnpooledTable(Table):
     """A table whose lookup gives a row for each id."""
 
     def forward(self, input: MaybeRagged) -> MaybeRagged:  # type: ignore[override]
-        """Takes ids of any shape, or ragged or jagged, and returns the same with a row for each."""
+        """Looks up a row for each id, and returns ``[*input.shape, embedding_dim]``.
+
+        ``input`` has any shape. A ragged or jagged input gives a result of the same kind.
+        """
         if not torch.jit.is_scripting():
             if self._shard is not None or (self._admits_keys() and torch.compiler.is_compiling()):
                 return outside_graph(self._shard, map_ids, input, self._rows_of)
@@ -327,13 +356,13 @@ class UnpooledTable(Table):
         return self._rows_of(input)
 
     def _rows_of(self, ids: Tensor) -> Tensor:
-        """As bags of one id, which any kind of table can pool."""
+        """Looks up each id as a bag of one, which every kind of table can pool."""
         rows = self._pool(Bags(ids.reshape(-1, 1), None, None, "sum", False, self._skipped_id()))
         return rows.view(list(ids.shape) + [self.embedding_dim])  # noqa: RUF005
 
 
 class TorchTable(Table):
-    """How one of torch's own tables appears in `tables`. It shares that module's weight."""
+    """Presents a torch.nn.Embedding or EmbeddingBag as a Table that shares its weight."""
 
     def __init__(self, module: torch.nn.Embedding | torch.nn.EmbeddingBag) -> None:
         super().__init__(len(module.weight), module.weight.shape[1], sparse=module.sparse)
@@ -341,7 +370,7 @@ class TorchTable(Table):
 
 
 def tables(model: torch.nn.Module) -> dict[str, Table]:
-    """The tables that have a `weight`, by their path in the model. A shared one has several."""
+    """Returns the model's tables that have a `weight`, under every path that leads to each."""
     found: dict[str, Table] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Table):
@@ -353,6 +382,6 @@ def tables(model: torch.nn.Module) -> dict[str, Table]:
 
 
 def tables_by_weight(sharded_only: bool = False) -> dict[Tensor, Table]:
-    """Every table in this process, or one of those that share a Parameter."""
+    """Returns every live table by its Parameter. Of tables that share one, only one is listed."""
     found = [table for table in list(_alive) if table._shard or not sharded_only]
     return {table._parameter(): table for table in found if hasattr(table, "weight")}

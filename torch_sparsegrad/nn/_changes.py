@@ -20,31 +20,38 @@ from ._parts import Part, describe_parts, outline_of, parts_of, printable_names
 
 
 def _fingerprint(part: Part) -> object:
-    """Changes when anything writes to the table, as far as torch is told of that."""
+    """Returns a value that changes with every write to the table that torch knows of."""
     own = part.holding()
     return [store.facts() for store in part.stores], [
-        # An inference tensor has no version, so it never passes for the same.
+        # An inference tensor has no version counter, so it always counts as changed.
         (weakref.ref(t.untyped_storage()), t.shape, object() if t.is_inference() else version_of(t))
         for t in (own.rows, *own.indexes)
     ]
 
 
 def _as_data_of(old: Tensor, new: Tensor) -> Tensor:
-    """An inference tensor can take only another's place."""
+    """Returns an alias of `new` that can be assigned to `old.data`.
+
+    torch requires both to be inference tensors, or neither.
+    """
     with torch.inference_mode(old.is_inference()):
         return new.new_empty(0).set_(new.untyped_storage(), 0, new.shape, new.stride())
 
 
 class _Follower:
-    """What is remembered of a served model, so that a change need not read its tables."""
+    """A served model's lock and cached digests, which spare a change from reading every table."""
 
     def __init__(self) -> None:
         self.gate, self.applying = Gate(), threading.Lock()
         self.known: dict[str, tuple[object, Tensor]] = {}  # each table's fingerprint and digest
-        self._receiver: tuple[object, Tensor] | None = None  # with what it was made for
+        # The arguments from which the C++ Receiver was made, and its handle.
+        self._receiver: tuple[object, Tensor] | None = None
 
     def receiver_for(self, parts: Sequence[Part]) -> tuple[Tensor, list[Tensor]]:
-        """Returns it with the state that it takes."""
+        """Returns a handle to a C++ Receiver for these parts, and the tensors that it works on.
+
+        The previous Receiver is reused unless the model has changed in the meantime.
+        """
         digests = []
         known: dict[Any, Any] = {}
         for part in parts:
@@ -75,7 +82,7 @@ class _Follower:
         def write() -> None:
             with torch.inference_mode():  # which lets torch's ops write to any tensor
                 serving_services.commit_changes(receiver)
-            for old, new in grown:  # the object stays, as its module holds it
+            for old, new in grown:  # keeps the tensor object that the module holds
                 old.data = new
             increment_versions([each for each in state if not each.is_inference()])
             for part in (each for each in parts if each.stores):
@@ -95,15 +102,19 @@ def _follower_of(model: torch.nn.Module) -> _Follower:
 
 
 def ready_for_changes(model: torch.nn.Module) -> Any:
-    """Does now what a served model's first change would, while nobody calls it yet."""
+    """Prepares a served model for `apply_changes`, before any thread calls it. Returns it."""
     follower = _follower_of(model)
-    with contextlib.suppress(TypeError, ValueError):  # it can serve, though no tracker follows it
+    # A model that cannot be tracked can still be served.
+    with contextlib.suppress(TypeError, ValueError):
         follower.receiver_for(parts_of(model))
     return model
 
 
 def _leave_scripted_copies(model: torch.nn.Module, gate: Gate) -> None:
-    """Those share the model's tensors, and nothing could keep their callers from half a change."""
+    """Gives the model fresh copies of the tensors that it may share with scripted copies.
+
+    Calls of a scripted copy bypass the gate, and could otherwise see a half-applied change.
+    """
     pairs = list(zip(model.modules(), copy.deepcopy(model).modules(), strict=True))
 
     def swap() -> None:
@@ -123,16 +134,21 @@ def require_changes(changes: object) -> None:
         raise TypeError("changes must be a dict of tensors, as ChangeTracker.take returns")
     for name, each in changes.items():
         if each.is_meta or each.layout != torch.strided:
-            raise ValueError(f"the changes are damaged: {name} is sparse or on the meta device")
+            raise ValueError(
+                f"the changes are damaged: {name} is sparse or on the meta device; pass the "
+                "tensors as ChangeTracker.take returned them"
+            )
 
 
 def apply_changes(served: torch.nn.Module, changes: Mapping[str, Tensor]) -> None:
-    """Gives ``served`` the values that the tracked model had at that `ChangeTracker.take`.
+    """Updates ``served`` in place with ``changes``, a result of `ChangeTracker.take`.
 
-    ``served`` is an eager copy of the model as it was at the one before: compacted, quantised,
-    converted to a narrower type, or none of these. Any other model is refused, and so are damaged
-    changes. Nothing has then changed. Other threads may be calling a result of `compact` or
-    `distributed.load_for_serving`, and each call sees all of a change or none.
+    ``served`` is an eager copy of the tracked model as it was at the previous ``take``, or when the
+    tracker was made. It may be compacted, quantised or converted to a narrower type. Any other
+    model is refused, and so are damaged changes; ``served`` then stays as it was.
+
+    If ``served`` came from `compact` or `distributed.load_for_serving`, other threads may be
+    calling it meanwhile. Each call sees all of a change or none of it.
     """
     require_changes(changes)
     parts, header = parts_of(model := unwrapped(served)), changes.get("header")

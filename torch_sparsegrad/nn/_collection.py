@@ -1,4 +1,4 @@
-"""Many tables and features in one call."""
+"""EmbeddingBagCollection, which looks up many tables and features in one call."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,7 +25,7 @@ OpArguments = tuple[list[int], list[Tensor], Optionals, Optionals, list[str], li
 
 def check_tables(tables: Mapping[str, Table], takes: Callable[[Any], bool], kind: str) -> None:
     if not tables:
-        raise ValueError("tables is empty")
+        raise ValueError("tables is empty, but must have at least one table")
     for name, table in tables.items():
         if not isinstance(name, str):
             raise TypeError(f"tables has the name {name!r}, but each must be a str")
@@ -56,7 +56,7 @@ def feature_input(
     offsets: dict[str, Tensor] | None,
     weights: dict[str, MaybeRagged] | None,
 ) -> tuple[MaybeRagged, Tensor | None, MaybeRagged | None]:
-    """One feature's arguments for a table. A vector without offsets has one id a bag."""
+    """Returns one feature's ids, offsets and weights. A vector without offsets has one id a bag."""
     ids = inputs[name]
     own_offsets = None if offsets is None else offsets.get(name)
     own_weights = None if weights is None else weights.get(name)
@@ -72,7 +72,7 @@ def pools(table: object) -> bool:
 
 
 def _without_final_nones(arguments: tuple[object, ...]) -> tuple[object, ...]:
-    """A subclass's forward may take fewer arguments than ours."""
+    """Drops trailing Nones, since a subclass's `forward` may take fewer arguments than Table's."""
     is_spare = len(arguments) > 1 and arguments[-1] is None
     return _without_final_nones(arguments[:-1]) if is_spare else arguments
 
@@ -84,9 +84,10 @@ def _listed(padding_idx: int | None) -> int:
 class EmbeddingBagCollection(Versioned, torch.nn.Module):
     """Looks up many features in one kernel call.
 
-    ``tables`` maps names to `EmbeddingBag`, each of which keeps its own options and Parameter.
-    ``features`` maps each feature to a table's name; by default each table has one, of its name.
-    If a table has hooks, or a ``forward`` of its own, the tables are called one by one.
+    ``tables`` maps names to `EmbeddingBag` or `HashEmbeddingBag` modules, each of which keeps its
+    own options and Parameter. ``features`` maps each feature's name to the name of the table that
+    it reads. By default each table has one feature, with the table's name. If any table has hooks,
+    or overrides ``forward``, the tables are called one by one.
 
     >>> table = tsg.nn.EmbeddingBag(100, 4)
     >>> both = tsg.nn.EmbeddingBagCollection({"movie": table}, {"seen": "movie", "liked": "movie"})
@@ -95,7 +96,7 @@ class EmbeddingBagCollection(Versioned, torch.nn.Module):
     """
 
     __constants__ = ("_calls_tables", "_compacted")
-    _calls_tables = _compacted = False  # what a scripted collection goes by
+    _calls_tables = _compacted = False  # these select the lookup path under TorchScript
 
     def __init__(
         self, tables: Mapping[str, Table], features: Mapping[str, str] | None = None
@@ -113,7 +114,7 @@ class EmbeddingBagCollection(Versioned, torch.nn.Module):
         return self
 
     def _bind(self) -> None:
-        """Finds each feature's table, again whenever the user has edited either mapping."""
+        """Maps each feature to its table's position, anew if `tables` or `features` was edited."""
         names = list(self.tables.keys())
         if vars(self).get("_bound") != (names, self.features):
             positions = {name: i for i, name in enumerate(names)}
@@ -123,7 +124,11 @@ class EmbeddingBagCollection(Versioned, torch.nn.Module):
 
     @staticmethod
     def _choose_kernel(tables: list[Table]) -> str:
-        """One call serves all tables, unless some do more than it would: the user's, or ours."""
+        """Returns "plain" or "compact" if one op of that kind can serve all tables, or else "each".
+
+        One op cannot serve tables that pool in different ways, are sharded over different groups,
+        or have hooks or their own `forward`.
+        """
         ways = {type(table)._pool for table in tables}
         groups = {table._shard.peers.name for table in tables if table._shard}
         if len(ways) > 1 or len(groups) > 1 or any(map(must_be_called, tables)):
@@ -138,10 +143,12 @@ class EmbeddingBagCollection(Versioned, torch.nn.Module):
         offsets: dict[str, Tensor] | None = None,
         per_sample_weights: dict[str, MaybeRagged] | None = None,
     ) -> dict[str, Tensor]:
-        """Each argument maps features to what `EmbeddingBag` takes. Features may be left out.
+        """Returns a dict with a ``[bags, embedding_dim]`` tensor for each feature in ``inputs``.
 
-        Outside TorchScript, ``inputs`` may be the result of a `features.Encoder`. A vector without
-        offsets has one id a bag. In an error, ``ids[2]`` is the third entry of ``inputs``.
+        Each argument maps feature names to the same argument of `EmbeddingBag`, and features may be
+        left out. A vector without offsets has one id in each bag. Outside TorchScript, ``inputs``
+        may be the result of a `features.Encoder`. In an error message, ``ids[2]`` means the third
+        entry of ``inputs``.
         """
         if not torch.jit.is_scripting():
             return self._forward(inputs, offsets, per_sample_weights)
@@ -169,7 +176,7 @@ class EmbeddingBagCollection(Versioned, torch.nn.Module):
         kernel, shards = self._choose_kernel(tables), [t._shard for t in tables if t._shard]
         if kernel == "each" or (not torch.compiler.is_compiling() and in_torch_func()):
             pooled = self._call_tables(inputs, *rest)
-            for shard in shards[:1]:  # as a later table may have raised
+            for shard in shards[:1]:  # another rank may have raised after its last collective
                 shard.peers.meet("the end of a collection's lookups")
             return pooled
         if kernel == "compact":
@@ -193,7 +200,10 @@ class EmbeddingBagCollection(Versioned, torch.nn.Module):
         offsets: dict[str, Tensor] | None,
         weights: dict[str, MaybeRagged] | None,
     ) -> list[list[str]]:
-        """Returns them sorted by table, as TorchScript can only walk over modules."""
+        """Checks the features' names, and returns them grouped by table.
+
+        TorchScript can loop over the tables, but cannot pick one by a name known only at run time.
+        """
         by_table = [torch.jit.annotate(list[str], []) for _ in range(len(self.tables))]
         for feature in inputs:
             if feature not in self.features:
@@ -227,7 +237,7 @@ class EmbeddingBagCollection(Versioned, torch.nn.Module):
         offsets: dict[str, Tensor] | None,
         weights: dict[str, MaybeRagged] | None,
     ) -> OpArguments:
-        """What the two public ops share, from `feature_tables` to `padding_idx`."""
+        """Returns the arguments from `feature_tables` to `padding_idx` of both public ops."""
         by_table = self._check_names(inputs, offsets, weights)
         bags: dict[str, Bags] = {}
         for position, table in enumerate(self.tables.values()):
@@ -269,7 +279,7 @@ class EmbeddingBagCollection(Versioned, torch.nn.Module):
         offsets: dict[str, Tensor] | None,
         weights: dict[str, MaybeRagged] | None,
     ) -> dict[str, Tensor]:
-        """What a scripted, exported or compiled model holds."""
+        """Pools with the public op, which scripted, exported and compiled models record."""
         arguments = self._op_arguments(inputs, offsets, weights)
         if len(inputs) == 0:
             return {}

@@ -1,4 +1,4 @@
-"""Copies of a model for serving."""
+"""`compact`, which copies a model for serving with only its tables' non-zero rows."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -55,14 +55,14 @@ def _frozen_hash_table(like: HashTable, items: Items, empty: Tensor) -> HashTabl
 
 
 class Compactor(NamedTuple):
-    """Where the tables' rows come from, and what they become."""
+    """Builds tables for serving: reads rows with `contents_of`, and stores them in `row_format`."""
 
     contents_of: ContentsOf
     row_format: str | None
     device: torch.device | None = None
 
     def items(self, table: Table) -> Iterator[tuple[Tensor, Tensor]]:
-        """A stacked table's ids are rows of its matrix."""
+        """Yields blocks of ids with their rows. A stacked table's ids are rows of its matrix."""
         if isinstance(table, HashTable):
             yield from items_in(self.contents_of(table))
             return
@@ -71,7 +71,7 @@ class Compactor(NamedTuple):
             yield table._first_id() + ids.start + ids.step * numbers, rows
 
     def table(self, name: str, like: Table, sources: list[Any] | None = None) -> Table:
-        """`sources` have its rows, if `like` itself does not."""
+        """Returns the serving form of `like`, with the rows of `sources`, by default its own."""
         sources = sources or [like]
         items = (block for source in sources for block in self.items(source))
         empty = (
@@ -90,10 +90,10 @@ class Compactor(NamedTuple):
 
 
 class CompactStack(Stack):
-    """What `compact` puts in place of a stack.
+    """The module that `compact` puts in place of an `EmbeddingStack`.
 
-    It has a compacted table for each matrix of plain tables that is read. Each hash table is a
-    matrix of its own after those, so that it can grow by itself.
+    Each matrix of plain tables that a feature reads becomes one compacted table. Each hash table
+    becomes a separate matrix, numbered after those, so that it can grow independently.
     """
 
     def __init__(self, path: str, like: EmbeddingStack, compactor: Compactor) -> None:
@@ -115,7 +115,7 @@ class CompactStack(Stack):
         )
 
     def _tables_in(self, matrix: int) -> list[Any]:
-        """For a matrix of plain tables, the one table that stands for them all."""
+        """Returns, in a list, the one compacted table that replaces a matrix of plain tables."""
         return [self.matrices[self._read.index(matrix)]]
 
     def _public_op(
@@ -129,14 +129,21 @@ class CompactStack(Stack):
         return ops.stored_embedding_stack(*by_field(stored), layouts, ids, offsets, weights)
 
     def _for_look_up(self, keys: list[str]) -> tuple[Any, ...]:
-        """The plan for ids that are rows already, each feature's hash index, and the tables."""
+        """Returns the plan, each feature's hash index or -1, and the compacted tables.
+
+        The plan names no hash tables, because `_find_keys` has mapped keys to rows beforehand.
+        """
         plan, _, _, indexes = self._arrange(keys, self._slices)
         features = [feature._replace(hash_table=-1) for feature in plan.features]
         own = [*self.matrices, *self.tables.values()]
         return Plan(features, plan.widths, plan.num_inputs), indexes, own
 
     def _pool_planned(self, keys: list[str] | None, arrays: list[Any]) -> Tensor | None:
-        """The public op reads its layouts anew, and guards against a backward pass."""
+        """Pools with a cached plan, or returns None where the public op is needed.
+
+        The public op is slower: it parses its layouts at each call, and guards against a backward
+        pass.
+        """
         ids, offsets, weights = arrays
         if weights is not None or not is_eager(ids):
             return None
@@ -154,7 +161,7 @@ class CompactStack(Stack):
 
 
 def compacted_parts(model: torch.nn.Module, compactor: Compactor) -> dict[Any, Any]:
-    """A replacement for each of the model's stacks, and for each of our tables outside them."""
+    """Maps the model's stacks, and this package's tables outside them, to their replacements."""
     new: dict[Any, Any] = {}
     for path, module in model.named_modules():
         if isinstance(module, CompactEmbeddingBag) and compactor.row_format:
@@ -174,14 +181,15 @@ def compacted_parts(model: torch.nn.Module, compactor: Compactor) -> dict[Any, A
 @torch.inference_mode(False)  # an inference tensor would not show that it has been written to
 @torch.no_grad()
 def compact(model: torch.nn.Module, *, dtype: str | torch.dtype | None = None) -> Any:
-    """A copy of ``model`` for serving, in evaluation mode, whose tables hold only non-zero rows.
+    """Returns a copy of ``model`` for serving, whose tables hold only their non-zero rows.
 
-    It gives the same predictions: a dropped row still counts in a mean. It scripts and exports,
-    and its tables do not train. They keep their forward hooks and added attributes; one with a
-    ``forward`` of its own is refused.
+    The copy is in evaluation mode and does not train. It can be scripted and exported. It gives the
+    same predictions: a dropped row still counts in a mean. Tables keep their forward hooks and
+    added attributes, but a table that overrides ``forward`` is refused.
 
-    With a ``dtype`` of ``"int8"``, ``"int4"``, ``torch.float16`` or ``torch.bfloat16``, the tables
-    store their rows in that, unless they would get no smaller. Results keep the model's type.
+    With a ``dtype`` of ``"int8"``, ``"int4"``, ``torch.float16`` or ``torch.bfloat16``, each table
+    quantises its rows to that type, unless they would get no smaller. Results keep the model's
+    type.
 
     >>> table = tsg.nn.EmbeddingBag.from_pretrained(torch.tensor([[0.0], [3.0], [0.0]]))
     >>> tsg.nn.compact(table)(torch.tensor([[0, 1]])).tolist()

@@ -11,14 +11,22 @@ from .._tables.table import UnpooledTable
 class HashEmbeddingBag(HashTable):
     """An `EmbeddingBag` for any int64 keys, each of which gets one of ``max_rows`` rows.
 
-    A lookup in training mode, with gradients on, gives a row to each key that has now occurred
-    ``min_count`` times. The row is normal with deviation ``init_std``, and depends on ``seed`` and
-    the key alone. Any other lookup only reads. A key without a row reads as zeros, counts in a
-    mean, and has no gradient. Entries equal to ``padding_key`` count for nothing.
+    A lookup in training mode, with gradients on, gives rows to new keys. Any other lookup only
+    reads. A key without a row reads as zeros, counts in a mean, and has no gradient.
+    ``embedding_dim``, ``mode``, ``include_last_offset`` and ``fused`` are as for `EmbeddingBag`.
 
-    The counts take ``counter_bytes``, by default ``8 * max_rows``, and may let a key in early, but
-    never late. A training lookup whose new keys do not all fit raises, and changes nothing. With
-    ``when_full="skip"`` those that do not fit stay without a row, and add to ``num_refused``.
+    Args:
+        max_rows: The largest number of keys that the table can hold.
+        init_std: The standard deviation of the normal distribution from which new rows are drawn.
+        padding_key: Entries equal to this key are skipped, and do not count in a mean.
+        min_count: How often a key must occur in training lookups before it gets a row.
+        counter_bytes: The memory for counting occurrences, by default ``8 * max_rows``. The counts
+            are approximate: they may admit a key early, but never late.
+        seed: A new row's values depend only on this and the key. By default it is drawn from
+            torch's generator.
+        when_full: What a training lookup does if its new keys do not all fit. ``"raise"`` raises,
+            and changes nothing. ``"skip"`` leaves the keys that do not fit without a row, and adds
+            their entries to ``num_refused``.
 
     >>> table = tsg.nn.HashEmbeddingBag(1000, 4, init_std=0.1, min_count=2)
     >>> table(torch.tensor([[-7, 2**60, -7]])).shape, table.items()[0].tolist()

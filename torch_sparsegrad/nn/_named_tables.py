@@ -8,9 +8,10 @@ from torch.nn import Module, ModuleDict
 
 
 class NamedTables(ModuleDict):
-    """torch refuses a key that has a dot, or that is an attribute, such as ``type`` or ``items``.
+    """A ModuleDict that accepts any string as a table's name.
 
-    Such a table is registered, and so saved, with ``__`` for each dot and a final ``_``.
+    torch refuses a key that has a dot, or that is an attribute, such as ``type`` or ``items``. Such
+    a table is registered, and so saved, with ``__`` for each dot and a final ``_``.
     """
 
     def __init__(self, tables: Mapping[str, Module]) -> None:
@@ -46,7 +47,10 @@ class NamedTables(ModuleDict):
         return {name_of.get(key, key): table for key, table in super().items()}.items()
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """torch would search all the keys for each table, so each is handed its own instead."""
+        """Splits the state dict by table in one pass, and arranges for each table to get its part.
+
+        torch would scan all the keys once for each table, which takes quadratic time.
+        """
         super()._load_from_state_dict(state, prefix, *rest)
         own: dict[str, dict[str, Any]] = {key: {} for key in super().keys()}  # noqa: SIM118
         for key in list(state):
@@ -60,7 +64,10 @@ class NamedTables(ModuleDict):
 
 
 def _load_own(table: Module, entries: list[Any], missing: object, state: Any, *rest: Any) -> None:
-    """Stands in for a table's method during one load, which `missing` identifies."""
+    """Replaces a table's `_load_from_state_dict` for one load, to hand the table its entries.
+
+    `missing` is that load's list of missing keys, by whose identity a later load is told apart.
+    """
     state.update(entries.pop(0) if rest[3] is missing else {})
     if rest[3] is not missing or not entries:
         del vars(table)["_load_from_state_dict"]

@@ -1,4 +1,4 @@
-"""A model as changes see it: dense tensors, and tables of rows by id."""
+"""Divides a model into the parts whose changes are tracked: tables, and dense tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,16 +12,20 @@ from .._tables.store import ROW_FORMATS, Holding, Store
 from .._tables.table import Table, TorchTable
 from ._stack_input import Stack
 
-# A change has digests of each part as it is, and as each of these types would hold it.
+# A change carries each part's digest in the part's own type (None), and after rounding to each of
+# these types, so that a served copy in a narrower type can be checked too.
 PRECISIONS = (None, torch.float32, torch.float16, torch.bfloat16)
 _KINDS = ("dense", "plain", "bitmap", "hashed")
 
 
 class Part(NamedTuple):
-    """The plain tables in one of a stack's matrices are one part, with a store for each."""
+    """A dense tensor or a table, whose changes are tracked as a unit.
+
+    All plain tables in one of a stack's matrices form one part, which has a store for each table.
+    """
 
     name: str
-    like: Tensor  # a dense tensor itself, or one with a table's width and type
+    like: Tensor  # the dense tensor itself, or a tensor with the table's width and type
     stores: Sequence[Store] = ()
     pooling: str = ""
 
@@ -35,7 +39,7 @@ class Part(NamedTuple):
         return f"{self.shape()} {self.like.dtype}{self.pooling}"
 
     def together(self, read: Callable[[], Any]) -> Any:
-        """If reading a sharded table raises on one rank, it does on all."""
+        """Returns `read()`. For a sharded table, an error on any rank is raised on every rank."""
         doing = f"tracking the changes of {self.name}"
         return self.stores[0].table._together(doing, read) if self.stores else read()
 
@@ -43,7 +47,10 @@ class Part(NamedTuple):
         return self.stores[0].holding() if self.stores else Holding("dense", self.like)
 
     def digest(self) -> Tensor:
-        """Of what it holds now, as one word. It reads all of any table that is not quantised."""
+        """Returns the digest of the part's current values, as a vector of one int64.
+
+        That reads the whole of a table, unless it is quantised.
+        """
         if not self.stores:
             return torch.tensor([digest_of({"": self.like})], device="cpu")
         first, *others = (store.digest() for store in self.stores)
@@ -89,7 +96,7 @@ def _own_parts(path: str, module: Any) -> list[Part]:
 
 
 def parts_of(model: torch.nn.Module) -> list[Part]:
-    """By name. They look the same whether the model is compacted or not."""
+    """Returns the model's parts, sorted by name. A compacted copy has the same names and shapes."""
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"the model is a {type(model).__name__}, but must be an eager Module")
     parts: list[Part] = []
@@ -102,24 +109,30 @@ def parts_of(model: torch.nn.Module) -> list[Part]:
             inside_stacks.update(part for each in holders if each for part in each.modules())
     for part in parts:
         if part.like.is_meta or part.like.layout != torch.strided:
-            raise ValueError(f"{part.name or 'the model'} is sparse or on the meta device")
+            raise ValueError(
+                f"{part.name or 'the model'} is sparse or on the meta device, but changes need "
+                "dense tensors that hold values"
+            )
     return sorted(parts, key=lambda part: part.name)
 
 
 def outline_of(parts: Sequence[Part]) -> int:
-    """The digest of their names and shapes."""
+    """Returns a digest of the parts' names, shapes and pooling options."""
     return digest_of({}, "\n".join(f"{p.name!a} {p.shape()}{p.pooling}" for p in parts))
 
 
 def printable_names(parts: Sequence[Part]) -> list[str]:
-    """For the messages of csrc/serving/receiver.h."""
+    """Returns the parts' names in ASCII, for the error messages of csrc/serving/receiver.h."""
     return [ascii(part.name)[1:-1] for part in parts]
 
 
 def describe_parts(
     parts: Sequence[Part], digests: Sequence[Tensor], state: list[Tensor]
 ) -> list[int]:
-    """Their fields, as csrc/serving/receiver.h has them. `state` gets the tensors that it lacks."""
+    """Returns the parts as a flat list of the PartFields of csrc/serving/receiver.h.
+
+    Those refer to tensors by their positions in `state`, to which any missing tensor is appended.
+    """
     positions = {id(tensor): i for i, tensor in enumerate(state)}
 
     def position(tensor: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""Our subclasses of torch's two tables."""
+"""This package's subclasses of torch.nn.EmbeddingBag and torch.nn.Embedding."""
 
 from typing import Any
 
@@ -13,7 +13,10 @@ from .._tables.table import Table, UnpooledTable, require_matrix
 
 
 class PlainTable(Table):
-    """It goes before torch's class among the bases, which initialises and describes the table."""
+    """The base of the tables in which id `i` is row `i`.
+
+    A subclass lists torch's class after this one, and so gets torch's initialisation and repr.
+    """
 
     def _start(self, device: Device, dtype: torch.dtype | None) -> None:
         self.max_norm, self.norm_type, self.scale_grad_by_freq = None, 2.0, False
@@ -22,7 +25,11 @@ class PlainTable(Table):
 
     @classmethod
     def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:
-        """A table that shares the memory of ``embeddings``. ``options`` are the constructor's."""
+        """Returns a table that shares the memory of ``embeddings``, a ``[rows, dim]`` matrix.
+
+        With ``freeze`` the table does not train. ``options`` are the constructor's; a different
+        ``device`` or ``dtype`` among them makes a copy.
+        """
         require_matrix("embeddings", embeddings)
         embeddings = embeddings.to(device=options.get("device"), dtype=options.get("dtype"))
         options |= {"device": "meta", "dtype": embeddings.dtype}
@@ -31,14 +38,17 @@ class PlainTable(Table):
         return table
 
     def reset_parameters(self) -> None:
-        """Draws the table anew, standard normal. Scale it afterwards for another deviation."""
+        """Redraws the rows from the standard normal distribution. Scale them for another spread."""
         if self._shard is None:
             return super().reset_parameters()  # type: ignore[misc]
         return self._shard.draw(self)
 
     @torch.no_grad()
     def full_weight(self) -> Tensor:
-        """A copy of the whole table. On a sharded one it is a collective, for tables that fit."""
+        """Returns a copy of the whole table, ``[num_embeddings, embedding_dim]``.
+
+        On a sharded table it is a collective, and the whole table must fit in each rank's memory.
+        """
         peers, weight = self._peers(), self._store().weight
         self._together("full_weight()", self._require_declared_shape)
         full = weight.new_empty(self.num_embeddings, self.embedding_dim)
@@ -54,12 +64,17 @@ class PlainTable(Table):
 class EmbeddingBag(PlainTable, torch.nn.EmbeddingBag):  # type: ignore[misc]
     """Pools rows of a table: ``torch.nn.EmbeddingBag``, with its initialisation and state dict.
 
-    ``mode`` is ``"sum"``, ``"mean"`` or ``"sqrt_n"``. With weights ``u``, the last two divide by
-    ``sum(u)`` and ``sqrt(sum(u ** 2))``. An empty bag, or a zero divisor, gives zeros. Entries
-    equal to ``padding_idx`` count for nothing.
+    The table has ``num_embeddings`` rows of ``embedding_dim`` values. An empty bag, or a zero
+    divisor, gives zeros.
 
-    ``weight.grad`` is a sparse COO tensor of distinct rows, or dense if not ``sparse``. With
-    ``fused`` it is a deferred gradient, which `optim`'s optimizers sum and apply in one kernel.
+    Args:
+        mode: ``"sum"``, ``"mean"`` or ``"sqrt_n"``. With per-sample weights ``u``, which are 1 by
+            default, the last two divide the sum by ``sum(u)`` and ``sqrt(sum(u ** 2))``.
+        padding_idx: Entries equal to this id are skipped, and do not count in a divisor.
+        include_last_offset: Whether ``offsets`` ends with the end of the last bag, as in CSR.
+        sparse: Whether ``weight.grad`` is a sparse COO tensor of distinct rows, and not dense.
+        fused: Makes ``weight.grad`` a deferred gradient, which holds the ids and the output's
+            gradient. The optimizers in `optim` sum and apply it in one kernel.
 
     >>> bag = tsg.nn.EmbeddingBag.from_pretrained(torch.tensor([[1.0], [2.0], [4.0]]))
     >>> bag(torch.tensor([0, 1, 2]), torch.tensor([0, 2, 2])).tolist()
@@ -88,8 +103,9 @@ class EmbeddingBag(PlainTable, torch.nn.EmbeddingBag):  # type: ignore[misc]
 class Embedding(UnpooledTable, PlainTable, torch.nn.Embedding):  # type: ignore[misc]
     """Looks up a row for each id: ``torch.nn.Embedding``, with its initialisation and state dict.
 
-    ``padding_idx`` reads the stored row, which starts as zeros and gets no gradient. ``sparse``
-    and ``fused`` are as for `EmbeddingBag`.
+    The table has ``num_embeddings`` rows of ``embedding_dim`` values. The id ``padding_idx`` reads
+    its stored row, which starts as zeros and gets no gradient. ``sparse`` and ``fused`` are as for
+    `EmbeddingBag`.
 
     >>> table = tsg.nn.Embedding.from_pretrained(torch.tensor([[1.0], [2.0], [4.0]]))
     >>> table(tsg.RaggedTensor.from_list([[2, 0], [], [1]])).to_list()

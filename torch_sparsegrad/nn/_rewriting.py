@@ -1,4 +1,4 @@
-"""Keeps what a user has added to a module, wherever we bypass it or put another in its place."""
+"""Preserves a user's hooks, attributes and overrides when a table is bypassed or replaced."""
 
 import copy
 from collections.abc import Mapping
@@ -9,7 +9,8 @@ from torch.nn import Module
 
 from .._base.torch_internals import call_hooks, forward_hooks, is_saved_buffer
 
-# What our own modules register, which a replacement has in its own form, or does without.
+# The attributes that this package's modules register. They are not carried over, because a
+# replacement has its own or needs none.
 _OURS = (
     "weight",
     "weights",
@@ -32,7 +33,7 @@ def _has_own_forward(module: Module) -> bool:
 
 
 def must_be_called(module: Module) -> bool:
-    """Whether calling the module does more than our own `forward`."""
+    """Returns whether the module has hooks or its own `forward`, which a bypass would skip."""
     return any(call_hooks(module)) or _has_own_forward(module)
 
 
@@ -50,7 +51,7 @@ def require_replaceable(path: str, module: Module) -> None:
 
 
 def carry_over(old: Module, new: Module, memo: dict[int, Any]) -> None:
-    """Gives `new` copies of the forward hooks of `old`, and of whatever else it alone has."""
+    """Copies to `new` the forward hooks of `old`, and any attributes that a user has added."""
     vars(new).update(copy.deepcopy(forward_hooks(old), memo))
     for name, buffer in old.named_buffers(recurse=False):
         if name not in _OURS:
@@ -62,7 +63,10 @@ def carry_over(old: Module, new: Module, memo: dict[int, Any]) -> None:
 
 
 def copy_with(model: Module, replacements: Mapping[Any, Module | torch.Tensor]) -> Any:
-    """A deep copy that has `replacements[part]` for those parts, which are never copied."""
+    """Returns a deep copy of `model` in which each key of `replacements` is swapped for its value.
+
+    The replaced modules and tensors are never copied.
+    """
     memo: dict[int, Any] = {id(old): new for old, new in replacements.items()}
     for old, new in replacements.items():
         if isinstance(new, Module):

@@ -1,4 +1,4 @@
-"""Many tables as a few matrices, looked up into one output."""
+"""EmbeddingStack, which stores many tables in a few matrices and looks them up into one output."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -45,14 +45,17 @@ def _require_stackable(name: str, table: Table, first: Tensor) -> None:
     if (table.weight.dtype, table.weight.device) != (first.dtype, first.device):
         raise ValueError(
             f"{path} is {table.weight.dtype} on {table.weight.device}, but the first table is "
-            f"{first.dtype} on {first.device}"
+            f"{first.dtype} on {first.device}; convert the tables with .to() before you stack them"
         )
 
 
 def _arrange(
     tables: Mapping[str, Table], groups: Mapping[str, Hashable]
 ) -> tuple[dict[str, Slice], list[int]]:
-    """Each table's place, and the rows of each matrix. Tables with one weight share their rows."""
+    """Assigns the tables to matrices. Returns each table's Slice, and each matrix's row count.
+
+    Tables that share a weight share their rows.
+    """
     for name in groups:
         if name not in tables:
             raise ValueError(f"groups has {name!r}, but the tables are {list(tables)}")
@@ -73,7 +76,7 @@ def _arrange(
         if own_matrix != matrix:
             raise ValueError(
                 f"tables[{name!r}] shares its weight with tables[{owner!r}], but not its label in "
-                "groups or its kind of gradient"
+                "groups or its kind of gradient; give both the same label, sparse and fused"
             )
         pooling = table.mode, table._skipped_id(), table.include_last_offset
         slices[name] = Slice(matrix, first_row, len(weight), weight.shape[1], *pooling)
@@ -84,14 +87,14 @@ class EmbeddingStack(Stack):
     """Looks up many tables into one ``[batch, total width]`` matrix, at the speed of one table.
 
     ``tables`` and ``features`` are as for `EmbeddingBagCollection`, and so is the state dict. The
-    stack takes over the tables' weights, which have one type and device, and leaves those modules
-    on the meta device. Each keeps its mode, its padding and its range of ids, and
-    ``tables[name].weight`` is a view of its rows.
+    tables may be plain or hashed, and must have one type and device. The stack takes over their
+    weights, and leaves the original modules on the meta device. Each table keeps its mode, its
+    padding and its range of ids, and ``stack.tables[name].weight`` is a view of its rows.
 
-    It takes hash tables beside plain ones. Tables that agree in that, in width, in kind of gradient
-    and in ``requires_grad`` share one Parameter.
-    ``groups`` maps tables to labels; different labels never share one, so they can have optimizers
-    of their own. Tables on the meta device stay there until ``to_empty`` and `reset_parameters`.
+    Tables share one Parameter if they are all plain or all hashed, and agree in width, ``sparse``,
+    ``fused`` and ``requires_grad``. ``groups`` maps table names to labels. Tables with different
+    labels never share a Parameter, so they can have different optimizers. Tables that are given on
+    the meta device stay there until ``to_empty`` and `reset_parameters`.
 
     >>> tables = {"user": tsg.nn.EmbeddingBag(100, 4), "ad": tsg.nn.EmbeddingBag(50, 2)}
     >>> stack = tsg.nn.EmbeddingStack(tables)
@@ -112,7 +115,7 @@ class EmbeddingStack(Stack):
         features = {name: name for name in tables} if features is None else dict(features)
         check_features(features, list(tables))
         if not features:
-            raise ValueError("features is empty")
+            raise ValueError("features is empty, but must have at least one feature")
         for name, table in tables.items():
             _require_stackable(name, table, next(iter(tables.values())).weight)
         slices, sizes = _arrange(tables, groups or {})
@@ -143,7 +146,7 @@ class EmbeddingStack(Stack):
 
     @torch.no_grad()
     def _take_weights(self, tables: dict[str, Table]) -> None:
-        """Each is freed before the next is copied."""
+        """Copies the tables' rows into the stack, and frees each table before the next."""
         freed = 0
         for name, table in tables.items():
             if not (weight := table.weight).is_meta:
@@ -161,23 +164,23 @@ class EmbeddingStack(Stack):
                 freed = 0
 
     def parameter_of(self, name: str) -> Parameter:
-        """The Parameter that holds this table's rows."""
+        """Returns the Parameter that holds the table ``name``, and perhaps other tables too."""
         if name not in self._slices:
             raise ValueError(f"name is {name!r}, but the tables are {list(self._slices)}")
         return self.weights[self._slices[name].matrix]
 
     def _tables_in(self, matrix: int) -> list[Stacked]:
-        """In the order of their rows, with one of those that share them."""
+        """Returns a matrix's tables in row order. Tables that share rows appear once."""
         own = {t._slice[1:3]: t for t in self.tables.values() if t._slice.matrix == matrix}
         return [own[place] for place in sorted(own)]
 
     def reset_parameters(self) -> None:
-        """Initialises each table as it would be alone."""
+        """Initialises each table as it would be initialised outside a stack."""
         for table in self.tables.values():
             table.reset_parameters()
 
     def _for_look_up(self, keys: list[str]) -> tuple[Any, ...]:
-        """The plan, the largest table of each matrix, the hash tables, and all tables' hooks."""
+        """Returns the plan, each matrix's largest table, the hash tables and all hook dicts."""
         tables = dict(self.tables.items())
         plan, hashed, _, _ = self._arrange(keys, {n: t._routed_slice() for n, t in tables.items()})
         largest = {t._slice.matrix: t for t in sorted(tables.values(), key=lambda t: t._slice.rows)}
@@ -236,7 +239,10 @@ class EmbeddingStack(Stack):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, options: dict[str, Any], *rest: Any
     ) -> None:
-        """The tables copy their rows in, so `assign` first gives them the saved type and device."""
+        """Emulates `assign=True`, by first giving each matrix the saved type and device.
+
+        The tables then copy their rows in, because a view of a matrix cannot be assigned.
+        """
         if options.get("assign_to_params_buffers"):
             saved: list[dict[str, Any]] = [{} for _ in self.weights]
             for child, table in self.tables.named_children():

@@ -1,4 +1,4 @@
-"""What a stack and its compacted form share: the features, and their five forms of input."""
+"""The base of EmbeddingStack and its compacted form, which parses their five forms of input."""
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
@@ -21,7 +21,7 @@ from ._collection import feature_input, require_among
 if TYPE_CHECKING:
     Input = Any
     MaybeInput = Any
-else:  # as TorchScript takes them
+else:  # TorchScript needs the exact types
     Input = Union[Tensor, dict[str, Tensor], Ids]  # noqa: UP007
     MaybeInput = Union[Tensor, dict[str, Tensor], None]  # noqa: UP007
 
@@ -46,16 +46,16 @@ class Slice(NamedTuple):
 
 
 class Arrangement(NamedTuple):
-    """How a stack reads an input that has its features in some order."""
+    """A stack's lookup, worked out for one order of the input's features."""
 
     plan: Plan
-    hash_tables: list[str]  # the names of those that the plan reads
-    layouts: list[str]  # the plan, and the last field, as the public ops take them
-    feature_indexes: list[int]
+    hash_tables: list[str]  # the names of the hash tables that the plan reads
+    layouts: list[str]  # the plan, as the public ops take it
+    feature_indexes: list[int]  # for find_keys: each input feature's hash index, or -1
 
 
 def join(features: list[Bags], names: list[str]) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The ids, offsets and weights of all, in FBGEMM's order."""
+    """Concatenates the features' ids, offsets and weights, feature by feature as FBGEMM does."""
     own_offsets: list[Tensor | None] = []
     for bags in features:  # TorchScript warns of optionals in a comprehension
         own_offsets.append(bags.offsets)
@@ -85,7 +85,7 @@ def join(features: list[Bags], names: list[str]) -> tuple[Tensor, Tensor, Tensor
 
 
 class Stack(Versioned, torch.nn.Module):
-    """A subclass holds the matrices and `tables`, and overrides `_public_op`."""
+    """The base of the stacks. A subclass holds the matrices and `tables`, and has `_public_op`."""
 
     __jit_unused_properties__ = ["columns", "features"]  # noqa: RUF012
     __jit_ignored_attributes__ = ["_slices", "_table_of", "_cache"]  # noqa: RUF012
@@ -94,7 +94,7 @@ class Stack(Versioned, torch.nn.Module):
         tables: Any
         _shard: Any
     else:
-        _shard = None  # or that of one of its sharded tables
+        _shard = None  # a sharded stack has the Shard of one of its tables
 
     def __init__(self, slices: Mapping[str, Slice], features: Mapping[str, str]) -> None:
         super().__init__()
@@ -115,26 +115,27 @@ class Stack(Versioned, torch.nn.Module):
 
     @property
     def features(self) -> Mapping[str, str]:
-        """The table that each feature reads."""
+        """The name of the table that each feature reads, by the feature's name."""
         return MappingProxyType(self._table_of)
 
     @property
     def columns(self) -> dict[str, slice]:
-        """Each feature's columns of the output."""
+        """The slice of the output's columns that each feature fills, by the feature's name."""
         columns, end = {}, 0
         for feature, table in self._table_of.items():
             columns[feature] = slice(end, end := end + self._slices[table].width)
         return columns
 
     def _arrange(self, keys: Sequence[str], slices: Mapping[str, Slice]) -> Arrangement:
-        """For an input that has these features."""
+        """Plans the lookup of an input whose features are `keys`, in that order."""
         positions, columns = {key: i for i, key in enumerate(keys)}, self.columns
         for i, key in enumerate(keys):
             if positions[key] != i and key in columns:
                 raise ValueError(f"input has the key {key!r} twice")
         read, own = set(self._table_of.values()), self._slices
         hashed = [name for name in own if own[name].padding_idx == HAS_HOLES]
-        # Names of one table share its number. An exported model lists every index that is read.
+        # A hash table with several names gets one number in the plan. An exported model instead
+        # lists an index for each name that is read.
         distinct = {own[name][:3]: name for name in hashed if name in read}
         numbers = {place: i for i, place in enumerate(distinct)}
         exported = {name: i for i, name in enumerate(name for name in hashed if name in read)}
@@ -151,6 +152,7 @@ class Stack(Versioned, torch.nn.Module):
         return Arrangement(plan, list(distinct.values()), plan.layouts(), indexes)
 
     def _remembered(self, keys: list[str] | None, make: Callable[[list[str]], Any]) -> Any:
+        """Returns `make(keys)`, which is cached for a limited number of orders of the features."""
         order = make.__name__, None if keys is None else tuple(keys)
         if torch.compiler.is_compiling() or len(self._cache) > _MOST_KEY_ORDERS:
             return self._cache.get(order) or make(self._names if keys is None else keys)
@@ -166,12 +168,15 @@ class Stack(Versioned, torch.nn.Module):
     ) -> Tensor:
         """Returns ``[batch, total width]``, with the features in their order. ``input`` is one of:
 
-        - a ``[batch, features]`` matrix, with one id a feature;
+        - a ``[batch, features]`` matrix, with one id for each feature;
         - a vector with ``features * batch + 1`` offsets: all bags of the first feature, then the
           second's, as TorchRec and FBGEMM order them;
-        - a dict of every feature, as `EmbeddingBagCollection` takes it, with dicts beside it;
+        - a dict of every feature, as `EmbeddingBagCollection` takes it, in which case ``offsets``
+          and ``per_sample_weights`` are dicts too;
         - a ``KeyedJaggedTensor``, whose keys have any order, and whose weights are used;
-        - the result of a `features.Encoder`, from which it takes its features by name.
+        - the result of a `features.Encoder`, from which the stack takes its features by name.
+
+        Beside a matrix or a vector, ``per_sample_weights`` has the shape of ``input``.
         """
         if not torch.jit.is_scripting():  # noqa: SIM102  (or TorchScript compiles both)
             if self._shard is not None or (torch.compiler.is_compiling() and self._admits_keys()):
@@ -244,7 +249,7 @@ class Stack(Versioned, torch.nn.Module):
     def _pool(
         self, keys: list[str] | None, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
     ) -> Tensor:
-        """`keys` has the input's features, unless they are the stack's own in their order."""
+        """Pools the joined input. `keys` names its features, or is None for the stack's order."""
         layouts, indexes = self._layouts, self._feature_indexes
         if not torch.jit.is_scripting():
             pooled = self._pool_planned(keys, [ids, offsets, weights])
@@ -275,14 +280,17 @@ class Stack(Versioned, torch.nn.Module):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, notes: dict[str, Any], *rest: Any
     ) -> None:
-        """A strict load refuses an unexpected key, and any other reports it."""
+        """Reports features that were saved in another order as an unexpected key.
+
+        A strict load then raises, and any other load returns the message among the unexpected keys.
+        """
         if prefix and (why := order_difference(notes.get("features"), self._names)):
             rest[2].append(f"{prefix}features: {why}")
         super()._load_from_state_dict(state, prefix, notes, *rest)
 
 
 def order_difference(saved: list[str] | None, own: list[str]) -> str | None:
-    """Why the layers over a stack would not read the columns that they were trained on, if so."""
+    """Returns an error message if the saved features differ from the stack's, or else None."""
     if saved is None or saved == own:
         return None
     return (
@@ -296,7 +304,7 @@ def _as_tensor(name: str, given: MaybeInput) -> Tensor | None:
         return None
     if isinstance(given, Tensor):
         return given
-    raise TypeError(f"{name} is not a Tensor, but input is")
+    raise TypeError(f"{name} is not a Tensor, but input is; pass both as tensors or as dicts")
 
 
 def _as_dict(name: str, given: MaybeInput) -> dict[str, Tensor]:

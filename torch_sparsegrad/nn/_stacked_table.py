@@ -1,4 +1,4 @@
-"""One table of a stack: a window on a matrix that the stack holds."""
+"""One table of a stack, whose weight is a view of a matrix that the stack holds."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ _SHARES = (
 
 
 class Matrices(ParameterList):
-    """A stack's Parameters. Its state dict has their rows under the tables' names instead."""
+    """A stack's Parameters. They are not in the state dict, where each table saves its own rows."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return super()._apply(sparing_unused_rows(fn), recurse)
@@ -46,7 +46,7 @@ class Matrices(ParameterList):
 
 
 class FixedTables(NamedTables):
-    """The stack would never read a table that was put here."""
+    """A stack's tables. Edits are refused, as the stack would never read a table put in later."""
 
     def _refuse(self, *args: object) -> NoReturn:
         raise TypeError(
@@ -58,16 +58,17 @@ class FixedTables(NamedTables):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, *rest: Any, **kwargs: Any
     ) -> Any:
-        """The stack's own, which torch would not find from here."""
+        """Yields the stack's matrices, which torch would miss, since they are not children here."""
         matrices = vars(next(iter(self.values())))["_matrices"]
         return matrices.named_parameters(prefix, *rest, **kwargs) if recurse else iter(())
 
 
 class Rows(Tensor):
-    """A view of a matrix. It refuses whatever would not reach that matrix."""
+    """A stacked table's weight: a view that refuses any edit which would not reach its matrix."""
 
     __torch_function__ = no_torch_function
-    _stacked_table: "Stacked"  # which lets `gather` give the matrix a gradient of its own kind
+    # Through this table, `gather` gives the matrix the right form of gradient.
+    _stacked_table: "Stacked"
 
     @property
     def data(self) -> Tensor:
@@ -97,7 +98,10 @@ class Rows(Tensor):
 
     @property
     def retains_grad(self) -> NoReturn:  # type: ignore[override]
-        """An optimizer asks this of a tensor that is no leaf, before it refuses that."""
+        """Raises a helpful error when the view is given to an optimizer.
+
+        torch's optimizers read this property of a non-leaf tensor just before they refuse it.
+        """
         raise ValueError(_SHARES.format("be optimized", "G"))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -105,21 +109,25 @@ class Rows(Tensor):
 
 
 class _RowsOfShard(Rows, ShardRows):
-    """Its aliases are a shard's too."""
+    """The weight of a stacked table that is sharded. Its aliases are marked as shards too."""
 
 
-# By address: the storages that own memory which a state dict may point into.
+# The storages that own memory which a state dict's entries may point into, by address.
 _owners: "weakref.WeakValueDictionary[int, UntypedStorage]" = weakref.WeakValueDictionary()
 
 
 def _with_own_storage(matrix: Parameter, rows: Tensor) -> Tensor:
-    """The same memory. safetensors and Accelerate keep only one of the tensors of a storage."""
+    """Returns `rows` over the same memory, but with a storage object of its own.
+
+    Of the tensors in a state dict that share a storage, safetensors and Accelerate keep only one.
+    """
     if type(rows) is not Tensor or rows.is_meta or not rows.numel() or not rows.is_contiguous():
         return rows
     owner = matrix.untyped_storage()
     if not owner.is_shared():
-        # share_memory_() would free the memory under the entries. So the Parameter moves to a
-        # second storage over that memory, and the first stays as it is.
+        # A later share_memory_() on the Parameter would free the memory that the state dict points
+        # into. So the Parameter moves to a second storage over that memory, and the owning storage
+        # is left untouched.
         if (known := _owners.get(owner.data_ptr())) is not None:
             owner = known
         else:
@@ -132,8 +140,10 @@ def _with_own_storage(matrix: Parameter, rows: Tensor) -> Tensor:
 
 
 class Stacked(Table):
-    """It goes before a table's own class among the bases. The stack does not call it, but it can be
-    called alone, as the table that it replaced."""
+    """The mixin for a table inside a stack, listed before the table's own class among the bases.
+
+    The stack does not call such a table, but a user can call it like the table that it replaced.
+    """
 
     __jit_ignored_attributes__ = ["_matrices", "_slice"]  # noqa: RUF012
 
@@ -143,7 +153,8 @@ class Stacked(Table):
         self.include_last_offset, self._row_index = place.include_last_offset, like._row_index
         self.max_norm, self.norm_type, self.scale_grad_by_freq = None, 2.0, False
         self._slice, self._first_row, self._is_alone = place, place.first_row, is_alone
-        vars(self)["_matrices"] = matrices  # not as a child, or each table would list them all
+        # Bypasses submodule registration, or each table would list all the matrices as its own.
+        vars(self)["_matrices"] = matrices
         self._mark_weight()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -176,8 +187,11 @@ class Stacked(Table):
         return len(self._parameter()) * self._peers().size
 
     def _routed_slice(self) -> Slice:
-        """Over all ranks, a sharded table starts at a multiple of their number. A hash table's ids
-        stand for places in a call's input instead."""
+        """Returns the table's Slice, in the row numbers by which a sharded lookup routes ids.
+
+        Over all ranks, a plain table starts at a multiple of the world size. A hash table's ids
+        stand for positions in the call's input instead, so its range is unlimited.
+        """
         if self._shard is None:
             return self._slice
         if self._slice.padding_idx == HAS_HOLES:
@@ -187,7 +201,11 @@ class Stacked(Table):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Any]]:
-        """Whatever walks a model asks each module without `recurse`, and finds the stack's."""
+        """Yields the table's weight, but only with `recurse`.
+
+        Code that walks a model asks each module without `recurse`, and so finds only the stack's
+        matrices.
+        """
         if recurse:
             with torch.enable_grad():  # or the view would pass for a leaf
                 weight = self._parameter() if self._is_alone else self.weight
@@ -209,7 +227,7 @@ class Stacked(Table):
         return self._pool_slice(self._routed_slice(), *join([bags], ["input"]))
 
     def _gather(self, indices: Tensor) -> Tensor:
-        """Rows by their numbers, whatever the table's padding or keys."""
+        """Looks up rows by row number, ignoring the table's padding and keys."""
         place = self._slice._replace(mode="sum", padding_idx=None)
         rows = self._pool_slice(place, indices.reshape(-1, 1), None, None)
         return rows.view(*indices.shape, place.width)

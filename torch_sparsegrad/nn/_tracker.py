@@ -1,4 +1,4 @@
-"""What has changed in a model, for a server that holds a copy of it."""
+"""ChangeTracker, which finds what has changed in a model, for a server that holds a copy."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -20,13 +20,13 @@ _ROWS_A_SUM = 16
 
 
 def _narrower(dtype: torch.dtype) -> list[torch.dtype]:
-    """The types in which a copy of such a part takes its changes, beside its own."""
+    """Returns the narrower types in which a served copy may hold a part of type `dtype`."""
     others = filter(None, PRECISIONS) if dtype.is_floating_point else ()
     return [each for each in others if each.itemsize < dtype.itemsize]
 
 
 def _by_precision(dtype: torch.dtype, digests: Sequence[int]) -> list[int]:
-    """From the digests in the part's own type, and then in the narrower ones."""
+    """Reorders digests from `[dtype, *_narrower(dtype)]` to the order of PRECISIONS."""
     known: dict[object, int] = dict(zip([dtype, *_narrower(dtype)], digests, strict=True))
     known[None] = digests[0]
     return [known.get(each, _NO_DIGEST) for each in PRECISIONS]
@@ -36,14 +36,16 @@ class _Reading(NamedTuple):
     """What a tracker remembers of one store."""
 
     snapshot: Sequence[Tensor]
-    rounded_sums: Tensor  # of the checksums of a few rows, as each narrower type would hold them
+    # `[groups, narrower types]`: the sum of the checksums of each group of _ROWS_A_SUM rows, after
+    # rounding the rows to each narrower type.
+    rounded_sums: Tensor
 
     def digests(self) -> Tensor:
         return torch.cat([self.snapshot[0].sum()[None], self.rounded_sums.sum(0)])
 
 
 def _rounded_sums(store: Store, snapshot: Sequence[Tensor], old: Tensor, groups: Tensor) -> Tensor:
-    """`old`, with these groups of rows read again."""
+    """Returns the rounded sums `old`, with those of the given groups of rows recomputed."""
     checksums, weight = snapshot[0], store.weight
     sums = pad(old, (0, 0, 0, max(0, -(-len(checksums) // _ROWS_A_SUM) - len(old))))
     sums[groups] = 0
@@ -83,7 +85,9 @@ def _digests(part: Part, readings: Sequence[_Reading]) -> list[int]:
 
 
 class ChangeTracker:
-    """Finds what has changed in ``model``, whoever wrote it, by an 8-byte checksum for each row.
+    """Finds what has changed in ``model``, so that `apply_changes` can update a served copy.
+
+    It compares an 8-byte checksum of each row, so it sees a change whatever code made it.
 
     >>> table = tsg.nn.EmbeddingBag(1000, 4)
     >>> served, tracker = tsg.nn.compact(table), tsg.nn.ChangeTracker(table)
@@ -108,11 +112,11 @@ class ChangeTracker:
 
     @torch.no_grad()
     def take(self) -> dict[str, Tensor]:
-        """What has changed since the last call, or since the tracker was made.
+        """Returns what has changed since the last call, or since the tracker was made.
 
-        That is the changed rows of every table, the evicted keys, and the dense parameters and
-        buffers whole, as new tensors on the CPU. The names are opaque. On a sharded model it is a
-        collective, and gives every rank the whole.
+        The result holds the changed rows of every table, the evicted keys, and all dense parameters
+        and buffers, as new CPU tensors under opaque names. On a sharded model it is a collective,
+        and every rank gets all the changes.
         """
         parts = parts_of(self._model)
         now = {part.name: part.describe() for part in parts}
@@ -145,7 +149,10 @@ def sealed_changes(
     before: list[list[int]],
     after: list[list[int]],
 ) -> dict[str, Tensor]:
-    """`before` and `after` have each part's digest in each of the precisions."""
+    """Adds the digests, the model's outline and the header to `changes`.
+
+    `before` and `after` have each part's digest in each of the PRECISIONS.
+    """
     digests = torch.tensor([before, after], dtype=torch.int64, device="cpu")
     changes["digests"] = digests.movedim(0, -1).contiguous()
     changes["outline"] = torch.tensor([outline_of(parts)], device="cpu")
