@@ -9,10 +9,10 @@ from ._rule import Rule
 class Adagrad(RowOptimizer):
     """``torch.optim.Adagrad``, with its arguments, defaults and state, in the fused kernel.
 
-    ``weight_decay`` also works with sparse gradients, on the rows that they name. A 16-bit
-    parameter has float32 state and is rounded stochastically, or small updates would be lost. The
-    rounding follows from ``seed``, which is saved in the state. Its default is the same in every
-    process, so that replicas keep equal bits.
+    ``weight_decay`` also works with sparse gradients, and then decays only the rows that have a
+    gradient. A 16-bit parameter has float32 state, and is rounded stochastically so that small
+    updates are not lost. ``seed`` determines that rounding, and is saved in the state. The default
+    seed is the same in every process, so replicas stay bitwise equal.
     """
 
     _rule = Rule("adagrad")

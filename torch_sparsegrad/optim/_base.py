@@ -1,4 +1,4 @@
-"""What the optimizers share: their state, and a step that changes everything or nothing."""
+"""The base of the optimizers: their state, and a step that changes everything or nothing."""
 
 import operator
 import weakref
@@ -36,8 +36,10 @@ State = dict[str, Any]
 _update = direct_call(ops._update_.default)
 _SEEDS = 1 << 48
 _COUNTERS = ("step", "seed")
-_DEFAULT_SEED = 0  # not torch's, which differs between processes that must round replicas alike
-_UNCHANGING = (float, int, bool, type(None), tuple)  # a scheduler writes into a tensor
+# Not torch's seed, which differs between processes whose replicas must round alike.
+_DEFAULT_SEED = 0
+# The types of settings that can be cached. A tensor cannot, as a scheduler updates it in place.
+_UNCHANGING = (float, int, bool, type(None), tuple)
 _guarded: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
@@ -56,7 +58,7 @@ def guard_state_dict(optimizer: Optimizer) -> None:
 
 
 class Batch(NamedTuple):
-    """The op's arguments for the parameters of one device. csrc/ops/update.cpp describes them."""
+    """The arguments of `_update_` for one device's parameters. See csrc/ops/update.cpp."""
 
     params: list[Tensor]
     slots: list[Tensor]
@@ -65,7 +67,7 @@ class Batch(NamedTuple):
     grads: list[Tensor]
     bags: list[tuple[int, Bags | Resolved | None]]
     trained_rows: list[Tensor | None]
-    counted: list[State]  # not for the op: the states that count steps
+    counted: list[State]  # not an argument of the op: the states whose "step" must be incremented
 
     def run(self, rule: str, check_only: bool) -> None:
         arrays, layouts = listed(self.bags)
@@ -73,19 +75,20 @@ class Batch(NamedTuple):
 
 
 class RowOptimizer(Optimizer):
-    """A subclass names its rule, and its constructor's arguments are `params` and the settings.
+    """The base of the optimizers that apply a rule from csrc/rules to the rows with a gradient.
 
-    With a ``seed`` among them, each parameter's state also has a ``step`` and a ``seed``.
+    A subclass sets `_rule`, and its constructor takes `params` and the rule's settings. If it also
+    takes a `seed`, each parameter's state has a "step" and a "seed".
     """
 
     _rule: ClassVar[Rule]
     # Options of torch's class that this one lacks. A group or a state dict may not turn them on.
     _lacks: ClassVar[tuple[str, ...]] = ()
-    _needs_preparing = False  # even on a single device
+    _needs_preparing = False  # whether a step must go through `_prepare` even on a single device
     _alive: ClassVar["weakref.WeakSet[RowOptimizer]"] = weakref.WeakSet()
 
     def __init__(self, arguments: dict[str, Any]) -> None:
-        """Takes the `locals()` of a subclass's constructor."""
+        """Initialises the optimizer from the `locals()` of a subclass's constructor."""
         settings = {k: v for k, v in arguments.items() if k not in ("self", "params", "__class__")}
         if settings.get("seed", 0) is None:
             settings["seed"] = _DEFAULT_SEED
@@ -96,7 +99,8 @@ class RowOptimizer(Optimizer):
         return super().__getstate__() | {"_format": FORMAT_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "defaults" in state and state.pop("_format", None) is None:  # loads end here too
+        # load_state_dict also calls this method, but without "defaults".
+        if "defaults" in state and state.pop("_format", None) is None:
             migrations["pickle"](self, state)
         super().__setstate__(state)
         self._start()
@@ -106,21 +110,21 @@ class RowOptimizer(Optimizer):
                     self._follow_keys(parameter, group)
 
     def _follow_keys(self, parameter: Tensor, group: Group) -> None:
-        """A hash table starts a row's state when it hands the row out."""
+        """Registers with a hash table, which initialises a row's state when a key gets the row."""
         if reservation := reservation_of(parameter):
             reservation.followers[self] = self._rule.initial_values(self._settings(group))
             for slot in self._rule.slots:
                 reserve(self.state[parameter][slot.name]).indexes = reservation.indexes
 
     def _start(self) -> None:
-        """Makes what a pickle lacks, and forgets what a load outdates."""
+        """Creates the attributes that a pickle lacks, and clears caches that a load outdates."""
         self._alive.add(self)
         in_all_groups = [n for n in self.defaults if all(n in g for g in self.param_groups)]
         self._settings_in = operator.itemgetter(*in_all_groups)
         self._known_settings: dict[int, tuple[object, list[float]]] = {}  # by id(group)
 
     def _settings(self, group: Group) -> list[float]:
-        """The group's values for the rule's settings, in the rule's order."""
+        """Returns the group's values for the rule's settings, in the rule's order."""
         own = self.defaults  # a rule may have more settings than its class offers
         return [
             unset if name not in own or (value := group[name]) is None else value
@@ -128,11 +132,11 @@ class RowOptimizer(Optimizer):
         ]
 
     def _step_settings(self, group: Group) -> list[float]:
-        """`_settings`, for a group that this step updates. It may refuse the step."""
+        """Returns `_settings` for a group that is about to step. An override may raise."""
         return self._settings(group)
 
     def _remembered_settings(self, group: Group) -> list[float]:
-        """`_step_settings`, worked out again only after the group has changed."""
+        """Returns `_step_settings`, which is cached until the group's values change."""
         values, known = self._settings_in(group), self._known_settings.get(id(group))
         if known is not None and known[0] == values:
             return known[1]
@@ -142,7 +146,7 @@ class RowOptimizer(Optimizer):
         return settings
 
     def _merged_group(self, own: Group, saved: Group) -> Group:
-        """The settings after a load."""
+        """Returns the settings that the group `own` has after loading the group `saved`."""
         return own | saved
 
     def _follow_parameters(self) -> bool:
@@ -154,7 +158,8 @@ class RowOptimizer(Optimizer):
                 old, place = state[slot.name], (parameter.device, sum_dtype(parameter.dtype))
                 if (old.device, old.dtype) == place:
                     continue
-                if old.is_meta or old.shape == slot.shape_for(parameter):  # the op refuses others
+                # State of a wrong shape is left for the op to refuse.
+                if old.is_meta or old.shape == slot.shape_for(parameter):
                     with torch.no_grad(), torch.inference_mode(parameter.is_inference()):
                         new = self._rule.new_state(parameter, self._settings(group))
                         for name, values in () if old.is_meta else new.items():
@@ -164,7 +169,7 @@ class RowOptimizer(Optimizer):
         return has_moved
 
     def _depends_on_count(self, group: Group, parameter: Tensor) -> str | None:
-        """What, if anything, makes this parameter's next step differ from the one after it."""
+        """Returns why this parameter's update depends on the step count, or None if it does not."""
         if group.get("lr_decay"):
             return f"lr_decay is {group['lr_decay']}"
         if "seed" in self.defaults and parameter.dtype.itemsize == 2:
@@ -181,7 +186,7 @@ class RowOptimizer(Optimizer):
                     )
 
     def _unsaved_state(self, parameter: Tensor) -> State:
-        """What it means if a state dict has nothing for this parameter."""
+        """Returns the state to load for a parameter that has no entry in a state dict."""
         return {}
 
     def add_param_group(self, param_group: Group) -> None:
@@ -203,7 +208,10 @@ class RowOptimizer(Optimizer):
         """Makes bad settings fail when they are given, and not at the next step."""
         for name in self._lacks:
             if group.get(name):
-                raise ValueError(f"{name} is {group[name]}, but {type(self).__name__} has none")
+                raise ValueError(
+                    f"{name} is {group[name]}, but {type(self).__name__} has none; remove it from "
+                    "the parameter group or the state dict"
+                )
         if "seed" in self.defaults and not isinstance(group["seed"], int):
             raise TypeError(f"seed is {group['seed']!r}, but must be an int")
         for parameter in group["params"]:
@@ -213,7 +221,10 @@ class RowOptimizer(Optimizer):
 
     @lean_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates each row that has a gradient. After an error, nothing has changed."""
+        """Updates each row that has a gradient. If it raises, nothing has changed.
+
+        ``closure``, if given, is called first to compute the gradients, and its result is returned.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -233,21 +244,23 @@ class RowOptimizer(Optimizer):
         if len(batches) > 1 or self._needs_preparing:
             return commit(self._prepare(self._gather() if self._follow_parameters() else batches))
         try:
-            # The op checks before it writes, and nothing interrupts it. Only the count of steps,
-            # where there is one, could part from it.
+            # The op checks before it writes, and no signal handler interrupts it. So `commit` is
+            # needed only where there is a step count, which must advance together with the weights.
             return commit(self._apply, batches) if "seed" in self.defaults else self._apply(batches)
         except (RuntimeError, TypeError, ValueError):
-            if not self._follow_parameters():  # asking that before each step would slow it
+            # The model may have moved to another device or type. Checking for that before every
+            # step would be slow, so it is done only after a failure.
+            if not self._follow_parameters():
                 raise
         return self._update()
 
     def _prepare(self, batches: Collection[Batch]) -> Callable[[], None]:
-        """Returns what writes a step that is more than one call of the op, once it is checked."""
+        """Checks a step of more than one op call, and returns a function that applies it."""
         self._check(batches)
         return partial(self._apply, batches)
 
     def _gather(self) -> Collection[Batch]:
-        """The op's arguments for each device."""
+        """Collects the parameters that have gradients into one Batch for each device."""
         batches: dict[torch.device, Batch] = {}
         for group in self.param_groups:
             group_settings = None
@@ -277,7 +290,7 @@ class RowOptimizer(Optimizer):
         return batches.values()
 
     def _check(self, batches: Collection[Batch]) -> None:
-        """Raises whatever `_apply` would."""
+        """Raises whatever `_apply` would, without changing anything."""
         for batch in batches:
             batch.run(self._rule.name, check_only=True)
 
@@ -292,7 +305,10 @@ class RowOptimizer(Optimizer):
                 state["step"] += 1
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As torch's. Zeroed sparse and deferred gradients have no rows, and update none."""
+        """Resets the gradients, as torch's optimizers do.
+
+        A sparse or deferred gradient that has been zeroed has no rows, and so updates none.
+        """
         if not set_to_none or is_profiling():
             return super().zero_grad(set_to_none)
         for group in self.param_groups:
@@ -311,19 +327,24 @@ class RowOptimizer(Optimizer):
                 state[slot.name].share_memory_()
 
     def state_dict(self) -> dict[str, Any]:
-        """As torch's. For a sharded table it is refused: see `distributed.local_shards`."""
+        """Returns the state dict, as torch's optimizers do.
+
+        With a sharded table among the parameters it raises, except inside
+        `distributed.local_shards`.
+        """
         _refuse_state_of_shards(self)
         self._follow_parameters()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies into the existing state, which stays float32 under 16-bit parameters."""
+        """Copies into the existing state, which stays float32 for 16-bit parameters."""
         self._follow_parameters()
         commit(self._load, state_dict)
 
     def _load(self, state_dict: dict[str, Any]) -> None:
-        # torch would cast the state to each parameter's type, so it is given none. Ours is the last
-        # hook before that and the first after it, so the user's hooks still see the whole state.
+        # torch would cast the state to each parameter's type, so it is given an empty state.
+        # `take_state` is the last pre-hook and `put_state` the first post-hook, so the user's hooks
+        # still see the whole state.
         own_state, saved = self.state, {}
 
         def take_state(_: object, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -351,12 +372,13 @@ class RowOptimizer(Optimizer):
             own[name] = value if name in _COUNTERS else copy_rows(own[name], value)
 
     def _match_saved(self, state_dict: dict[str, Any]) -> tuple[list[Group], dict[Tensor, State]]:
-        """Checks a state dict whole. Returns its groups, and its state by parameter."""
+        """Validates a whole state dict. Returns its groups, and its state by parameter."""
         sizes = [len(group["params"]) for group in self.param_groups]
         saved_sizes = [len(group["params"]) for group in state_dict["param_groups"]]
         if sizes != saved_sizes:
             raise ValueError(
-                f"the saved groups have {saved_sizes} parameters, but these have {sizes}"
+                f"the saved groups have {saved_sizes} parameters, but these have {sizes}; build "
+                "the optimizer with the same groups as the saved one"
             )
         groups, states = [], {}
         for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
@@ -380,7 +402,8 @@ class RowOptimizer(Optimizer):
             if name in saved and name in self.state[parameter]:
                 if not 0 <= saved[name] <= _SEEDS:
                     raise ValueError(
-                        f"the saved {name!r} of {owner} is {saved[name]}, which is no count"
+                        f"the saved {name!r} of {owner} is {saved[name]}, which is no count; it "
+                        f"must be in [0, {_SEEDS}]"
                     )
                 state[name] = int(saved[name])
         return state

@@ -1,4 +1,4 @@
-"""Clipping, for every kind of gradient."""
+"""Gradient clipping for dense, sparse and deferred gradients."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -21,7 +21,10 @@ def _norm(values: Tensor, norm_type: float) -> Tensor:
 
 
 def _distinct_values(parameter: Tensor) -> Tensor:
-    """A row's gradients are summed before they are squared."""
+    """Returns the gradient's values, after summing repeated rows as a norm or a clamp requires.
+
+    A sparse `.grad` is replaced with its coalesced form.
+    """
     gradient = parameter.grad
     assert gradient is not None
     if isinstance(gradient, DeferredGradient):
@@ -32,13 +35,13 @@ def _distinct_values(parameter: Tensor) -> Tensor:
 
 
 def _writable(parameters: list[Tensor]) -> list[Tensor]:
-    """What takes an in-place op for each gradient, once its rows are distinct."""
+    """Returns the tensor to modify in place for each gradient, once its rows are distinct."""
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     return [term_of(gradient).grad if gradient.is_sparse else gradient for gradient in gradients]
 
 
 def _of_each_rank(tables: list[Table], norm_of: Callable[[list[Tensor]], Tensor]) -> list[Tensor]:
-    """The norm of each rank's shards of these tables, which share a process group."""
+    """Returns, for each rank, the gradient norm of its shards of tables that share one group."""
     peers, weights = tables[0]._peers(), [table._parameter() for table in tables]
     doing = f"clip_grad_norm_ over sharded tables of {[t._whole_rows() for t in tables]} rows"
     peers.carrier(weights[0].device)
@@ -58,8 +61,9 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scales the gradients so that their joint norm is at most ``max_norm``. Returns the old norm.
 
-    It takes dense, sparse and deferred gradients. With sharded tables among the parameters it is
-    a collective, and every rank gets the norm of the whole model.
+    It takes dense, sparse and deferred gradients. ``norm_type`` is the order of the norm, and is
+    positive or ``inf``. With ``error_if_nonfinite``, a NaN or infinite norm raises. With sharded
+    tables among the parameters it is a collective, and every rank gets the norm of the whole model.
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     device = parameters[0].device if parameters else None
@@ -75,7 +79,9 @@ def clip_grad_norm_(
         return _norm(torch.stack([torch.zeros((), device=device), *parts]), norm_type)
 
     known, whole = tables_by_weight(sharded_only=True), []
-    shards: dict[str, list[Table]] = {}  # with a gradient or not, so all ranks make the same calls
+    # The sharded tables by process group. Those without a gradient are listed too, so that all
+    # ranks make the same collective calls.
+    shards: dict[str, list[Table]] = {}
     for parameter in parameters:
         peers = known[parameter]._peers() if parameter in known else None
         if peers is not None and peers.size > 1:
@@ -85,7 +91,10 @@ def clip_grad_norm_(
     norms = [norm for tables in shards.values() for norm in _of_each_rank(tables, norm_of)]
     total = _norm(torch.stack([norm_of(whole), *norms]), norm_type)
     if error_if_nonfinite and not math.isfinite(total):
-        raise RuntimeError(f"the gradients' norm is {float(total)}, so they cannot be clipped")
+        raise RuntimeError(
+            f"the gradients' norm is {float(total)}, so they cannot be clipped; skip this step, or "
+            "pass error_if_nonfinite=False to scale them anyway"
+        )
     scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for values in _writable(parameters):
         values.mul_(scale.to(values.device))
@@ -101,7 +110,7 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
     if not clip_value >= 0:
         raise ValueError(f"clip_value is {clip_value}, but must be at least 0")
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    for parameter in parameters:  # all of them first, as one may be refused
+    for parameter in parameters:  # checks every gradient before any is clamped
         if parameter.grad is not None:
             _distinct_values(parameter)
     for values in _writable(parameters):

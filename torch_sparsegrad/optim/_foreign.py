@@ -1,4 +1,4 @@
-"""Stops other optimizers before a step that they would leave half done, or would get wrong."""
+"""A global hook that stops other libraries' optimizers before a step that they would get wrong."""
 
 import functools
 from collections.abc import Callable
@@ -20,13 +20,17 @@ _USE_OURS = "Use tsg.optim.SparseAdam, Adagrad, RowwiseAdagrad, SGD or FTRL"
 
 @functools.cache
 def _torchs_base(kind: type) -> str | None:
-    """The name of the optimizer of torch's that this class is, or derives from."""
+    """Returns the name of the torch.optim class that `kind` is or derives from, or None."""
     bases = (base for base in kind.__mro__ if base is not Optimizer)
     return next((b.__name__ for b in bases if getattr(torch.optim, b.__name__, None) is b), None)
 
 
 def _refuse_deferred(optimizer: Optimizer, base: str) -> None:
-    """Left alone, AdamW would decay the weights before it failed, and SparseAdam advise Adam."""
+    """Raises if one of torch's optimizers has a deferred gradient that it cannot apply.
+
+    Without this check, AdamW would decay the weights before it failed, and SparseAdam's error would
+    recommend Adam.
+    """
     for group in optimizer.param_groups:
         is_able = base in _TAKE_DEFERRED and not group.get("fused")
         if not is_able and any(type(p.grad) is DeferredGradient for p in group["params"]):
@@ -57,7 +61,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any
         return _refuse_deferred(optimizer, base)
 
     def checked_closure() -> Any:
-        """It makes the gradients, as under Lightning, so there are none to look at before it."""
+        """Checks the gradients after the closure, which is what creates them under Lightning."""
         loss = closure()
         _refuse_deferred(optimizer, base)
         return loss

@@ -1,4 +1,4 @@
-"""FTRL-proximal. csrc/rules/ftrl_weights.h keeps it from losing weights that it did not write."""
+"""FTRL-proximal. csrc/rules/ftrl_weights.h keeps it from losing weights that other code wrote."""
 
 import math
 from collections.abc import Callable, Collection
@@ -17,30 +17,38 @@ from ._base import Batch, Group, RowOptimizer
 from ._ftrl_history import EXTREMES, History, conversion_factor, history_after_step
 from ._rule import Rule
 
-_UNDECIDED = ("warm_start", "multiply_linear_by_lr")  # None leaves these to a guard
+# The options for which None means "raise where the choice would matter".
+_UNDECIDED = ("warm_start", "multiply_linear_by_lr")
 _SAVED_MODE = "saved_multiply_linear_by_lr"  # a group's key during a load that has no history
-_FEWEST_ROWS_TO_MARK = 1 << 18  # the state of fewer is mostly in the cache
+_FEWEST_ROWS_TO_MARK = 1 << 18  # a smaller table's state is mostly in the CPU's cache
 
 
 def _has_non_zero(state: Tensor) -> bool:
-    """This reduction, unlike `any` and `count_nonzero`, makes no copy on either device."""
+    """Returns whether any row in use has a non-zero value.
+
+    The infinity norm, unlike `any` and `count_nonzero`, makes no copy on either device.
+    """
     parts = [rows for rows in in_use(state) if rows.numel() and not rows.is_meta]
     return any(bool(torch.linalg.vector_norm(rows, math.inf)) for rows in parts)
 
 
 def _is_worth_marking(rows: Tensor) -> bool:
-    """A hash table's are not: most of its lookups reset some state, and so all marks."""
+    """Returns whether a parameter is large enough to gain from `_TrainedRows`, and is on a CPU.
+
+    A hash table never gains: most of its lookups reset some state, which discards all marks.
+    """
     return rows.shape[:1] >= (_FEWEST_ROWS_TO_MARK,) and rows.is_cpu and not reservation_of(rows)
 
 
 class _TrainedRows(NamedTuple):
-    """Marks the rows that are known to have state, which the step then need not read twice.
+    """A bitmap of the rows that are known to have state, which the check before a step can skip.
 
-    A stale mark loses nothing: that row's weights are kept, where they would have been refused.
+    That check refuses rows that have weights and no state. A stale mark loses nothing: the step
+    then keeps the row's weights, where it would have raised.
     """
 
     linear: Tensor
-    version: int  # of `linear`, which the kernel's own writes leave as it is
+    version: int  # the version counter of `linear`, which the kernel's own writes do not bump
     marks: Tensor | None
 
     @classmethod
@@ -53,27 +61,27 @@ class _TrainedRows(NamedTuple):
 class FTRL(RowOptimizer):
     """FTRL-proximal with TensorFlow's numbers. L1 leaves weights at exactly zero.
 
-    The gradients of one row are summed, and the row is updated once. Rows that a sparse or
-    deferred gradient does not name keep their bits. ``state[p]["accumulator"]`` and
+    The gradients of one row are summed, and the row is updated once. Rows that are absent from a
+    sparse or deferred gradient do not change. ``state[p]["accumulator"]`` and
     ``state[p]["linear"]`` exist from the start, may be written, and are float32 for a 16-bit ``p``.
 
     Args:
         lr: The learning rate. To change it during training, set ``multiply_linear_by_lr``.
         lr_power: At most 0. With 0 the rate is fixed; with -0.5 it falls as Adagrad's does.
-        initial_accumulator_value: Where each sum of squared gradients starts.
-        l1: The L1 strength, against the *sum* of all gradients so far.
+        initial_accumulator_value: The initial value of each sum of squared gradients.
+        l1: The L1 strength, which is compared with the *sum* of all gradients so far.
         l2: The L2 strength. As in TensorFlow, ``2 * l2`` enters the denominator.
         l2_shrinkage: An L2 penalty on the rows that a step updates.
         beta: Added to the accumulator's power in the denominator.
         multiply_linear_by_lr: ``True`` keeps ``lr * linear`` as the state, which makes schedules
-            safe. With ``False`` a new ``lr`` rescales the weights, as in TensorFlow. ``None`` has
-            the numbers of ``False``, but refuses a new ``lr``.
+            safe. With ``False`` a new ``lr`` rescales the weights, as in TensorFlow. ``None``
+            computes as ``False`` does, but refuses a new ``lr``.
         clip_weight_min: The lowest value of an updated weight.
-        clip_weight_max: The highest.
-        warm_start: ``True`` starts each update from the weight that it finds, by setting ``linear``
-            wherever the state gives another. ``False`` rebuilds the weight from the state, as
-            TensorFlow does, and so wipes any that FTRL did not write. ``None`` is ``True``, but
-            refuses a step on a row that has weights and no state yet.
+        clip_weight_max: The highest value of an updated weight.
+        warm_start: ``True`` starts each update from the current weight, by adjusting ``linear``
+            wherever the state implies another weight. ``False`` rebuilds the weight from the state,
+            as TensorFlow does, and so wipes any weight that FTRL did not write. ``None`` acts as
+            ``True``, but refuses a step on a row that has weights and no state yet.
         l21: The strength of a penalty on each row's norm, which leaves whole rows at exactly zero.
     """
 
@@ -99,7 +107,7 @@ class FTRL(RowOptimizer):
         super().__init__(locals())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Loads end here too. They may have brought trained state without a history."""
+        """Restores the optimizer, and adds a history to any trained group that lacks one."""
         super().__setstate__(state)
         if "param_groups" in state and "defaults" not in state:
             return  # torch's own call in load_state_dict, which comes before the state is back
@@ -124,7 +132,7 @@ class FTRL(RowOptimizer):
         super()._check_group(group)
 
     def _merged_group(self, own: Group, saved: Group) -> Group:
-        """A choice that the saved run left open does not undo one that was made for this run."""
+        """Merges as usual, but a saved None does not override this run's `_UNDECIDED` options."""
         merged = own | saved
         if saved and "history" not in saved:
             merged = migrations["FTRL's settings"](merged)
@@ -143,7 +151,7 @@ class FTRL(RowOptimizer):
         try:
             history = history_after_step(group)
         except TypeError:
-            self._check_group(group)  # which names the setting that is no number
+            self._check_group(group)  # raises an error that names the setting that is no number
             raise
         own = dict(zip(EXTREMES, history["extremes"], strict=False))
         own["refuse_wiping"] = group["warm_start"] is None
@@ -176,7 +184,10 @@ class FTRL(RowOptimizer):
                 batch.trained_rows.append(known.marks)
 
     def _ranks_that_may_refuse(self) -> list[Any]:
-        """Only a row's owner sees that it has no state, but then no rank may step."""
+        """Returns the process groups whose ranks must all pass the warm-start check before a step.
+
+        Only a row's owner can see that the row has weights and no state, but then no rank may step.
+        """
         found = {}
         for group in self.param_groups:
             for parameter in group["params"] if group["warm_start"] is None else ():
@@ -196,6 +207,6 @@ class FTRL(RowOptimizer):
         self._apply(batches)
         for group, history in changed:
             group["history"] = history
-        if changed:  # the next step finds out again whether it needs all this
+        if changed:  # the next step decides anew whether it needs `_prepare`
             self._needs_preparing = False
             self._known_settings.clear()

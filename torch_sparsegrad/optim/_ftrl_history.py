@@ -1,10 +1,11 @@
 """The settings that an FTRL group has trained with, which decide the weight that a state gives.
 
-A group's "history" has their `last` values, whether `linear` is `multiplied` by lr, and, once any
-has changed, the lowest and the highest of each as `extremes`. It is replaced, and never written to.
+A group's "history" is a dict. "last" has the settings of the last step, and "multiplied" says
+whether `linear` is multiplied by lr. Once any setting has changed, "extremes" has the lowest and
+the highest value of each. A history is replaced, and never modified.
 
-A group has none before its first step. torch.distributed.checkpoint asks a file for each key of a
-new optimizer's state dict, and older files lack this one.
+A group has no history before its first step, because torch.distributed.checkpoint asks a file for
+each key of a new optimizer's state dict, and older files lack this key.
 """
 
 from typing import Any
@@ -18,7 +19,7 @@ EXTREMES = [f"{end}_{name}" for name in _TRACKED for end in ("lowest", "highest"
 
 
 def history_after_step(group: Group) -> History:
-    """The group's own, if a step would add nothing to it."""
+    """Returns the group's history after one more step: the same object if nothing would change."""
     history, now = group.get("history"), tuple(float(group[name]) for name in _TRACKED)
     multiplied = bool(group["multiply_linear_by_lr"])
     if history is None:
@@ -38,13 +39,14 @@ def history_after_step(group: Group) -> History:
         for value, low, high in zip(now, before[::2], before[1::2], strict=True)
         for each in (min(low, value), max(high, value))
     ]
-    if history["multiplied"] and not multiplied:  # an earlier lr may have been 0, and now divides
+    # lr becomes a divisor, and an earlier lr may have been 0, so its range starts anew.
+    if history["multiplied"] and not multiplied:
         extremes[:2] = now[0], now[0]
     return {"last": now, "multiplied": multiplied, "extremes": tuple(extremes)}
 
 
 def conversion_factor(old: History | None, new: History) -> float | None:
-    """What `linear` must be multiplied by, if multiply_linear_by_lr has changed."""
+    """Returns the factor that converts `linear` if multiply_linear_by_lr has changed, else None."""
     if old is None or old["multiplied"] == new["multiplied"]:
         return None
     return old["last"][0] if new["multiplied"] else 1 / (old["last"][0] or new["last"][0] or 1)

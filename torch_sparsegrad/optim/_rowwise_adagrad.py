@@ -9,9 +9,10 @@ from ._rule import Rule
 class RowwiseAdagrad(RowOptimizer):
     """FBGEMM's row-wise Adagrad. A row is an index of dimension 0.
 
-    ``state[p]["sum"]`` has one number for each row, to which a step adds the mean of the row's
-    squared gradient. The row then moves by ``-lr * gradient / (sqrt(sum) + eps)``. A 16-bit
-    parameter is rounded as in `Adagrad`, by ``seed``.
+    ``state[p]["sum"]`` has one number for each row. It starts at ``initial_accumulator_value``, and
+    a step adds the mean of the row's squared gradient. The row then moves by
+    ``-lr * gradient / (sqrt(sum) + eps)``. A 16-bit parameter is rounded stochastically, with
+    ``seed`` as in `Adagrad`.
     """
 
     _rule = Rule("rowwise_adagrad")

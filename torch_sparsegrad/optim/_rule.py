@@ -1,4 +1,4 @@
-"""A rule of csrc/rules, as it describes itself."""
+"""The Python view of an update rule in csrc/rules: its settings and its state."""
 
 import json
 from typing import NamedTuple
@@ -12,11 +12,11 @@ from .._base.reserved import Reservation, in_use, reservation_of, zeros_on_deman
 
 
 class Slot(NamedTuple):
-    """A piece of the state."""
+    """One named tensor of a parameter's optimizer state, such as Adagrad's "sum"."""
 
     name: str
-    per_row: bool  # or else for each element
-    initial: str  # the setting that it starts at, if not at 0
+    per_row: bool  # whether it has one value for each row, and not one for each element
+    initial: str  # the name of the setting that gives its initial value, or empty for 0
 
     def shape_for(self, parameter: Tensor) -> torch.Size:
         return parameter.shape[:1] if self.per_row else parameter.shape
@@ -26,19 +26,20 @@ class Rule:
     def __init__(self, name: str) -> None:
         described = json.loads(services.describe_rule(name))
         self.name = name
-        # In the op's order, with the value that each has when it is None. NaN: it must be given.
+        # The settings in the op's order, each with the value that stands in for None. NaN marks a
+        # required setting.
         self.settings = {key: float(unset) for key, unset in described["settings"].items()}
         self.slots = [Slot(*fields) for fields in described["slots"]]
 
     def check(self, values: list[float], dtype: torch.dtype) -> None:
-        """Raises for a bad setting, by its name."""
+        """Raises an error that names the setting, if any of `values` is invalid."""
         for name, value in zip(self.settings, values, strict=True):
             if not hasattr(value, "__float__"):
                 raise TypeError(f"{name} is {value!r}, but must be a number")
         services.check_settings(self.name, values, dtype)
 
     def new_state(self, parameter: Tensor, values: list[float]) -> dict[str, Tensor]:
-        """Each slot, at its initial value."""
+        """Returns a parameter's state tensors by name, filled with their initial values."""
         state, initial, reservation = {}, self.initial_values(values), reservation_of(parameter)
         allocate = zeros_on_demand if reservation else empty_table
         for per_row in (False, True):

@@ -7,9 +7,9 @@ from ._rule import Rule
 
 
 class SGD(RowOptimizer):
-    """``torch.optim.SGD`` without momentum, in the fused kernel.
+    """``torch.optim.SGD`` without momentum, in the fused kernel: ``w -= lr * gradient``.
 
-    A 16-bit parameter is rounded as in `Adagrad`, by ``seed``.
+    A 16-bit parameter is rounded stochastically, with ``seed`` as in `Adagrad`.
     """
 
     _rule = Rule("sgd")

@@ -11,10 +11,10 @@ from ._rule import Rule
 class SparseAdam(RowOptimizer):
     """``torch.optim.SparseAdam``, with its formula and state, in the fused kernel.
 
-    It takes dense gradients too. The moments of a row without a gradient do not decay, and steps
-    are counted for each parameter, not for each row. ``weight_decay`` first multiplies the rows
-    that have a gradient by ``1 - lr * weight_decay``. A 16-bit parameter is rounded as in
-    `Adagrad`, by ``seed``.
+    ``lr``, ``betas`` and ``eps`` are as in torch. It takes dense gradients too. The moments of a
+    row without a gradient do not decay, and steps are counted for each parameter, not for each row.
+    ``weight_decay`` first multiplies the rows that have a gradient by ``1 - lr * weight_decay``. A
+    16-bit parameter is rounded stochastically, with ``seed`` as in `Adagrad`.
     """
 
     _rule = Rule("adam")
@@ -45,6 +45,6 @@ class SparseAdam(RowOptimizer):
         return "Adam corrects its moments by it"
 
     def _unsaved_state(self, parameter: Tensor) -> State:
-        """torch's class makes a parameter's state at its first gradient."""
+        """Returns zero state, because torch's class has none until a parameter's first gradient."""
         zeros = torch.zeros(()).expand(parameter.shape)
         return {"step": 0, "exp_avg": zeros, "exp_avg_sq": zeros}
