@@ -1,4 +1,4 @@
-"""Row-sparse tensors, and the lookup whose gradient is one."""
+"""IndexedSlices, a tensor that is sparse in its rows, and `gather`, whose gradient is too."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -19,10 +19,11 @@ from ._ragged.tensor import MaybeRagged, RaggedTensor
 
 
 def gather(params: Tensor, indices: MaybeRagged) -> MaybeRagged:
-    """``params[indices]``, for a tensor of ids or a RaggedTensor of them. None may be negative.
+    """Returns ``params[indices]``, of shape ``[*indices.shape, *params.shape[1:]]``.
 
-    A leaf ``params`` gets a sparse COO gradient of distinct, ascending rows. The weight of a
-    stacked table gets a gradient of that table's kind.
+    ``indices`` is a tensor or a RaggedTensor of row numbers, none of them negative. A leaf
+    ``params`` gets a sparse COO gradient of distinct, ascending rows. If ``params`` is the weight
+    of a stacked table, the stack gets the form of gradient that the table's own lookups give.
 
     >>> ids = tsg.RaggedTensor.from_list([[1, 1], [], [2]])
     >>> tsg.gather(torch.tensor([10, 20, 30]), ids).to_list()
@@ -40,7 +41,7 @@ def gather(params: Tensor, indices: MaybeRagged) -> MaybeRagged:
 
 
 class _PythonOnly:
-    """The methods that TorchScript cannot compile. It skips those of a base class."""
+    """The methods of IndexedSlices that TorchScript cannot compile, and skips in a base class."""
 
     indices: Tensor
     values: Tensor
@@ -55,10 +56,14 @@ class _PythonOnly:
 
     @classmethod
     def from_sparse(cls, coo: Tensor) -> Self:
-        """From a COO tensor that is sparse in its rows alone. It shares the memory."""
+        """Wraps a COO tensor that is sparse in its rows alone, and shares its memory.
+
+        A tensor that requires a gradient is coalesced first, which may copy it.
+        """
         if not coo.is_sparse:
             raise TypeError(f"coo has the layout {coo.layout}, but must be sparse COO")
-        if coo.requires_grad and coo.sparse_dim() == 1:  # only this way is differentiable
+        # Only the values of a coalesced tensor are differentiable.
+        if coo.requires_grad and coo.sparse_dim() == 1:
             coo = coo.coalesce()
             return cls(coo.indices()[0], coo.values(), coo.shape)
         term = term_of(coo)
@@ -66,7 +71,7 @@ class _PythonOnly:
 
     @classmethod
     def from_dense(cls, tensor: Tensor) -> Self:
-        """The rows of ``tensor`` that are not all zero."""
+        """Returns the rows of ``tensor`` that are not all zero."""
         if tensor.dim() == 0:
             raise ValueError("tensor is a scalar, but must have rows")
         rows = (tensor[..., None] != 0).flatten(1).any(1).nonzero()[:, 0]
@@ -74,7 +79,7 @@ class _PythonOnly:
 
     @classmethod
     def from_grad(cls, parameter: Tensor) -> Self:
-        """From ``parameter.grad``, whether that is sparse, deferred or dense."""
+        """Converts ``parameter.grad``, whether that is sparse, deferred or dense."""
         gradient = parameter.grad
         if gradient is None:
             raise ValueError("parameter.grad is None; run backward() first")
@@ -83,16 +88,16 @@ class _PythonOnly:
         return cls.from_sparse(gradient) if gradient.is_sparse else cls.from_dense(gradient)
 
     def to_sparse(self) -> Tensor:
-        """A sparse COO tensor, fit for ``parameter.grad``. Repeated rows stay apart."""
+        """Returns an uncoalesced COO tensor, which can be assigned to ``parameter.grad``."""
         shape = self._known_shape()
         ids, values = self._flat()
-        ops._check_indices(ids, shape[0])  # torch's kernels would not
-        if 0 in values.stride():  # torch reads such a value as zero, if it is the only one
+        ops._check_indices(ids, shape[0])  # torch's sparse kernels do not check bounds
+        if 0 in values.stride():  # torch reads a lone value with a stride of 0 as zero
             values = values.clone(memory_format=torch.contiguous_format)
         return make_coo(ids.long()[None], values, shape, coalesced=False)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """As ``Tensor.to``. The indices follow the device and keep their type."""
+        """Converts the values as ``Tensor.to`` does. The indices move too, but keep their type."""
         values = self.values.to(*args, **kwargs)
         return type(self)(self.indices.to(values.device), values, self.dense_shape, False)
 
@@ -112,7 +117,7 @@ class _PythonOnly:
             raise ValueError(
                 f"cannot add slices of dense_shape {self.dense_shape} with rows of "
                 f"{list(values.shape[1:])} to slices of dense_shape {other.dense_shape} with rows "
-                f"of {list(other_values.shape[1:])}"
+                f"of {list(other_values.shape[1:])}; the shapes must agree"
             )
         dtype = common_type([values, other_values])
         ids, values = (
@@ -153,8 +158,10 @@ def _as_scalar(scalar: Any) -> Any:
 class IndexedSlices(_PythonOnly):
     """Some rows of a larger tensor: ``values[j]`` is added to row ``indices[j]``.
 
-    ``values`` has the shape of ``indices``, then that of a row. Indices may repeat, in any order.
-    Sums, negation and scaling by a scalar stay sparse.
+    The shape of ``values`` is that of ``indices``, followed by that of a row. Indices may repeat,
+    in any order. ``dense_shape`` is the shape of the larger tensor, which ``to_dense`` and
+    ``to_sparse`` need. ``validate=False`` skips the checks of shapes and indices. Sums, negation
+    and scaling by a scalar stay sparse.
 
     >>> s = tsg.IndexedSlices(torch.tensor([2, 0, 2]), torch.tensor([1.0, 2.0, 3.0]), (4,))
     >>> s.coalesce().indices.tolist(), s.to_dense().tolist()
@@ -194,11 +201,11 @@ class IndexedSlices(_PythonOnly):
         return self.values.device
 
     def to_dense(self) -> Tensor:
-        """Adds the rows into zeros of ``dense_shape``."""
+        """Returns a tensor of ``dense_shape``. Repeated rows are summed, and absent rows are 0."""
         return ops.densify(self.indices, self.values, self._known_shape()[0])
 
     def coalesce(self) -> "IndexedSlices":
-        """The same tensor with distinct, ascending indices."""
+        """Returns equivalent slices with distinct, ascending indices, by summing repeated rows."""
         shape = self.dense_shape
         rows = None if shape is None else shape[0]
         values, indices = ops.coalesce(self.indices, self.values, rows)
@@ -207,7 +214,10 @@ class IndexedSlices(_PythonOnly):
     def _known_shape(self) -> list[int]:
         shape = self.dense_shape
         if shape is None:
-            raise ValueError("dense_shape is None, but this needs the number of rows")
+            raise ValueError(
+                "dense_shape is None, but this needs the number of rows; pass dense_shape to "
+                "IndexedSlices"
+            )
         return shape
 
 
@@ -226,7 +236,10 @@ def _check_slices(indices: Tensor, values: Tensor, dense_shape: list[int] | None
             f"{list(indices.shape)}"
         )
     if indices.device != values.device:
-        raise ValueError(f"indices is on {indices.device}, but values is on {values.device}")
+        raise ValueError(
+            f"indices is on {indices.device}, but values is on {values.device}; move both to one "
+            "device"
+        )
     rows: int | None = None
     if dense_shape is not None:
         row_shape = list(values.shape[indices.dim() :])

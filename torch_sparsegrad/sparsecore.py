@@ -1,4 +1,4 @@
-"""TensorFlow's SparseCore layout, for inputs and tables. docs/sharding.md draws it."""
+"""TensorFlow's SparseCore layout, for inputs and tables. docs/sparsecore.md describes it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +16,12 @@ _ALIGNMENT = 8
 
 
 class CsrInput(NamedTuple):
-    """One replica's input to the CSR ops."""
+    """One replica's packed input to the CSR ops, as `convert_to_csr` returns it.
+
+    The entries are grouped into partitions, by core, minibatch and shard. ``row_pointers`` has the
+    end of each partition. For each entry, the other three vectors have its sample within the core,
+    its row within the shard, and its weight with the combiner folded in.
+    """
 
     row_pointers: Tensor
     sorted_sample_ids: Tensor
@@ -26,11 +31,18 @@ class CsrInput(NamedTuple):
 
 
 class TableStack:
-    """Tables of one width stacked into one variable, and the features that read them.
+    """The layout of tables of one width that are stacked into one variable, and of their features.
 
-    ``table_rows`` has each table's number of ids. ``feature_tables`` has each feature's table; by
-    default each table has one feature. ``combiners`` has one entry for each table, or for all.
-    Table ``k`` is rotated by ``k * num_sparsecores_per_device`` shards, as TensorFlow's is.
+    There is one shard for each core of each replica. Table ``k`` is rotated by
+    ``k * num_sparsecores_per_device`` shards, as in TensorFlow.
+
+    Args:
+        table_rows: Each table's number of ids.
+        feature_tables: The position of the table that each feature reads. By default each table has
+            one feature.
+        combiners: ``"sum"``, ``"mean"`` or ``"sqrt_n"``, for all tables or as a list for each.
+        num_replicas: The number of devices.
+        num_sparsecores_per_device: The number of cores of each device.
     """
 
     def __init__(
@@ -49,7 +61,10 @@ class TableStack:
                 f"must be at least 1, and their product at most {MAX_SHARDS}"
             )
         if len(table_rows) == 0 or any(rows < 0 for rows in table_rows):
-            raise ValueError(f"num_embeddings is {list(table_rows)}, but must be counts of rows")
+            raise ValueError(
+                f"num_embeddings is {list(table_rows)}, but must be counts of rows: table_rows "
+                "needs at least one entry, and none may be negative"
+            )
         self._replicas, self._cores, self._shards = replicas, cores, replicas * cores
         self._table_rows = list(table_rows)
         self._feature_tables = list(
@@ -63,7 +78,7 @@ class TableStack:
 
     @property
     def rows_per_core(self) -> int:
-        """The rows of one shard, padding included."""
+        """The number of rows in one shard, padding included."""
         return sum(self._tokens)
 
     def convert_to_csr(
@@ -74,7 +89,10 @@ class TableStack:
         *,
         bucket_cuts: Sequence[int] = (),
     ) -> CsrInput:
-        """Packs one replica's samples. Each argument has one entry for each feature."""
+        """Packs one replica's samples, as `sparsecore.convert_to_csr` does for one table.
+
+        ``ids``, ``offsets`` and ``weights`` each have one entry for each feature.
+        """
         gains = [None] * len(ids) if weights is None else weights
         tables = self._feature_tables, self._table_rows, self._combiners
         layout = self._replicas, self._cores, list(bucket_cuts)
@@ -82,13 +100,16 @@ class TableStack:
         return CsrInput(arrays[0], arrays[1], arrays[2], arrays[3], len(bucket_cuts) + 1)
 
     def _rows_on(self, by_shard: Tensor, table: int, remainder: int) -> Tensor:
-        """A view of where the table's ids with this remainder lie."""
+        """Returns a view of the table's rows whose ids equal `remainder` modulo the shard count."""
         first = sum(self._tokens[:table])
         count = len(range(remainder, self._table_rows[table], self._shards))
         return by_shard[(remainder + table * self._cores) % self._shards, first : first + count]
 
     def shard(self, tables: Sequence[Tensor], padding_value: float = 0) -> Tensor:
-        """``[replicas, rows a replica, dim]``, from the tables in the order of their ids."""
+        """Lays out ``[rows, dim]`` tables as ``[replicas, rows of a replica, dim]``.
+
+        The rows that no id uses are filled with ``padding_value``.
+        """
         shapes = [tuple(table.shape) for table in tables]
         row_shape = shapes[0][1:] if shapes else ()
         if shapes != [(rows, *row_shape) for rows in self._table_rows]:
@@ -103,7 +124,7 @@ class TableStack:
         return by_shard.view(self._replicas, self._cores * self.rows_per_core, *row_shape)
 
     def unshard(self, shards: Tensor) -> list[Tensor]:
-        """The inverse of `shard`."""
+        """Inverts `shard`, and returns each table as ``[rows, dim]``."""
         expected = (self._replicas, self._cores * self.rows_per_core)
         if shards.shape[:2] != expected:
             raise ValueError(
@@ -118,13 +139,13 @@ class TableStack:
         return tables
 
     def stack_activations(self, features: Sequence[Tensor]) -> Tensor:
-        """Puts one ``[samples, dim]`` tensor for each feature in the ops' order of rows."""
+        """Joins one ``[samples, dim]`` tensor for each feature, in the ops' order of rows."""
         per_core = self._per_core([len(feature) for feature in features])
         parts = [f.unflatten(0, (self._cores, n)) for f, n in zip(features, per_core, strict=True)]
         return torch.cat(parts, 1).flatten(0, 1)
 
     def unstack_activations(self, activations: Tensor, samples: Sequence[int]) -> list[Tensor]:
-        """The inverse, given each feature's number of samples."""
+        """Inverts `stack_activations`. ``samples`` has each feature's number of samples."""
         per_core = self._per_core(samples)
         if len(activations) != sum(samples):
             raise ValueError(
@@ -157,10 +178,18 @@ def convert_to_csr(
     num_sparsecores_per_device: int,
     bucket_cuts: Sequence[int] = (),
 ) -> CsrInput:
-    """Packs one replica's samples of one table exactly as TensorFlow does. It drops no id.
+    """Packs one replica's samples of one table exactly as TensorFlow does, but never drops an id.
 
-    ``offsets`` has one entry more than there are samples, whose number is a multiple of the cores'.
-    ``bucket_cuts`` ascend within 1 to 63, and split the ids into minibatches.
+    Args:
+        ids: A vector of all samples' ids, each below ``num_embeddings``.
+        offsets: Where each sample starts in ``ids``, and then where the last one ends. The number
+            of samples must be a multiple of ``num_sparsecores_per_device``.
+        weights: A weight for each id, by default 1.
+        combiner: ``"sum"``, ``"mean"`` or ``"sqrt_n"``, which is folded into the gains.
+        num_replicas: The number of devices over which the table is sharded.
+        num_sparsecores_per_device: The number of cores, and so of shards, of each device.
+        bucket_cuts: Ascending numbers from 1 to 63, at which the ids' 64 buckets are split into
+            minibatches.
 
     >>> ids, offsets = torch.tensor([5, 2]), torch.tensor([0, 2])
     >>> convert = tsg.sparsecore.convert_to_csr
@@ -175,13 +204,18 @@ def convert_to_csr(
 def shard_table(
     table: Tensor, num_replicas: int, num_sparsecores_per_device: int, padding_value: float = 0
 ) -> Tensor:
-    """``[replicas, rows a replica, dim]``, after padding to a multiple of 8 times the shards."""
+    """Lays out a ``[rows, dim]`` table as ``[replicas, rows of a replica, dim]``.
+
+    There are ``num_replicas * num_sparsecores_per_device`` shards, and id ``i`` goes to shard
+    ``i % shards``. The table is first padded with ``padding_value`` to a multiple of ``8 * shards``
+    rows.
+    """
     stack = _one_table(table.shape[:1], num_replicas, num_sparsecores_per_device)
     return stack.shard([table], padding_value)
 
 
 def unshard_table(shards: Tensor, num_embeddings: int, num_sparsecores_per_device: int) -> Tensor:
-    """The inverse of `shard_table`."""
+    """Inverts `shard_table`, and returns the ``[num_embeddings, dim]`` table."""
     if shards.dim() < 2:
         raise ValueError(f"shards has shape {list(shards.shape)}, but needs replicas and rows")
     return _one_table([num_embeddings], len(shards), num_sparsecores_per_device).unshard(shards)[0]

@@ -1,4 +1,7 @@
-"""The SparseCore updates have up to 19 arguments, so their functions follow from their schemas."""
+"""Describes the SparseCore update ops, from whose schemas the Python functions are generated.
+
+The ops have up to 19 arguments, which are thus listed in one place only.
+"""
 
 from collections.abc import Callable
 from inspect import Parameter, Signature
@@ -7,12 +10,12 @@ from typing import Any
 from .._base.library import ops
 from .._base.torch_internals import arguments_of
 
-LEARNING_RATE = 5  # its position in each of them
+LEARNING_RATE = 5  # the position of learning_rate among every update op's arguments
 Function = Callable[..., Any]
 
 
 class UpdateOp:
-    """One rule's pair of ops: that of `name`, and that with an underscore, which works in place."""
+    """One rule's pair of ops: `name`, which returns new tensors, and `name_`, which is in place."""
 
     def __init__(self, rule: str) -> None:
         self.rule, self.name = rule, f"sparse_dense_matmul_grad_with_{rule}_and_csr_input"
@@ -25,7 +28,8 @@ class UpdateOp:
             for each in arguments_of(getattr(ops, self.name).default)
         ]
         names = [parameter.name for parameter in self.parameters]
-        # Positions among the arguments: of the table and its state, and of the rule's own settings.
+        # Slices of the arguments: `written` is the table and its optimizer state, and `settings` is
+        # the rule's own hyperparameters.
         minibatches = names.index("num_minibatches_per_physical_sparse_core")
         self.written = slice(names.index("embedding_table"), minibatches)
         self.settings = slice(minibatches + 1, names.index("table_name"))
