@@ -22,7 +22,8 @@ def deferred_errors() -> Iterator[None]:
 
     A bad id reads no row, and our optimizers' steps then do nothing until `check_errors`, or the
     end of the outermost block, has raised it. This holds for all threads of the process. On a CPU,
-    errors are raised at once, as ever.
+    errors are raised at once, as ever. A lookup that trains hash tables still waits once, to learn
+    how many keys are new, and it raises for bad input at once.
 
     >>> table = tsg.nn.EmbeddingBag(10, 4, fused=True)
     >>> with tsg.deferred_errors():
@@ -76,7 +77,7 @@ def check_errors() -> None:
 def _raise(raise_fault: Callable[[Tensor], None], copy: Tensor) -> None:
     try:
         raise_fault(copy)
-    except (IndexError, ValueError) as error:
+    except (IndexError, RuntimeError, ValueError) as error:
         raise type(error)(
             f"{_describe(int(copy[_TABLE]))}{error}. deferred_errors held this back, and no "
             "torch_sparsegrad optimizer has changed a parameter since"

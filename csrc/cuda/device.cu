@@ -1,7 +1,7 @@
 #include <cub/device/device_scan.cuh>
 #include <map>
 
-#include "cuda/runtime.h"
+#include "cuda/launch.h"
 #include "device/device.h"
 
 namespace tsg {
@@ -38,6 +38,63 @@ void send(const Context& context, char* device, const char* host, int64_t bytes)
   }
 }
 
+struct Words {
+  int64_t* data;
+  int64_t count;
+};
+
+const Words& words_in(const std::shared_ptr<void>& item) {
+  return *static_cast<const Words*>(item.get());
+}
+
+// Copies the words less `*base`. A null `from` gives zeros, and a null `base` is 0.
+void copy_words(const Context& context, const int64_t* from, const int64_t* base, Words to) {
+  for_each(context, to.count, [=] __device__(int64_t i) {
+    to.data[i] = (from != nullptr ? from[i] : 0) - (base != nullptr ? *base : 0);
+  });
+}
+
+// The memsets of many jobs become one launch.
+void start_zeroing(const Context& context, StepItems items) {
+  constexpr size_t kMostMemsets = 3;
+  if (items.size() > kMostMemsets) {
+    return for_each_part(context, std::ssize(items), [&](int64_t i) {
+      copy_words(context, nullptr, nullptr, words_in(items[i]));
+    });
+  }
+  for (const auto& item : items) {
+    const auto [data, count] = words_in(item);
+    check_cuda(cudaMemsetAsync(data, 0, count * sizeof(int64_t), stream_of(context)));
+  }
+}
+
+void scan_words(const Context& context, Words words) {
+  run_cub(context, [&](void* memory, size_t& bytes) {
+    return cub::DeviceScan::ExclusiveSum(memory, bytes, words.data, words.data, words.count,
+                                         stream_of(context));
+  });
+}
+
+// The vectors of several jobs are scanned end to end, and each then loses the sum of the earlier.
+void start_scans(const Context& context, StepItems items) {
+  if (items.size() == 1) {
+    return scan_words(context, words_in(items[0]));
+  }
+  std::vector<int64_t> starts{0};
+  for (const auto& item : items) {
+    starts.push_back(starts.back() + words_in(item).count);
+  }
+  const auto joined = context.scratch<int64_t>(starts.back());
+  for_each_part(context, std::ssize(items), [&](int64_t i) {
+    const Words own = words_in(items[i]);
+    copy_words(context, own.data, nullptr, {joined.get() + starts[i], own.count});
+  });
+  scan_words(context, {joined.get(), starts.back()});
+  for_each_part(context, std::ssize(items), [&](int64_t i) {
+    copy_words(context, joined.get() + starts[i], joined.get() + starts[i], words_in(items[i]));
+  });
+}
+
 }  // namespace
 
 void check_cuda(cudaError_t status) {
@@ -46,10 +103,12 @@ void check_cuda(cudaError_t status) {
   }
   // This library's runtime keeps its last error, which CUB would take for its next kernel's.
   (void)cudaGetLastError();
-  const char* cure = status != cudaErrorStreamCaptureUnsupported
-                         ? ""
-                         : ". This call waits for the device, which a CUDA graph cannot capture; "
-                           "enter tsg.deferred_errors() before the capture";
+  const char* cure =
+      status != cudaErrorStreamCaptureUnsupported
+          ? ""
+          : ". This call waits for the device, which a CUDA graph cannot capture; "
+            "enter tsg.deferred_errors() before the capture. A hash table that trains "
+            "waits there too, so it cannot be captured";
   throw std::runtime_error(join("CUDA error: ", cudaGetErrorString(status), cure));
 }
 
@@ -74,7 +133,11 @@ bool waits_to_read() {
 }
 
 void zero_bytes(const Context& context, void* data, int64_t bytes) {
-  if (bytes > 0) {
+  constexpr int64_t kWordBytes = sizeof(int64_t);
+  if (bytes > 0 && (reinterpret_cast<uintptr_t>(data) | uint64_t(bytes)) % kWordBytes == 0) {
+    const Words words{static_cast<int64_t*>(data), bytes / kWordBytes};
+    submit(context, start_zeroing, std::make_shared<Words>(words));
+  } else if (bytes > 0) {
     submit_alone(context, [=, &context] {
       check_cuda(cudaMemsetAsync(data, 0, bytes, stream_of(context)));
     });
@@ -111,10 +174,7 @@ void send_to_device(const Context& context, void* device, const void* host, int6
 
 void exclusive_scan(const Context& context, int64_t* values, int64_t count) {
   if (count > 0) {
-    run_cub(context, [&](void* memory, size_t& bytes) {
-      return cub::DeviceScan::ExclusiveSum(memory, bytes, values, values, count,
-                                           stream_of(context));
-    });
+    submit(context, start_scans, std::make_shared<Words>(Words{values, count}));
   }
 }
 

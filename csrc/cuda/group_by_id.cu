@@ -1,6 +1,7 @@
 // A stable radix sort over only the bits in use. The number of groups stays on the device, so a
 // fused step never waits for it. The tables of one call are numbered end to end, and sorted once.
 #include <cub/device/device_radix_sort.cuh>
+#include <cub/device/device_scan.cuh>
 #include <utility>
 
 #include "core/limits.h"
@@ -20,37 +21,78 @@ struct Grouping {
   void* gains;  // null if all are 1
   int64_t* distinct_ids;
   int64_t* live;
+  int32_t* bag_of_entry;  // scratch for bags with weights, and otherwise null
   int64_t first_key = 0;  // its place among those that are sorted together
   int64_t first_entry = 0;
 };
 
-// An entry that reads no row gets the key after its table's last. The payload is the entry's bag,
-// or its position if it has a weight to find again.
+// Writes each entry's key, and its bag. An entry that reads no row gets the key after its table's
+// last. The payload of the sort is the entry's bag, or its position if it has a weight to find
+// again.
+template <class Key>
+struct ListEntries {
+  static constexpr int64_t kChunk = 256;  // a longer bag is filled by several groups of lanes
+
+  Bags bags;
+  int64_t first_key;
+  int64_t rows;
+  int lane_bits;
+  Key* keys;
+  int32_t* bag_of_entry;
+  int32_t* positions;  // null without weights
+
+  __device__ void operator()(int64_t thread, int64_t threads) const {
+    const bool fills_by_bag = bags.offsets.present();
+    const int64_t filled = fills_by_bag ? bags.begin(bags.num_bags) : 0;
+    for (int64_t j = thread; j < bags.num_ids; j += threads) {
+      const int64_t id = bags.ids[j];
+      keys[j] = static_cast<Key>(first_key + (bags.skips(id) || id >= rows ? rows : id));
+      if (positions != nullptr) {
+        positions[j] = int32_t(j);
+      }
+      if (j >= filled) {  // entries after the last bag read no row
+        bag_of_entry[j] = fills_by_bag ? 0 : int32_t(bags.bag_containing(j));
+      }
+    }
+    const int64_t chunks = fills_by_bag ? bags.num_bags + divide_up(filled, kChunk) : 0;
+    const int lanes = 1 << lane_bits;
+    for (int64_t i = thread >> lane_bits; i < chunks; i += threads >> lane_bits) {
+      const Chunk chunk =
+          i < bags.num_bags ? Chunk{i, bags.begin(i), smaller(bags.begin(i) + kChunk, bags.end(i))}
+                            : later_chunk_in(bags, i - bags.num_bags, kChunk);
+      for (int64_t j = chunk.begin + (thread & (lanes - 1)); j < chunk.end; j += lanes) {
+        bag_of_entry[j] = int32_t(chunk.bag);
+      }
+    }
+  }
+};
+
 template <class Key>
 void list_entries(const Context& context, const Grouping& table, Key* keys, int32_t* payloads) {
-  const Bags bags = table.bags;
-  const int64_t first_key = table.first_key;
-  const int64_t rows = table.num_rows;
-  for_each(context, bags.num_ids, [=] __device__(int64_t j) {
-    const int64_t id = bags.ids[j];
-    const bool skipped = bags.skips(id) || id >= rows;
-    keys[j] = static_cast<Key>(first_key + (skipped ? rows : id));
-    payloads[j] = skipped ? 0 : int32_t(bags.weights != nullptr ? j : bags.bag_containing(j));
-  });
+  const Bags& bags = table.bags;
+  const int bits = lane_bits_for(1 + bags.num_ids / larger<int64_t>(bags.num_bags, 1));
+  const bool has_weights = table.bag_of_entry != nullptr;
+  launch(context, bags.num_ids,
+         ListEntries<Key>{bags, table.first_key, table.num_rows, bits, keys,
+                          has_weights ? table.bag_of_entry : payloads,
+                          has_weights ? payloads : nullptr});
 }
 
 template <class Key>
-void count_groups(const Context& context, const Key* keys, int64_t count, int64_t* groups_before) {
+void count_groups(const Context& context, const Key* keys, int64_t count, int32_t* groups_before) {
   for_each(context, count + 1, [=] __device__(int64_t j) {
     groups_before[j] = j < count && (j == 0 || keys[j] != keys[j - 1]) ? 1 : 0;
   });
-  exclusive_scan(context, groups_before, count + 1);
+  run_cub(context, [&](void* memory, size_t& bytes) {
+    return cub::DeviceScan::ExclusiveSum(memory, bytes, groups_before, groups_before, count + 1,
+                                         stream_of(context));
+  });
 }
 
 // The pointers are to the table's own part of the sorted entries.
 template <class Key, class S>
 void write_groups(const Context& context, const Grouping& table, const Key* keys,
-                  const int32_t* payloads, const int64_t* groups_before) {
+                  const int32_t* payloads, const int32_t* groups_before) {
   for_each(context, table.bags.num_ids + 1, [=] __device__(int64_t j) {
     const Bags& bags = table.bags;
     const int64_t count = bags.num_ids;
@@ -72,7 +114,7 @@ void write_groups(const Context& context, const Grouping& table, const Key* keys
       table.distinct_ids[group] = int64_t(keys[j]) - table.first_key;
     }
     const int64_t payload = payloads[j];
-    const int64_t bag = bags.weights != nullptr ? bags.bag_containing(payload) : payload;
+    const int64_t bag = table.bag_of_entry != nullptr ? table.bag_of_entry[payload] : payload;
     table.entries[j] = is_skipped(j) ? 0 : int32_t(bag);
     if (table.gains != nullptr) {
       static_cast<S*>(table.gains)[j] =
@@ -86,7 +128,7 @@ void group_keys(const Context& context, const std::vector<Grouping>& tables, int
                 int key_bits) {
   const auto key_memory = context.scratch<Key>(2 * count);
   const auto payload_memory = context.scratch<int32_t>(2 * count);
-  const auto groups_before = context.scratch<int64_t>(count + 1);
+  const auto groups_before = context.scratch<int32_t>(count + 1);
   cub::DoubleBuffer<Key> keys(key_memory.get(), key_memory.get() + count);
   cub::DoubleBuffer<int32_t> payloads(payload_memory.get(), payload_memory.get() + count);
   for_each_part(context, std::ssize(tables), [&](int64_t i) {
@@ -137,8 +179,16 @@ Groups group_by_id(const Context& context, const Bags& bags, int64_t num_rows, D
   const auto wide = context.scratch<int64_t>(count + 1);
   const auto narrow = context.scratch<int32_t>(2 * count + 1);
   const auto gains = bags.has_gains() ? context.allocate(count, sum_bytes(dtype)) : nullptr;
-  const Grouping table{bags,         num_rows,    dtype,      narrow.get() + count,
-                       narrow.get(), gains.get(), wide.get(), wide.get() + count};
+  const auto bag_of_entry = bags.weights != nullptr ? context.scratch<int32_t>(count) : nullptr;
+  const Grouping table{bags,
+                       num_rows,
+                       dtype,
+                       narrow.get() + count,
+                       narrow.get(),
+                       gains.get(),
+                       wide.get(),
+                       wide.get() + count,
+                       bag_of_entry.get()};
   submit(context, start_groupings, std::make_shared<Grouping>(table));
 
   Groups groups;

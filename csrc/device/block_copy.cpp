@@ -6,12 +6,16 @@
 namespace tsg {
 namespace {
 
+// A GPU cuts each copy into parts, so that a copy of the average length has a word for each lane.
 template <class Word>
 void copy_blocks_as(const Context& context, const BlockCopy* copies, int64_t count, int64_t work) {
-  for_each_row(context, count, work, [=] TSG_HOST_DEVICE(int64_t block, Team team) {
-    const BlockCopy copy = copies[block];
+  const int64_t parts = Team::kSize == 1 || count == 0 ? 1 : divide_up(work, count * Team::kSize);
+  for_each_row(context, count * parts, work, [=] TSG_HOST_DEVICE(int64_t row, Team team) {
+    const BlockCopy copy = copies[quotient(row, parts)];
+    const int64_t length = quotient(copy.elements + parts - 1, parts);
+    const int64_t begin = (row - quotient(row, parts) * parts) * length;
     const auto* from = static_cast<const Word*>(copy.from);
-    for (const int64_t i : team.share(0, copy.elements)) {
+    for (const int64_t i : team.share(begin, smaller(begin + length, copy.elements))) {
       static_cast<Word*>(copy.to)[i] = from == nullptr ? 0 : from[i];
     }
   });

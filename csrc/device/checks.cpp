@@ -193,7 +193,7 @@ void Checks::run() {
     if (check.answer != nullptr) {
       *check.answer = violation == 0;
     } else if (violation != 0) {
-      const FaultLog log(*context_, /*may_defer=*/false);
+      FaultLog log(*context_, /*may_defer=*/false);
       record_violation(*context_, check.subject, check.values, found.get() + 2 * i, 0,
                        log.record());
       log.raise();

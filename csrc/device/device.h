@@ -56,8 +56,8 @@ void exclusive_scan(const Context& context, int64_t* values, int64_t count);
 // Runs independent jobs, such as one for each table. A CPU gives small ones a thread each, and
 // large ones all the threads in turn. `work` estimates the elements that a job touches.
 //
-// A GPU launches the jobs' kernels together, after the last job has returned. So a job neither
-// scans nor reads from the device, and the tensors that it uses outlive the call.
+// A GPU launches the jobs' kernels together, after the last job has returned. So a job must not
+// read from the device, and the tensors that it uses must outlive the call.
 void for_each_job(const Context& context, int64_t count,
                   const std::function<int64_t(int64_t)>& work,
                   const std::function<void(int64_t)>& job);

@@ -8,6 +8,16 @@
 namespace tsg {
 
 void Finding::raise() const {
+  if (complaint != nullptr) {
+    fail(name, complaint);
+  }
+  if (demand == Demand::kRoom) {
+    throw std::runtime_error(
+        join("a hash table is full: ", value, " new key(s) need a row, but max_rows is ", limit,
+             ", of which ", previous,
+             " are free. Call evict, or raise max_rows or min_count, or pass when_full='skip' to "
+             "leave such keys untrained"));
+  }
   if (objection != nullptr) {
     fail(name, " has the weight ", weight, " in row ", position, ", ", objection);
   }
@@ -35,7 +45,7 @@ const char* lasting(const std::string& text) {
 }
 
 FaultLog::FaultLog(const Context& context, bool may_defer)
-    : context_(&context), record_(may_defer ? context.status() : nullptr) {
+    : reads_(context), record_(may_defer ? context.status() : nullptr) {
   if (record_ == nullptr && waits_to_read()) {
     on_device_ = zeroed<Fault>(context, 1);
     record_ = on_device_.get();
@@ -44,12 +54,13 @@ FaultLog::FaultLog(const Context& context, bool may_defer)
   }
 }
 
-void FaultLog::raise() const {
-  if (on_device_ == nullptr && record_ != &on_host_) {
-    return;
+void FaultLog::raise() {
+  if (on_device_ != nullptr) {
+    reads_.add(&on_host_, on_device_.get());
   }
-  if (const Fault fault = read_value(*context_, record_); fault.claims != 0) {
-    fault.first.raise();
+  reads_.finish();
+  if (on_host_.claims != 0) {
+    on_host_.first.raise();
   }
 }
 

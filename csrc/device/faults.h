@@ -2,12 +2,12 @@
 #pragma once
 
 #include "core/error.h"
-#include "device/context.h"
+#include "device/host_reads.h"
 
 namespace tsg {
 
-// What a vector of indices must be.
-enum class Demand : uint8_t { kRange, kSorted, kOffsets, kOffsetsWithLast, kIncreasing };
+// What a vector of indices must be. kRoom instead asks that a hash table's new keys fit.
+enum class Demand : uint8_t { kRange, kSorted, kOffsets, kOffsetsWithLast, kIncreasing, kRoom };
 
 // All that an error's message needs. The texts are the host's, and live as long as the process.
 struct Finding {
@@ -23,6 +23,7 @@ struct Finding {
   int64_t position_in_feature = 0;
   const char* objection = nullptr;  // for a rule: what it has against the row at `position`
   double weight = 0;                // one of that row's
+  const char* complaint = nullptr;  // if set, the whole message after the name
 
   [[noreturn]] void raise() const;
 };
@@ -47,12 +48,15 @@ class FaultLog {
 
   Fault* record() const { return record_; }
 
+  // Reads that are added here share the wait of `raise`, which completes them.
+  HostReads& reads() { return reads_; }
+
   // Throws for a fault in a record of its own. On CUDA that waits for the stream.
-  void raise() const;
+  void raise();
 
  private:
-  const Context* context_;
-  Fault on_host_;  // a CPU's own record, which saves an allocation
+  HostReads reads_;
+  Fault on_host_;  // a CPU's own record, or the copy of a GPU's
   Scratch<Fault> on_device_;
   Fault* record_;
 };

@@ -86,7 +86,16 @@ void take_entries(const std::vector<MessageEntry>& entries, const char* rows, in
 
 void copy_bytes(const Context& context, const std::vector<BlockCopy>& copies) {
   if (waits_to_read()) {
-    return copy_blocks(context, copies, 1);
+    uintptr_t low_bits = sizeof(int64_t);
+    for (const BlockCopy& copy : copies) {
+      low_bits |= uintptr_t(copy.to) | uintptr_t(copy.from) | uintptr_t(copy.elements);
+    }
+    const auto word_bytes = int64_t(low_bits & -low_bits);  // the widest that suits all the copies
+    std::vector<BlockCopy> in_words = copies;
+    for (BlockCopy& copy : in_words) {
+      copy.elements /= word_bytes;
+    }
+    return copy_blocks(context, in_words, word_bytes);
   }
   for (const BlockCopy& copy : copies) {
     if (copy.elements > 0) {
@@ -113,7 +122,9 @@ Channel::Rooms Channel::predict_next_room() {
   } else {
     Rooms& rooms = expected_.try_emplace(recent_tags_, size()).first->second;
     for (int64_t rank = 0; rank < size(); ++rank) {
-      rooms[rank] = larger(needed_[rank] + needed_[rank] / 16, rooms[rank] - rooms[rank] / 64);
+      const int64_t room =
+          larger(needed_[rank] + needed_[rank] / 16, rooms[rank] - rooms[rank] / 64);
+      rooms[rank] = divide_up(room, 8) * 8;  // so that a GPU can copy the messages in whole words
     }
   }
   recent_tags_ = {recent_tags_.second, greeting_.tag};

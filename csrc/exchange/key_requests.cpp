@@ -37,27 +37,56 @@ void take_requests(const Context& context, int64_t* requests, int64_t size, Indi
   });
 }
 
-std::vector<RequestRun> find_runs(const Context& context, const int64_t* requests, int64_t size) {
-  const auto memory = context.scratch<int64_t>(size + 1);
-  int64_t* count = memory.get();
-  int64_t* starts = count + 1;
-  zero_bytes(context, count, sizeof(int64_t));
+namespace {
+
+void find_runs(const Context& context, const int64_t* requests, int64_t size, int64_t* found) {
   for_each(context, size, [=] TSG_HOST_DEVICE(int64_t j) {
     const int64_t table = requests[2 * j + 1] >> 32;
     if (j == 0 || table != requests[2 * j - 1] >> 32) {
-      starts[atomic_add(count, 1)] = j << 32 | (table & KeySlot::kLowHalf);
+      found[1 + atomic_add(found, 1)] = j << 32 | (table & KeySlot::kLowHalf);
     }
   });
-  std::vector<int64_t> found = download(context, Indices(starts, read_value(context, count)));
+}
+
+}  // namespace
+
+RequestRuns::RequestRuns(const Context& context, const int64_t* requests, int64_t size,
+                         HostReads& reads)
+    : context_(&context),
+      words_(const_cast<int64_t*>(requests), 2 * size),
+      found_(context.scratch<int64_t>(size + 1)),
+      first_(1 + smaller<int64_t>(size, waits_to_read() ? 4096 : 0)) {
+  zero_bytes(context, found_.get(), std::ssize(first_) * int64_t{sizeof(int64_t)});
+  find_runs(context, requests, size, found_.get());
+  reads.add(first_.data(), found_.get(), std::ssize(first_));
+}
+
+std::vector<RequestRun> RequestRuns::list() const {
+  const int64_t count = first_[0];
+  std::vector<int64_t> found = count < std::ssize(first_)
+                                   ? std::vector(first_.begin() + 1, first_.begin() + 1 + count)
+                                   : download(*context_, Indices(found_.get() + 1, count));
   std::ranges::sort(found);
   std::vector<RequestRun> runs;
-  const Indices words(const_cast<int64_t*>(requests), 2 * size);
   for (size_t i = 0; i < found.size(); ++i) {
     const int64_t begin = found[i] >> 32;
-    const int64_t end = i + 1 < found.size() ? found[i + 1] >> 32 : size;
-    runs.push_back({found[i] & KeySlot::kLowHalf, {words, 2 * begin, end - begin, 2}});
+    const int64_t end = i + 1 < found.size() ? found[i + 1] >> 32 : words_.size / 2;
+    runs.push_back({found[i] & KeySlot::kLowHalf, {words_, 2 * begin, end - begin, 2}});
   }
   return runs;
+}
+
+void write_reports(const Context& context, const std::vector<ReportSource>& sources, int64_t copies,
+                   TableReport* reports) {
+  const auto memory = upload(context, sources);
+  const ReportSource* on_device = memory.get();
+  const int64_t tables = std::ssize(sources);
+  for_each(context, copies * tables, [=] TSG_HOST_DEVICE(int64_t i) {
+    const ReportSource source = on_device[i % tables];
+    const IndexFacts& facts = *source.facts;  // not checked yet, so its arithmetic may wrap
+    reports[i] = {int64_t(uint64_t(facts.end) - uint64_t(facts.num_free)), source.entries,
+                  source.admits + (facts.skips_when_full != 0 ? 2 : 0)};
+  });
 }
 
 void keys_of_rows(const Context& context, const int64_t* requests, const int32_t* rows,

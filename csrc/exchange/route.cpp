@@ -81,13 +81,25 @@ std::vector<int64_t> read_bounds(const Context& context, const int64_t* cursors,
   return download(context, Indices(words, count));
 }
 
+void write_piece_offsets(const Context& context, const BagPieces& cuts, Indices offsets) {
+  for_each(context, offsets.size, [=] TSG_HOST_DEVICE(int64_t piece) {
+    const int64_t bags = cuts.whole.num_bags;
+    const int64_t bag =
+        first_reaching(bags, [&](int64_t each) { return cuts.first_piece(each + 1) > piece; });
+    const bool starts_bag = bag == bags || piece == cuts.first_piece(bag);
+    offsets.set(piece, starts_bag ? cuts.whole.begin(bag) : (piece - bag) << cuts.bits);
+  });
+}
+
 void write_lengths(const Context& context, const int64_t* cursors, int64_t units,
-                   const Bags& bag_answers, Indices lengths) {
+                   const BagPieces& cuts, const Bags& bag_answers, Indices lengths) {
   for_each(context, lengths.size, [=] TSG_HOST_DEVICE(int64_t i) { lengths.set(i, 1); });
   for_each(context, bag_answers.num_bags, [=] TSG_HOST_DEVICE(int64_t bag) {
+    const int64_t first = cuts.first_piece(bag);
+    const int64_t end = cuts.first_piece(bag + 1);
     for (int64_t owner = 0; owner < bag_answers.bag_size; ++owner) {
-      const int64_t* own = cursors + owner * units + bag;
-      lengths.set(bag_answers.ids[bag_answers.begin(bag) + owner], own[1] - own[0]);
+      const int64_t* own = cursors + owner * units;
+      lengths.set(bag_answers.ids[bag_answers.begin(bag) + owner], own[end] - own[first]);
     }
   });
 }
@@ -141,15 +153,31 @@ Route::Route(const Context& context, RoutedBags by_row, RoutedBags by_bag, int64
   chunks_.bag_size =
       waits_to_read() ? larger<int64_t>(1, shards_ / 8) : larger<int64_t>(256, 4 * shards_);
   chunks_.num_bags = divide_up(chunks_.num_ids, chunks_.bag_size);
+  cut_bags(context);
   count_keys(context, other_words);
+}
+
+void Route::cut_bags(const Context& context) {
+  cuts_.whole = pieces_ = by_bag_.term.bags;
+  if (!waits_to_read() || pieces_.num_bags == 0) {
+    return;
+  }
+  // Longer pieces need fewer cursors, so they grow once there are enough to fill a card.
+  const int64_t length = larger(chunks_.bag_size, smaller<int64_t>(pieces_.num_ids >> 17, 16));
+  cuts_.bits = bit_length(uint64_t(length)) - 1;
+  pieces_.num_bags += pieces_.num_ids >> cuts_.bits;
+  const auto offsets = context.scratch<int32_t>(pieces_.num_bags + 1);
+  by_bag_.memory.push_back(offsets);
+  pieces_.offsets = Indices(offsets.get(), pieces_.num_bags + 1);
+  write_piece_offsets(context, cuts_, pieces_.offsets);
 }
 
 void Route::count_keys(const Context& context, Indices other_words) {
   cursors_ = zeroed<int64_t>(context, shards_ * units() + 1);
   const Place place{rank_, shards_};
   OwnerSort{chunks_, groups_.live_bags, cursors_.get(), units(), place}.run(context, OnlyCount{});
-  OwnerSort{by_bag_.term.bags, nullptr, cursors_.get() + chunks_.num_bags, units(), place}.run(
-      context, OnlyCount{});
+  OwnerSort{pieces_, nullptr, cursors_.get() + chunks_.num_bags, units(), place}.run(context,
+                                                                                     OnlyCount{});
   exclusive_scan(context, cursors_.get(), shards_ * units() + 1);
   const auto bounds =
       read_bounds(context, cursors_.get(), shards_, units(), chunks_.num_bags, other_words);
@@ -180,9 +208,10 @@ void Route::write_queries(const Context& context, Indices keys, Indices lengths)
   bag_answers_.mode = bags.mode;
   bag_answers_.scales = bags.scales;
   if (lengths.present()) {
-    write_lengths(context, cursors_.get() + chunks_.num_bags, units(), bag_answers_, lengths);
+    write_lengths(context, cursors_.get() + chunks_.num_bags, units(), cuts_, bag_answers_,
+                  lengths);
   }
-  OwnerSort{bags, nullptr, cursors_.get() + chunks_.num_bags, units(), {rank_, shards_}}.run(
+  OwnerSort{pieces_, nullptr, cursors_.get() + chunks_.num_bags, units(), {rank_, shards_}}.run(
       context, PlaceKey{keys, firsts_.get(), nullptr});
   place_rows(context, keys);
 }

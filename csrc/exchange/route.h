@@ -31,6 +31,18 @@ struct Place {
   int64_t shards;
 };
 
+// The bags that their owners pool, cut further at every 2^bits entries. One thread sorts a piece by
+// its owners, so a GPU takes short pieces. A CPU keeps the bags whole.
+struct BagPieces {
+  Bags whole;
+  int bits = 62;
+
+  // Also valid for the number of bags.
+  TSG_HOST_DEVICE int64_t first_piece(int64_t bag) const {
+    return bag + (whole.begin(bag) >> bits);
+  }
+};
+
 class Route {
  public:
   // Where an owner's share starts. Its queries for rows come before those for bags.
@@ -74,7 +86,8 @@ class Route {
                        void* out) const;
 
  private:
-  int64_t units() const { return chunks_.num_bags + by_bag_.term.bags.num_bags; }
+  int64_t units() const { return chunks_.num_bags + pieces_.num_bags; }
+  void cut_bags(const Context& context);
   void count_keys(const Context& context, Indices other_words);
   void place_rows(const Context& context, Indices keys);
   void sum_rows(const Context& context, const Matrix& grad, double scale, const Matrix& sums) const;
@@ -85,9 +98,11 @@ class Route {
   int64_t rank_;
   int64_t shards_;
   DType dtype_;
-  Groups groups_;  // of by_row_'s entries, by their positions
-  Bags chunks_;    // runs of its distinct ids
-  // For each owner and each unit, a chunk and then a bag: where its keys start, or later end.
+  Groups groups_;   // of by_row_'s entries, by their positions
+  Bags chunks_;     // runs of its distinct ids
+  BagPieces cuts_;  // of by_bag_
+  Bags pieces_;
+  // For each owner and each unit, a chunk and then a piece: where its keys start, or later end.
   Scratch<int64_t> cursors_;
   Scratch<Firsts> firsts_;  // for each owner
   Scratch<int32_t> query_of_group_;

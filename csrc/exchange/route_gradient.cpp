@@ -125,14 +125,15 @@ void drop_unused_rows(const Context& context, const Bags& groups, const int32_t*
 }
 
 // A bag's keys start where those of the unit before it end.
-void drop_unused_bags(const Context& context, const Term& term, const int64_t* ends, int64_t units,
-                      int64_t shards, const bool* used, Indices keys) {
-  const Indices rows = term.grad_rows;
-  const int64_t first = units - term.bags.num_bags;
-  for_each(context, term.bags.num_bags, [=] TSG_HOST_DEVICE(int64_t bag) {
+// `ends` has `units` cursors for each owner, of which the pieces' begin at `first`.
+void drop_unused_bags(const Context& context, const BagPieces& cuts, Indices rows,
+                      const int64_t* ends, int64_t first, int64_t units, int64_t shards,
+                      const bool* used, Indices keys) {
+  for_each_row(context, cuts.whole.num_bags, 0, [=] TSG_HOST_DEVICE(int64_t bag, Team team) {
     for (int64_t owner = 0; owner < shards && !used[rows.or_position(bag)]; ++owner) {
-      const int64_t unit = owner * units + first + bag;
-      for (int64_t j = unit == 0 ? 0 : ends[unit - 1]; j < ends[unit]; ++j) {
+      const int64_t unit = owner * units + first + cuts.first_piece(bag);
+      const int64_t last_unit = owner * units + first + cuts.first_piece(bag + 1) - 1;
+      for (const int64_t j : team.share(unit == 0 ? 0 : ends[unit - 1], ends[last_unit])) {
         keys.set(j, kAbsentId);
       }
     }
@@ -191,7 +192,8 @@ void Route::drop_unused(const Context& context, const bool* used, Indices keys) 
     const auto rows = point_at_rows(context, by_row_.term, groups);
     drop_unused_rows(context, groups, query_of_group_.get(), firsts_.get(), shards_, used, keys);
   }
-  drop_unused_bags(context, by_bag_.term, cursors_.get(), units(), shards_, used, keys);
+  drop_unused_bags(context, cuts_, by_bag_.term.grad_rows, cursors_.get(), chunks_.num_bags,
+                   units(), shards_, used, keys);
 }
 
 void Route::weight_gradient(const Context& context, const Matrix& grad, const Matrix& answers,

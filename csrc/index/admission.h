@@ -2,11 +2,15 @@
 //
 // It changes all its tables or none. Probing and counting write as they go, since a second pass
 // would slow every lookup, and keep what they overwrote if the call may yet be refused.
+//
+// On a GPU, the host learns only how many entries lack a row. That number bounds the distinct new
+// keys, so it sizes the arrays, and the exact counts stay on the device.
 #pragma once
 
 #include <span>
 
 #include "index/hash_index.h"
+#include "index/selection.h"
 
 namespace tsg {
 
@@ -30,8 +34,10 @@ struct KeyRequest {
   int64_t table;
   KeyColumn keys;
   int32_t* rows;  // gets each key's row, at the key's position
-  const int64_t* counts =
-      nullptr;  // by position, in its low half: how often each has occurred; null: once
+  // By position, in its low half: how often each key has occurred. Null means once.
+  const int64_t* counts = nullptr;
+  // How many of the keys have no row. If every request knows that, a GPU is not waited for.
+  std::optional<int64_t> absent = {};
 };
 
 class Admission {
@@ -43,18 +49,18 @@ class Admission {
   Admission& operator=(const Admission&) = delete;
 
   // The distinct keys that have now occurred often enough, in the order in which they first occur.
-  Indices new_keys(int64_t table) const {
-    return {newcomers_[table].keys.get(), newcomers_[table].size};
-  }
+  // On CUDA this waits for the stream.
+  Indices new_keys(int64_t table) const;
 
-  // One of these two follows the constructor. If a table is full, `commit` undoes, and throws.
-  void undo();
-  void commit();
+  // One of `undo` and `commit` follows the constructor.
+  void undo() { restore(nullptr); }
 
-  // After `commit`: whether each of the table's entries has a row, and none is padding.
-  bool is_complete(int64_t table) const {
-    return newcomers_[table].still_absent == 0 && tables_[table].index.facts.has_padding == 0;
-  }
+  // If a table is full, this undoes the call, and throws. Inside tsg.deferred_errors, a call that
+  // `may_defer` records that error in place of throwing it.
+  void commit(bool may_defer);
+
+  // After `commit`: whether all the table's entries are known to have rows, and none is padding.
+  bool is_complete(int64_t table) const;
 
  private:
   // What one table has for the entries without a row.
@@ -62,18 +68,23 @@ class Admission {
     std::vector<int64_t> requests;
     int64_t entries = 0;  // of all its requests
     int64_t absent = 0;
-    int64_t still_absent = 0;
     bool may_be_undone = false;
+    bool may_be_left_out = false;  // for want of room
     Scratch<int64_t> absent_keys;
     Scratch<int32_t*> absent_rows;  // where each absent entry's row goes
     Scratch<int32_t> found_rows;
     int64_t num_counted = 0;
     Scratch<int64_t> counted;
     Scratch<int64_t> counts_before;
-    int64_t size = 0;
+    Selection chosen;  // the last one that `keys` went through, which has their exact number
+    int64_t size = 0;  // at least that number
     Scratch<int64_t> keys;
     Scratch<int64_t> counts;
-    int64_t refused = 0;
+    // `chosen` and `keys` before some were left out. A GPU reads them after that job has returned.
+    Selection wanting;
+    Scratch<int64_t> wanting_keys;
+    int64_t refused = 0;            // entries that the host knows to have found no room
+    Scratch<int64_t> more_refused;  // those that the device has counted, if any
     Scratch<KeySlot> added;
     Scratch<KeySlot> old_slots;  // if the slots must grow
   };
@@ -85,6 +96,8 @@ class Admission {
   void probe();
   void find_newcomers(int64_t table);
   void leave_out_largest(int64_t table);
+  void restore(const int64_t* only_if);
+  void undo_if_full(bool may_defer);
   void give_rows(int64_t table);
 
   const Context* context_;
@@ -93,7 +106,8 @@ class Admission {
   std::vector<Newcomers> newcomers_;           // for each table
   std::vector<int64_t> absent_;                // for each request
   std::vector<Scratch<int32_t>> seen_before_;  // for each request, if it may be undone
-  Scratch<int64_t> counts_of_absent_;          // on the device: each request's, then each table's
+  Scratch<int64_t> counts_of_absent_;          // on the device, for each request
+  Scratch<int64_t> is_refused_;  // on the device: whether a table is full. Null if none can be
 };
 
 }  // namespace tsg

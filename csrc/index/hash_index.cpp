@@ -1,32 +1,10 @@
 #include "index/hash_index.h"
 
-#include "device/block_copy.h"
 #include "device/checks.h"
 #include "device/device.h"
 #include "launch.h"
 
 namespace tsg {
-
-void read_facts(const Context& context, const std::vector<HashIndex*>& indexes) {
-  const int64_t count = std::ssize(indexes);
-  if (!waits_to_read() || count == 1) {
-    for (HashIndex* index : indexes) {
-      copy_to_host(context, &index->facts, index->words, sizeof(IndexFacts));
-    }
-    return;
-  }
-  const auto together = context.scratch<IndexFacts>(count);
-  std::vector<BlockCopy> copies(count);
-  for (int64_t i = 0; i < count; ++i) {
-    copies[i] = {together.get() + i, indexes[i]->words, kFactWords};
-  }
-  copy_blocks(context, copies, sizeof(int64_t));
-  std::vector<IndexFacts> facts(count);
-  copy_to_host(context, facts.data(), together.get(), count * int64_t{sizeof(IndexFacts)});
-  for (int64_t i = 0; i < count; ++i) {
-    indexes[i]->facts = facts[i];
-  }
-}
 
 void HashIndex::write_facts(const Context& context) const {
   auto* target = reinterpret_cast<IndexFacts*>(words);

@@ -8,9 +8,13 @@
 #include <bit>
 #include <vector>
 
+#include "core/limits.h"
 #include "index/key_counts.h"
 
 namespace tsg {
+
+inline constexpr int64_t kFewestSlots = 16;
+inline constexpr int64_t kLastTime = INT32_MAX;  // a slot has 31 bits for its key's time
 
 struct IndexFacts {
   // No arithmetic in floating point leaves this word as it is, so it shows an averaged index.
@@ -35,17 +39,36 @@ struct IndexFacts {
   int64_t renumberings;  // how often Python has taken rows from their keys
 
   int64_t room() const { return max_rows - end + num_free; }
+
+  // Whether kernels can rely on these facts, in an index that was made for `rows` rows.
+  TSG_HOST_DEVICE bool are_sound(int64_t rows, int64_t most_slots) const {
+    const auto within = [](int64_t value, int64_t least, int64_t most) {
+      return least <= value && value <= most;
+    };
+    return seal == kSeal && max_rows == rows && within(end, 0, rows) && within(num_free, 0, end) &&
+           within(num_slots, larger(int64_t{kFewestSlots}, 2 * (end - num_free)), most_slots) &&
+           (num_slots & (num_slots - 1)) == 0 && within(now, 0, kLastTime) &&
+           within(min_count, 1, kMaxIds) && within(shards, 1, kMaxShards) && lines >= 0 &&
+           within(refused, 0, INT64_MAX / 2);
+  }
 };
 
 inline constexpr int64_t kFactWords = sizeof(IndexFacts) / sizeof(int64_t);
-inline constexpr int64_t kLastTime = INT32_MAX;  // a slot has 31 bits for it
 
 inline int64_t slots_for(int64_t keys) {
-  return larger<int64_t>(16, int64_t(std::bit_ceil(uint64_t(2 * keys))));
+  return larger(kFewestSlots, int64_t(std::bit_ceil(uint64_t(2 * keys))));
 }
 
 inline int64_t index_words(int64_t max_rows) {
   return kFactWords + 2 * slots_for(max_rows) + max_rows;
+}
+
+// Inverts `index_words`, or returns -1 if no index has that many words. The slots take a power of
+// two of words, which is more than the free rows take.
+inline int64_t rows_of_index(int64_t words) {
+  const auto rest = uint64_t(larger<int64_t>(words - kFactWords, 0));
+  const auto rows = int64_t(rest - std::bit_floor(rest));
+  return rows <= kMaxIds && index_words(rows) == words ? rows : -1;
 }
 
 struct HashIndex {
@@ -75,9 +98,6 @@ struct HashIndex {
   // Makes room on the clock. Ages of more than half its range become equal.
   void turn_clock_back(const Context& context);
 };
-
-// Fills in the facts of each. On CUDA this waits for the stream.
-void read_facts(const Context& context, const std::vector<HashIndex*>& indexes);
 
 void find_owners(const Context& context, Indices keys, int64_t lines, int64_t shards,
                  int64_t* owners);

@@ -62,7 +62,7 @@ struct Counter {
   }
 
   TSG_HOST_DEVICE void add(int64_t count, int64_t enough) const {
-    for (int64_t seen = atomic_read(word); in(seen) < enough;) {
+    for (int64_t seen = atomic_read(word); count > 0 && in(seen) < enough;) {
       const auto added = static_cast<uint64_t>(smaller(count, enough - in(seen)));
       const int64_t found = atomic_replace(word, seen, int64_t(seen + (added << shift)));
       if (found == seen) {
@@ -110,7 +110,7 @@ void count_keys(const Context& context, Counters counters, const int64_t* keys,
     }
   });
   for_each(context, size, [=] TSG_HOST_DEVICE(int64_t i) {
-    has_enough[i] = 1;
+    has_enough[i] = counts[i] > 0 ? 1 : 0;
     for (int which = 0; which < kCountersPerKey; ++which) {
       const Counter counter(counters, keys[i], which);
       has_enough[i] &= counter.in(*counter.word) >= counters.enough ? 1 : 0;
@@ -119,10 +119,12 @@ void count_keys(const Context& context, Counters counters, const int64_t* keys,
 }
 
 void restore_counts(const Context& context, Counters counters, const int64_t* keys, int64_t size,
-                    const int64_t* before) {
+                    const int64_t* before, const int64_t* only_if) {
   for_each(context, size * kCountersPerKey, [=] TSG_HOST_DEVICE(int64_t i) {
-    atomic_write(Counter(counters, keys[i / kCountersPerKey], int(i % kCountersPerKey)).word,
-                 before[i]);
+    if (only_if == nullptr || *only_if != 0) {
+      const Counter counter(counters, keys[i / kCountersPerKey], int(i % kCountersPerKey));
+      atomic_write(counter.word, before[i]);
+    }
   });
 }
 

@@ -30,12 +30,13 @@ TSG_HOST_DEVICE inline int64_t owner_of(int64_t key, int64_t lines, int64_t shar
 }
 
 // Adds the counts of distinct keys, and then writes 1 for each key that has occurred enough, and 0
-// for the others. Unless it is null, `before` gets the kCountersPerKey words that each key had.
+// for the others. An entry whose count is 0 is no key. Unless it is null, `before` gets the
+// kCountersPerKey words that each key had.
 void count_keys(const Context& context, Counters counters, const int64_t* keys,
                 const int64_t* counts, int64_t size, int64_t* has_enough, int64_t* before);
 
-// Takes back `count_keys`.
+// Takes back `count_keys`, unless `only_if` points to a 0 on the device.
 void restore_counts(const Context& context, Counters counters, const int64_t* keys, int64_t size,
-                    const int64_t* before);
+                    const int64_t* before, const int64_t* only_if);
 
 }  // namespace tsg

@@ -1,24 +1,11 @@
 #include "index/key_slots.h"
 
 #include "device/runs.h"
+#include "index/probing.h"
 #include "launch.h"
 
 namespace tsg {
 namespace {
-
-// The key's slot, or null.
-TSG_HOST_DEVICE KeySlot* slot_of(KeySlots index, int64_t key, uint64_t home) {
-  for (uint64_t step = 0; step <= index.mask; ++step) {
-    KeySlot* slot = index.slots + ((home + step) & index.mask);
-    if (atomic_read(&slot->place) == 0) {
-      break;
-    }
-    if (slot->key == key) {
-      return slot;
-    }
-  }
-  return nullptr;
-}
 
 template <class Key>
 struct FindRows {
@@ -91,11 +78,14 @@ void find_rows(const Context& context, const Probe& probe, const KeyColumn& keys
 
 // An entry found either its key's old time, or the new one that an earlier entry had written.
 void restore_times(const Context& context, const Probe& probe, const KeyColumn& keys,
-                   const int32_t* rows) {
+                   const int32_t* rows, const int64_t* only_if) {
   const KeySlots index = probe.index;
   const int32_t* seen_before = probe.seen_before;
   const int64_t now = probe.now;
   for_each(context, keys.size, [=] TSG_HOST_DEVICE(int64_t j) {
+    if (only_if != nullptr && *only_if == 0) {
+      return;
+    }
     if (const int64_t row = rows[keys.position(j)]; row >= 0 && seen_before[j] != now) {
       KeySlot* slot = slot_of(index, keys[j], index.home(keys[j]));
       atomic_write(&slot->place, KeySlot::of(keys[j], row, seen_before[j]).place);

@@ -61,9 +61,10 @@ struct Probe {
 void find_rows(const Context& context, const Probe& probe, const KeyColumn& keys, int32_t* rows,
                int64_t* absent);
 
-// Gives the keys back the times that they had before `find_rows`, which filled `seen_before`.
+// Gives the keys back the times that they had before `find_rows`, which filled `seen_before`. It
+// does nothing if `only_if` points to a 0 on the device.
 void restore_times(const Context& context, const Probe& probe, const KeyColumn& keys,
-                   const int32_t* rows);
+                   const int32_t* rows, const int64_t* only_if);
 
 // Copies the keys' rows to the same positions of a wider vector.
 void widen_rows(const Context& context, const KeyColumn& keys, const int32_t* rows, int64_t* out);

@@ -1,6 +1,5 @@
 #include "index/new_rows.h"
 
-#include "device/device.h"
 #include "launch.h"
 
 namespace tsg {
@@ -29,6 +28,9 @@ template <class T>
 void draw_rows_as(const Context& context, const Matrix& table, const KeySlot* added, int64_t count,
                   uint64_t seed, Sum<T> deviation) {
   for_each_cell(context, count, table.width, [=] TSG_HOST_DEVICE(int64_t i, Stride columns) {
+    if (added[i].row() < 0) {
+      return;
+    }
     const uint64_t row_seed = scramble(scramble(seed) ^ scramble(added[i].key));
     T* row = table.row<T>(added[i].row());
     for (const int64_t column : columns) {
@@ -42,16 +44,12 @@ template <class T>
 void fill_rows_as(const Context& context, const Matrix& state, const KeySlot* added, int64_t count,
                   T value) {
   for_each_cell(context, count, state.width, [=] TSG_HOST_DEVICE(int64_t i, Stride columns) {
+    if (added[i].row() < 0) {
+      return;
+    }
     for (const int64_t column : columns) {
       state.at<T>(added[i].row(), column) = value;
     }
-  });
-}
-
-template <class T>
-void find_value_at_ends(const Context& context, const Matrix& table, int64_t* found) {
-  find_first(context, table.width, found, [=] TSG_HOST_DEVICE(int64_t column) {
-    return Sum<T>(table.at<T>(0, column)) != 0 || Sum<T>(table.at<T>(table.rows - 1, column)) != 0;
   });
 }
 
@@ -69,16 +67,6 @@ void fill_rows(const Context& context, const Matrix& state, const KeySlot* added
   with_float_type(state.dtype, [&]<class T>() {
     fill_rows_as<T>(context, state, added, count, T(static_cast<Sum<T>>(value)));
   });
-}
-
-bool has_values_at_ends(const Context& context, const Matrix& table) {
-  if (table.rows == 0) {
-    return false;
-  }
-  const auto found = zeroed<int64_t>(context, 1);
-  with_float_type(table.dtype,
-                  [&]<class T>() { find_value_at_ends<T>(context, table, found.get()); });
-  return read_value(context, found.get()) != 0;
 }
 
 }  // namespace tsg

@@ -1,4 +1,5 @@
-// The first values of the rows that a hash table gives to new keys.
+// The first values of the rows that a hash table gives to new keys. Free slots among `added` are
+// passed over.
 #pragma once
 
 #include "index/key_slots.h"
@@ -12,8 +13,5 @@ void draw_rows(const Context& context, const Matrix& table, const KeySlot* added
 // Sets every element of those keys' rows.
 void fill_rows(const Context& context, const Matrix& state, const KeySlot* added, int64_t count,
                double value);
-
-// Whether the table's first or last row has an element that is not zero. CUDA waits here.
-bool has_values_at_ends(const Context& context, const Matrix& table);
 
 }  // namespace tsg

@@ -22,13 +22,20 @@ struct Piece {
 };
 
 struct Pieces {
-  static constexpr int64_t kBags = Team::kSize == 1 ? 512 : Team::kSize;
   const Span* spans;
   int64_t features;
   StackInput input;
   int64_t step;  // from one of a feature's entries to the next, in the input
+  int64_t bags_a_warp = count_bags_a_warp(input.bags);
 
-  TSG_HOST_DEVICE int64_t per_feature() const { return divide_up(input.batch, kBags); }
+  // A warp takes about as many entries as it has lanes.
+  static int64_t count_bags_a_warp(const Bags& bags) {
+    const int64_t most = Team::kSize * bags.num_bags / larger<int64_t>(bags.num_ids, 1);
+    return std::clamp<int64_t>(most, 1, int64_t{Team::kSize});
+  }
+
+  TSG_HOST_DEVICE int64_t bags_each() const { return Team::kSize == 1 ? 512 : bags_a_warp; }
+  TSG_HOST_DEVICE int64_t per_feature() const { return divide_up(input.batch, bags_each()); }
   int64_t count() const { return features * per_feature(); }
 
   TSG_HOST_DEVICE int64_t entries_before(const Span& span, int64_t bag) const {
@@ -39,8 +46,8 @@ struct Pieces {
 
   TSG_HOST_DEVICE Piece operator[](int64_t i) const {
     const Span span = spans[i / per_feature()];
-    const int64_t first = i % per_feature() * kBags;
-    const int64_t end = smaller(first + kBags, input.batch);
+    const int64_t first = i % per_feature() * bags_each();
+    const int64_t end = smaller(first + bags_each(), input.batch);
     return {span, first, end, entries_before(span, first), entries_before(span, end)};
   }
 };

@@ -189,20 +189,6 @@ void implement_channel(Library& library) {
 }  // namespace
 
 // Each device's library has its own, as Python chooses the device that the messages are made on.
-#ifdef USE_CUDA
-STABLE_TORCH_LIBRARY_FRAGMENT(_torch_sparsegrad_cuda, library) {
-  define_channel(library);
-}
-STABLE_TORCH_LIBRARY_IMPL(_torch_sparsegrad_cuda, CompositeExplicitAutograd, library) {
-  implement_channel(library);
-}
-#else
-STABLE_TORCH_LIBRARY_FRAGMENT(_torch_sparsegrad_cpu, library) {
-  define_channel(library);
-}
-STABLE_TORCH_LIBRARY_IMPL(_torch_sparsegrad_cpu, CompositeExplicitAutograd, library) {
-  implement_channel(library);
-}
-#endif
+TSG_DEVICE_SERVICES(define_channel, implement_channel)
 
 }  // namespace tsg

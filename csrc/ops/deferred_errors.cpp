@@ -83,20 +83,6 @@ Fault* deferred_status(const Call& call, int32_t device) {
   return static_cast<Fault*>(found->second.mutable_data_ptr());
 }
 
-#ifdef USE_CUDA
-STABLE_TORCH_LIBRARY_FRAGMENT(_torch_sparsegrad_cuda, library) {
-  define_ops(library);
-}
-STABLE_TORCH_LIBRARY_IMPL(_torch_sparsegrad_cuda, CompositeExplicitAutograd, library) {
-  implement_ops(library);
-}
-#else
-STABLE_TORCH_LIBRARY_FRAGMENT(_torch_sparsegrad_cpu, library) {
-  define_ops(library);
-}
-STABLE_TORCH_LIBRARY_IMPL(_torch_sparsegrad_cpu, CompositeExplicitAutograd, library) {
-  implement_ops(library);
-}
-#endif
+TSG_DEVICE_SERVICES(define_ops, implement_ops)
 
 }  // namespace tsg

@@ -1,9 +1,7 @@
 #include "ops/hash_arguments.h"
 
-#include <algorithm>
-
-#include "core/limits.h"
-#include "index/new_rows.h"
+#include "device/device.h"
+#include "index/index_checks.h"
 
 namespace tsg {
 namespace {
@@ -19,20 +17,6 @@ int64_t* words_in_place(Call& call, Name name, const Tensor& words) {
   require_type(name, words, ScalarType::Long);
   require(words.is_contiguous(), name, " is not contiguous");
   return static_cast<int64_t*>(const_cast<void*>(words.const_data_ptr()));
-}
-
-bool is_sound(const IndexFacts& facts, int64_t words) {
-  const auto within = [](int64_t value, int64_t least, int64_t most) {
-    return least <= value && value <= most;
-  };
-  return facts.seal == IndexFacts::kSeal && within(facts.max_rows, 0, kMaxIds) &&
-         words == index_words(facts.max_rows) && within(facts.end, 0, facts.max_rows) &&
-         within(facts.num_free, 0, facts.end) && std::has_single_bit(uint64_t(facts.num_slots)) &&
-         within(facts.num_slots, slots_for(facts.end - facts.num_free),
-                slots_for(facts.max_rows)) &&
-         within(facts.now, 0, kLastTime) && within(facts.min_count, 1, kMaxIds) &&
-         within(facts.shards, 1, kMaxShards) && facts.lines >= 0 &&
-         within(facts.refused, 0, INT64_MAX / 2);
 }
 
 Matrix rows_from(Name name, Matrix matrix, int64_t first, int64_t count) {
@@ -53,26 +37,33 @@ IndexLock::IndexLock(bool changes) {
   }
 }
 
-std::vector<HashTable> read_indexes(Call& call, const Tensors& indexes, int64_t step) {
+int64_t* words_of_index(Call& call, Name name, const Tensor& index) {
+  int64_t* words = words_in_place(call, name, index);
+  require(rows_of_index(index.numel()) >= 0, name, kIndexIsSpoiled);
+  return words;
+}
+
+std::vector<HashTable> read_indexes(Call& call, const Tensors& indexes, int64_t step,
+                                    HostReads* along) {
   std::vector<HashTable> tables(indexes.size() / step);
-  std::vector<HashIndex*> unread(tables.size());
+  HostReads alone(call);
+  HostReads& reads = along != nullptr ? *along : alone;
   for (int64_t t = 0; t < std::ssize(tables); ++t) {
-    tables[t].index.words = words_in_place(call, {"indexes", t * step}, indexes[t * step]);
-    require(indexes[t * step].numel() >= kFactWords, Name("indexes", t * step), " has ",
-            indexes[t * step].numel(), " words, which is too few for a hash table's index");
-    unread[t] = &tables[t].index;
+    HashIndex& index = tables[t].index;
+    index.words = words_of_index(call, {"indexes", t * step}, indexes[t * step]);
+    reads.add(&index.facts, reinterpret_cast<const IndexFacts*>(index.words));
   }
-  read_facts(call, unread);
+  reads.finish();
   for (int64_t t = 0; t < std::ssize(tables); ++t) {
-    require(is_sound(tables[t].index.facts, indexes[t * step].numel()), Name("indexes", t * step),
-            " is a hash table's index that has been overwritten or averaged. Copy a hash table's "
-            "buffers, as AveragedModel does with use_buffers=False, and then load the table again");
+    const int64_t rows = rows_of_index(indexes[t * step].numel());
+    require(tables[t].index.facts.are_sound(rows, slots_for(rows)), Name("indexes", t * step),
+            kIndexIsSpoiled);
   }
   return tables;
 }
 
-HashTables::HashTables(Call& call, const HashArguments& arguments)
-    : lock_(std::ranges::find(arguments.admits, true) != arguments.admits.end()), writes_(call) {
+HashTables::HashTables(Call& call, const HashArguments& arguments, FaultLog& log)
+    : call_(&call), indexes_(&arguments.indexes), lock_(arguments.trains()), writes_(call) {
   const auto& [matrices, indexes, places, admits, states, starts] = arguments;
   require_length("indexes", indexes.size(), 2 * admits.size());
   require_length("places", places.size(), kPlaceFields * admits.size());
@@ -82,7 +73,7 @@ HashTables::HashTables(Call& call, const HashArguments& arguments)
       indexes[i].mutable_data_ptr();  // gives a copy-on-write tensor memory of its own
     }
   }
-  tables = read_indexes(call, indexes, 2);
+  tables.resize(admits.size());
   std::vector<std::optional<Matrix>> written(matrices.size());
   std::vector<std::vector<HashTable::State>> state_of(matrices.size());
   for (int64_t i = 0; i < std::ssize(states); ++i) {
@@ -94,13 +85,10 @@ HashTables::HashTables(Call& call, const HashArguments& arguments)
   }
   for (int64_t t = 0; t < std::ssize(tables); ++t) {
     HashTable& table = tables[t];
-    const IndexFacts& facts = table.index.facts;
+    table.index.words = words_of_index(call, {"indexes", 2 * t}, indexes[2 * t]);
+    const int64_t max_rows = rows_of_index(indexes[2 * t].numel());
     const int64_t m = places[kPlaceFields * t];
     const int64_t first_row = places[kPlaceFields * t + 1];
-    require(places[kPlaceFields * t + 2] == facts.renumberings,
-            "a hash table has been given the buffers of one that has evicted or loaded keys since "
-            "they were copies, so its rows mix those of different keys. Make a new AveragedModel "
-            "after evict or a load");
     require_count("the matrix in places", m, std::ssize(matrices) - 1);
     const Name name("matrices", m);
     table.admits = admits[t];
@@ -109,23 +97,30 @@ HashTables::HashTables(Call& call, const HashArguments& arguments)
     }
     const Matrix whole = written[m] ? *written[m] : call.table(name, matrices[m]);
     require_float(name, matrices[m]);
-    table.weight = rows_from(name, whole, first_row, facts.max_rows);
-    require(facts.end > 0 || facts.now > 0 || !has_values_at_ends(call, table.weight),
-            "a hash table's weight was written before the table had any key, but each key's row "
-            "is drawn when the key arrives. Pass init_std in place of torch.nn.init, or build the "
-            "table with from_items. reset_parameters() clears the weight");
-    if (!table.admits) {
-      continue;
+    table.weight = rows_from(name, whole, first_row, max_rows);
+    for (size_t i = 0; table.admits && i < state_of[m].size(); ++i) {
+      const HashTable::State& state = state_of[m][i];
+      table.state.push_back({rows_from("states", state.rows, first_row, max_rows), state.initial});
     }
-    for (const HashTable::State& state : state_of[m]) {
-      const Matrix own = rows_from("states", state.rows, first_row, facts.max_rows);
-      table.state.push_back({own, state.initial});
-    }
-    if (facts.min_count > 1) {
-      const Tensor& counters = indexes[2 * t + 1];
-      table.counters = words_in_place(call, {"indexes", 2 * t + 1}, counters);
+  }
+  for_each_part(call, std::ssize(tables), [&](int64_t t) {
+    check_hash_table(call, {"indexes", 2 * t}, tables[t].index.words, tables[t].weight,
+                     arguments.places[kPlaceFields * t + 2], log.record());
+  });
+}
+
+void HashTables::read_facts(FaultLog& log) {
+  for (HashTable& table : tables) {
+    log.reads().add(&table.index.facts, reinterpret_cast<const IndexFacts*>(table.index.words));
+  }
+  log.raise();
+  for (int64_t t = 0; t < std::ssize(tables); ++t) {
+    const IndexFacts& facts = tables[t].index.facts;
+    if (tables[t].admits && facts.min_count > 1) {
+      const Tensor& counters = (*indexes_)[2 * t + 1];
+      tables[t].counters = words_in_place(*call_, {"indexes", 2 * t + 1}, counters);
       require(facts.lines > 0, "min_count is ", facts.min_count,
-              ", but was 1 when the table was made");
+              ", but was 1 when the table was made; make a new table with that min_count");
       require((facts.lines - 1) / facts.shards < counters.numel() / kWordsPerCounterLine,
               Name("indexes", 2 * t + 1), " has ", counters.numel(), " words, too few for ",
               facts.lines, " lines of counters on ", facts.shards, " shard(s)");
@@ -133,15 +128,22 @@ HashTables::HashTables(Call& call, const HashArguments& arguments)
   }
 }
 
-std::vector<KeyColumn> feature_columns(const Context& context, const StackInput& input,
-                                       int64_t features) {
-  const std::vector<int64_t> starts = feature_starts(context, input, features);
-  std::vector<KeyColumn> columns(features);
-  for (int64_t i = 0; i < features; ++i) {
-    columns[i] = input.by_sample ? KeyColumn{input.bags.ids, i, input.batch, features}
-                                 : KeyColumn{input.bags.ids, starts[i], starts[i + 1] - starts[i]};
+FeatureColumns::FeatureColumns(const Context& context, const StackInput& input, int64_t features,
+                               HostReads& reads)
+    : keys_(input.bags.ids), features_(features), batch_(input.batch) {
+  if (!input.by_sample) {
+    starts_.resize(features + 1);
+    starts_on_device_ = context.scratch<int64_t>(features + 1);
+    write_feature_starts(context, input, features, starts_on_device_.get());
+    reads.add(starts_.data(), starts_on_device_.get(), features + 1);
   }
-  return columns;
+}
+
+KeyColumn FeatureColumns::operator[](int64_t feature) const {
+  if (starts_.empty()) {
+    return {keys_, feature, batch_, features_};
+  }
+  return {keys_, starts_[feature], starts_[feature + 1] - starts_[feature]};
 }
 
 }  // namespace tsg

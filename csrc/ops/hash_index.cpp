@@ -33,7 +33,9 @@ Tensor find_keys(const Tensors& indexes, const std::vector<int64_t>& feature_ind
                  const Tensor& ids, const OptionalTensor& offsets) {
   require(!indexes.empty(), "indexes is empty");
   Call call("the table", indexes[0]);
-  const KeyedInput input(call, feature_indexes, std::ssize(indexes), ids, offsets);
+  FaultLog log(call, /*may_defer=*/false);
+  const KeyedInput input(call, feature_indexes, std::ssize(indexes), ids, offsets, log);
+  log.raise();
   const IndexLock lock(/*changes=*/false);
   const std::vector<HashTable> tables = read_indexes(call, indexes);
   // An id that is too large for 32 bits must stay what it is, so that the lookup can name it.
@@ -43,16 +45,16 @@ Tensor find_keys(const Tensors& indexes, const std::vector<int64_t>& feature_ind
   const auto absent = zeroed<int64_t>(call, 1);
   for_each_job(
       call, std::ssize(feature_indexes),
-      [&](int64_t i) { return input.columns[i].size * kProbeWork; },
+      [&](int64_t i) { return input.column(i).size * kProbeWork; },
       [&](int64_t i) {
         if (feature_indexes[i] < 0) {
           return;
         }
         const HashIndex& index = tables[feature_indexes[i]].index;
-        find_rows(call, {index.slots(), index.facts.max_rows, index.padding_key()},
-                  input.columns[i], data_of<int32_t>(rows), absent.get());
+        find_rows(call, {index.slots(), index.facts.max_rows, index.padding_key()}, input.column(i),
+                  data_of<int32_t>(rows), absent.get());
         if (has_plain) {
-          widen_rows(call, input.columns[i], data_of<int32_t>(rows), data_of<int64_t>(out));
+          widen_rows(call, input.column(i), data_of<int32_t>(rows), data_of<int64_t>(out));
         }
       });
   return out;

@@ -1,7 +1,7 @@
 // A lookup in sharded hash tables: the asker's requests, and the owner's rows for them.
 #include "exchange/key_requests.h"
 
-#include <numeric>
+#include <deque>
 
 #include "core/limits.h"
 #include "device/device.h"
@@ -14,12 +14,6 @@ namespace {
 
 using Counts = std::vector<int64_t>;
 
-// What each rank tells all others of a table, so that they see alike whether it may fill up.
-struct TableReport {
-  int64_t held;
-  int64_t entries;  // of this rank's input, or -1 if no feature reads the table
-  int64_t conduct;  // whether it admits keys, plus 2 if it skips them when it is full
-};
 constexpr int64_t kReportWords = sizeof(TableReport) / sizeof(int64_t);
 
 int64_t* words_of(const Tensor& made) {
@@ -34,9 +28,8 @@ const int64_t* read_requests(Call& call, Name name, const Tensor& requests) {
   return static_cast<const int64_t*>(words.data);
 }
 
-std::vector<RequestRun> checked_runs(const Call& call, const int64_t* requests, int64_t size,
-                                     size_t tables) {
-  std::vector<RequestRun> runs = find_runs(call, requests, size);
+std::vector<RequestRun> checked(const RequestRuns& found, size_t tables) {
+  std::vector<RequestRun> runs = found.list();
   for (const RequestRun& run : runs) {
     require_count("a request's table", run.table, int64_t(tables) - 1);
   }
@@ -52,30 +45,32 @@ std::tuple<Tensor, Tensor, Counts> number(const Tensors& matrices, const Tensors
                                           const OptionalTensor& offsets) {
   require(!matrices.empty(), "matrices is empty");
   Call call("the table", matrices[0]);
-  const KeyedInput input(call, feature_indexes, std::ssize(admits), ids, offsets);
-  const HashTables hashed(call, {matrices, indexes, places, admits, states, starts});
+  FaultLog log(call, /*may_defer=*/false);
+  const KeyedInput input(call, feature_indexes, std::ssize(admits), ids, offsets, log);
+  HashTables hashed(call, {matrices, indexes, places, admits, states, starts}, log);
+  hashed.read_facts(log);
   const Tensor numbers = call.empty(shape_of(ids), ScalarType::Long);
-  const Tensor requests = call.empty({input.all_ids.size, 2}, ScalarType::Long);
+  const Tensor requests = call.empty({input.all_ids().size, 2}, ScalarType::Long);
   if (std::ranges::min(feature_indexes) < 0) {
-    copy_indices(call, input.all_ids, new_indices(numbers));
+    copy_indices(call, input.all_ids(), new_indices(numbers));
     zero_bytes(call, words_of(requests), requests.numel() * int64_t{sizeof(int64_t)});
   }
   Counts firsts{0};
   Counts entries(admits.size(), -1);
-  for (size_t i = 0; i < feature_indexes.size(); ++i) {
-    firsts.push_back(firsts.back() + input.columns[i].size);
+  for (int64_t i = 0; i < std::ssize(feature_indexes); ++i) {
+    firsts.push_back(firsts.back() + input.column(i).size);
     if (const int64_t t = feature_indexes[i]; t >= 0) {
-      entries[t] = larger<int64_t>(entries[t], 0) + input.columns[i].size;
+      entries[t] = larger<int64_t>(entries[t], 0) + input.column(i).size;
     }
   }
   int64_t* numbered = words_of(numbers);
   int64_t* listed = words_of(requests);
   for_each_job(
       call, std::ssize(feature_indexes),
-      [&](int64_t i) { return 2 * input.columns[i].size * kProbeWork; },
+      [&](int64_t i) { return 2 * input.column(i).size * kProbeWork; },
       [&](int64_t i) {
         if (const int64_t t = feature_indexes[i]; t >= 0) {
-          number_keys(call, hashed.tables[t].index, input.columns[i], firsts[i], t, numbered,
+          number_keys(call, hashed.tables[t].index, input.column(i), firsts[i], t, numbered,
                       listed);
         }
       });
@@ -94,7 +89,11 @@ std::tuple<Tensors, Tensor> list_requests(const Tensor& requests, const Tensors&
   require_length("entries", entries.size(), admits.size());
   require_count("copies", copies, kMaxShards);
   const IndexLock lock(/*changes=*/false);
-  const std::vector<HashTable> tables = read_indexes(call, indexes, 2);
+  std::vector<ReportSource> sources;
+  for (int64_t t = 0; t < std::ssize(admits); ++t) {
+    const int64_t* words = words_of_index(call, {"indexes", 2 * t}, indexes[2 * t]);
+    sources.push_back({reinterpret_cast<const IndexFacts*>(words), entries[t], admits[t] ? 1 : 0});
+  }
   Tensors taken;
   for (int64_t i = 0; i < std::ssize(numbers); ++i) {
     const Indices own = call.index_vector({"numbers", i}, numbers[i]);
@@ -102,15 +101,8 @@ std::tuple<Tensors, Tensor> list_requests(const Tensor& requests, const Tensors&
     taken.push_back(call.empty({own.size, 2}, ScalarType::Long));
     take_requests(call, all, requests.size(0), own, may_repeat, words_of(taken.back()));
   }
-  std::vector<TableReport> reports;
-  for (size_t i = 0; i < copies * tables.size(); ++i) {
-    const size_t t = i % tables.size();
-    const IndexFacts& facts = tables[t].index.facts;
-    reports.push_back(
-        {facts.end - facts.num_free, entries[t], int{admits[t]} + 2 * facts.skips_when_full});
-  }
-  const Tensor report = call.empty({copies, kReportWords * std::ssize(tables)}, ScalarType::Long);
-  send_to_device(call, words_of(report), reports.data(), report.numel() * int64_t{sizeof(int64_t)});
+  const Tensor report = call.empty({copies, kReportWords * std::ssize(admits)}, ScalarType::Long);
+  write_reports(call, sources, copies, reinterpret_cast<TableReport*>(words_of(report)));
   return {taken, report};
 }
 
@@ -121,7 +113,10 @@ int64_t count_absent(Call& call, const std::vector<HashTable>& tables,
   for (int64_t i = 0; i < std::ssize(requests); ++i) {
     const int64_t* words = read_requests(call, {"requests", i}, requests[i]);
     const auto rows = call.scratch<int32_t>(requests[i].numel());
-    const auto runs = checked_runs(call, words, requests[i].size(0), tables.size());
+    HostReads reads(call);
+    const RequestRuns found(call, words, requests[i].size(0), reads);
+    reads.finish();
+    const auto runs = checked(found, tables.size());
     for_each_part(call, std::ssize(runs), [&](int64_t k) {
       if (const HashIndex& index = tables[runs[k].table].index; wanted[runs[k].table]) {
         find_rows(call, {index.slots(), index.facts.max_rows, std::nullopt}, runs[k].keys,
@@ -142,18 +137,24 @@ std::tuple<Counts, Counts, Counts, int64_t> survey(const Tensors& indexes, const
   require_length("indexes", indexes.size(), 2 * max_rows.size());
   Call call({"indexes", 0}, indexes[0]);
   const IndexLock lock(/*changes=*/false);
-  const std::vector<HashTable> tables = read_indexes(call, indexes, 2);
-  const int64_t count = std::ssize(tables);
-  std::vector<TableReport> all;
+  const int64_t count = std::ssize(max_rows);
+  std::vector<Indices> reported;
+  int64_t num_reports = 0;
   for (int64_t i = 0; i < std::ssize(reports); ++i) {
-    const Indices words = call.indices({"reports", i}, reports[i]);
+    const Indices words = reported.emplace_back(call.indices({"reports", i}, reports[i]));
     require_type({"reports", i}, reports[i], ScalarType::Long);
     require(words.size % (count * kReportWords) == 0, Name("reports", i), " has ", words.size,
             " words, which are not those of ", count, " tables");
-    const size_t known = all.size();
-    all.resize(known + words.size / kReportWords);
-    copy_to_host(call, all.data() + known, words.data, words.size * int64_t{sizeof(int64_t)});
+    num_reports += words.size / kReportWords;
   }
+  std::vector<TableReport> all(num_reports);
+  HostReads reads(call);
+  TableReport* next = all.data();
+  for (const Indices& words : reported) {
+    reads.add(next, static_cast<const TableReport*>(words.data), words.size / kReportWords);
+    next += words.size / kReportWords;
+  }
+  const std::vector<HashTable> tables = read_indexes(call, indexes, 2, &reads);
   Counts disputed;
   Counts read;
   Counts tight;
@@ -192,7 +193,8 @@ std::tuple<Tensors, Tensors> resolve(const Tensors& matrices, const Tensors& ind
   require_length("first_keys", first_keys.size(), matrices.size());
   require_length("quotas", quotas.size(), admits.size());
   require(key_type == ScalarType::Int || key_type == ScalarType::Long, "key_type is no index type");
-  HashTables hashed(call, {matrices, indexes, places, admits, states, starts});
+  FaultLog log(call, /*may_defer=*/false);
+  HashTables hashed(call, {matrices, indexes, places, admits, states, starts}, log);
   Counts firsts;
   for (int64_t t = 0; t < std::ssize(admits); ++t) {
     require_count({"quotas", t}, hashed.tables[t].quota = quotas[t], kMaxIds);
@@ -201,13 +203,18 @@ std::tuple<Tensors, Tensors> resolve(const Tensors& matrices, const Tensors& ind
   const auto device_firsts = upload(call, firsts);
   std::vector<const int64_t*> words;
   std::vector<Scratch<int32_t>> rows;
-  std::vector<KeyRequest> columns;
+  std::deque<RequestRuns> runs;
   Tensors keys;
   for (int64_t i = 0; i < std::ssize(requests); ++i) {
     words.push_back(read_requests(call, {"requests", i}, requests[i]));
     rows.push_back(call.scratch<int32_t>(requests[i].numel()));
     keys.push_back(call.empty({requests[i].size(0)}, key_type));
-    for (const RequestRun& run : checked_runs(call, words[i], requests[i].size(0), admits.size())) {
+    runs.emplace_back(call, words[i], requests[i].size(0), log.reads());
+  }
+  hashed.read_facts(log);
+  std::vector<KeyRequest> columns;
+  for (size_t i = 0; i < runs.size(); ++i) {
+    for (const RequestRun& run : checked(runs[i], admits.size())) {
       columns.push_back({run.table, run.keys, rows[i].get(), words[i] + 1});
     }
   }
@@ -216,7 +223,7 @@ std::tuple<Tensors, Tensors> resolve(const Tensors& matrices, const Tensors& ind
     columns.push_back({t, {}, nullptr});
   }
   Admission admission(call, hashed.tables, columns, is_trial);
-  is_trial ? admission.undo() : admission.commit();
+  is_trial ? admission.undo() : admission.commit(/*may_defer=*/false);
   hashed.finish();
   for (size_t i = 0; i < keys.size(); ++i) {
     keys_of_rows(call, words[i], rows[i].get(), device_firsts.get(), new_indices(keys[i]));

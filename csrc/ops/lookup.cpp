@@ -5,6 +5,7 @@
 #include "lookup/indexing.h"
 #include "lookup/products.h"
 #include "ops/bag_arguments.h"
+#include "ops/key_lookup.h"
 #include "ops/register.h"
 
 namespace tsg {
@@ -57,25 +58,15 @@ class PlanRun {
     return is_int64 ? Indices(array<int64_t>(count), count) : Indices(array<int32_t>(count), count);
   }
 
-  // Returns whether each table has a row for all its entries. The caller reads the hash tables'
-  // matrices again, as one that was copy-on-write has new memory now.
-  std::vector<bool> resolve_keys(const std::vector<KeyRequest>& requests) {
-    HashTables hashed(call_, *given_.hashed);
-    Admission admission(call_, hashed.tables, requests);
-    admission.commit();
-    hashed.finish();
-    std::vector<bool> complete(hashed.tables.size());
-    for (int64_t t = 0; t < std::ssize(complete); ++t) {
-      complete[t] = admission.is_complete(t);
-    }
-    return complete;
-  }
-
   const LookupArguments& given_;
   const std::vector<Plan::Feature>& features_;
   Call call_;
   Checks checks_{call_};
   std::vector<std::shared_ptr<void>> memory_;
+  const bool has_keys_ = std::ranges::any_of(
+      features_, [](const Plan::Feature& feature) { return feature.hash_table >= 0; });
+  // A lookup that changes a hash table must know first that its input is good.
+  const bool may_defer_ = !has_keys_ || given_.hashed == nullptr || !given_.hashed->trains();
 };
 
 // Each feature has an input and an output of its own.
@@ -87,12 +78,12 @@ class FeatureLookup : PlanRun {
     require_length("arrays", given_.arrays.size(), 3 * features_.size());
     const int64_t count = std::ssize(features_);
     parts_.reserve(count);
-    bool has_keys = false;
     for (int64_t i = 0; i < count; ++i) {
       read_feature(i);
-      has_keys |= features_[i].hash_table >= 0;
     }
-    has_keys ? checks_.run() : checks_.run_or_defer();
+    if (!has_keys_ || !waits_to_read()) {  // with keys, a GPU waits for all its verdicts at once
+      checks_.run_or_defer();
+    }
     Tensors outputs;
     outputs.reserve(count);
     for (int64_t i = 0; i < count; ++i) {
@@ -100,7 +91,7 @@ class FeatureLookup : PlanRun {
       shape.push_back(parts_[i].table.width);
       outputs.push_back(call_.empty(shape, given_.matrices[features_[i].matrix].scalar_type()));
     }
-    if (has_keys) {
+    if (has_keys_) {
       find_rows_of_keys();
     }
     const auto work = [&](int64_t i) { return pooling_work(*parts_[i].bags, parts_[i].table); };
@@ -150,15 +141,23 @@ class FeatureLookup : PlanRun {
   }
 
   void find_rows_of_keys() {
-    std::vector<KeyRequest> requests;
+    FaultLog log(call_, may_defer_);
+    if (waits_to_read()) {
+      checks_.start(log.record());
+    }
+    std::vector<KeyInput> inputs;
+    std::vector<KeyFeature> keyed;
     for (size_t i = 0; i < features_.size(); ++i) {
       if (Bags& bags = *parts_[i].bags; features_[i].hash_table >= 0) {
         auto* rows = array<int32_t>(bags.num_ids);
-        requests.push_back({features_[i].hash_table, KeyColumn::all_of(bags.ids), rows});
+        const StackInput column{single_entry_bags(bags.num_ids, bags.ids), bags.num_ids,
+                                /*by_sample=*/true};
+        keyed.push_back({features_[i].hash_table, std::ssize(inputs), 0});
+        inputs.push_back({column, 1, rows});
         bags.ids = Indices(rows, bags.num_ids);
       }
     }
-    const std::vector<bool> complete = resolve_keys(requests);
+    const std::vector<bool> complete = look_up_keys(call_, *given_.hashed, inputs, keyed, log);
     for (size_t i = 0; i < features_.size(); ++i) {
       if (features_[i].hash_table >= 0) {
         parts_[i].table = read_matrix(features_[i].matrix);
@@ -215,12 +214,7 @@ class StackLookup : PlanRun {
                                                  log_.record(), matrices_[m].data);
       }
     });
-    if (std::ranges::find(is_hashed, false) != is_hashed.end()) {
-      log_.raise();
-    }
-    if (has_keys_) {
-      find_rows_of_keys(is_hashed);
-    }
+    has_keys_ ? find_rows_of_keys(is_hashed) : log_.raise();
     for_each_part(call_, count, [&](int64_t m) {
       const Term& term = bags_[m]->term();
       if (given_.pool_stored) {
@@ -258,16 +252,17 @@ class StackLookup : PlanRun {
 
   void find_rows_of_keys(const std::vector<bool>& is_hashed) {
     const auto rows = call_.scratch<int32_t>(input_.bags.num_ids);
-    const auto columns = feature_columns(call_, input_, layouts_[0]->num_inputs);
-    std::vector<KeyRequest> requests;
+    const KeyInput whole{input_, layouts_[0]->num_inputs, rows.get()};
+    std::vector<KeyFeature> keyed;
     for (const Plan::Feature& feature : features_) {
       require(is_hashed[feature.matrix] == (feature.hash_table >= 0),
               "the plan puts a hash table and a plain one into one matrix");
       if (feature.hash_table >= 0) {
-        requests.push_back({feature.hash_table, columns[feature.position], rows.get()});
+        keyed.push_back({feature.hash_table, 0, feature.position});
       }
     }
-    const std::vector<bool> complete = resolve_keys(requests);
+    const std::vector<bool> complete =
+        look_up_keys(call_, *given_.hashed, {&whole, 1}, keyed, log_);
     std::vector<StackInput> inputs(matrices_.size(), input_);
     for (int64_t m = 0; m < std::ssize(matrices_); ++m) {
       inputs[m].bags.ids = Indices(rows.get(), input_.bags.num_ids);
@@ -300,10 +295,7 @@ class StackLookup : PlanRun {
                                   joined_.width, bags, bags_[m], positions});
   }
 
-  const bool has_keys_ = std::ranges::any_of(
-      features_, [](const Plan::Feature& feature) { return feature.hash_table >= 0; });
-  // A lookup that changes a hash table must know first that its input is good.
-  FaultLog log_{call_, /*may_defer=*/!has_keys_};
+  FaultLog log_{call_, may_defer_};
   std::vector<Matrix> matrices_;
   std::vector<SharedLayout> layouts_;
   StackInput input_;

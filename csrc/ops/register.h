@@ -98,6 +98,19 @@ void implement(Library& library, const char* name, const char* name_in_errors = 
 
 #ifdef USE_CUDA
 #define TSG_KERNELS(library) STABLE_TORCH_LIBRARY_IMPL(torch_sparsegrad, CUDA, library)
+#define TSG_DEVICE_SERVICES(define, implement) \
+  TSG_SERVICES_IN(_torch_sparsegrad_cuda, define, implement)
 #else
 #define TSG_KERNELS(library) STABLE_TORCH_LIBRARY_IMPL(torch_sparsegrad, CPU, library)
+#define TSG_DEVICE_SERVICES(define, implement) \
+  TSG_SERVICES_IN(_torch_sparsegrad_cpu, define, implement)
 #endif
+
+// Ops that Python sends to one of the two libraries by their namespace, not by a tensor's device.
+#define TSG_SERVICES_IN(space, define, implement)                        \
+  STABLE_TORCH_LIBRARY_FRAGMENT(space, library) {                        \
+    define(library);                                                     \
+  }                                                                      \
+  STABLE_TORCH_LIBRARY_IMPL(space, CompositeExplicitAutograd, library) { \
+    implement(library);                                                  \
+  }

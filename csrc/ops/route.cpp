@@ -61,7 +61,7 @@ class Router {
   // Raises whatever is in `log`. A GPU learns of that in the route's one wait, along with any
   // `starts` of a stack's features, which the route's other words then have from the second on.
   Route route(RoutedBags by_row, RoutedBags by_bag, int64_t num_rows,
-              const StackInput* starts = nullptr, int64_t features = 0) const {
+              const StackInput* starts = nullptr, int64_t features = 0) {
     if (!waits_to_read()) {
       log.raise();
       return {call, std::move(by_row), std::move(by_bag), num_rows, place_, rows.dtype};

@@ -36,7 +36,7 @@ class StackGradient {
     const SharedLayout layout = fit_layout("layout", parse_layout("layout", text), num_rows);
     const Matrix source = call.float_rows("grad", grad);
     require_dims("grad", grad, 2);
-    const FaultLog log(call, /*may_defer=*/true);
+    FaultLog log(call, /*may_defer=*/true);
     StackInput input =
         arguments.read(call, layout->num_inputs, source.dtype, checks_, log.record());
     input.may_wait = false;  // so that the sizes follow from those of the arguments

@@ -120,7 +120,7 @@ std::vector<int64_t> Receiver::next_digests(const Tensors& state,
     const Part& part = parts_[i];
     const int64_t* pair = digests.data() + 2 * (i * kPrecisions + part.precision);
     require(pair[0] != kNoDigest || pair[1] != kNoDigest,
-            "the changes are of another model: ", part.name,
+            "the changes are of another model: ", part.name.empty() ? "the model" : part.name,
             " is served in a type that is neither the tracked one nor narrower; serve it in the "
             "tracked type");
     const Tensor word = on_host(state.at(part.digest));

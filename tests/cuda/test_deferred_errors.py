@@ -177,6 +177,74 @@ def test_only_the_outermost_block_raises_and_it_covers_other_threads(deferring):
     tsg.check_errors()
 
 
+def hash_stack(**options):
+    tables = {
+        name: tsg.nn.HashEmbeddingBag(6, 2, init_std=1, fused=True, **options) for name in "ab"
+    }
+    return tsg.nn.EmbeddingStack(tables)
+
+
+def keys_in_bags(first, second):
+    ends = [0, 1, len(first), len(first) + 1, len(first) + len(second)]
+    return torch.tensor(first + second), torch.tensor(ends)
+
+
+def held_by(model):
+    own = [
+        (*table._row_index.entries(), table._row_index.counters) for table in model.tables.values()
+    ]
+    facts = [table._row_index.facts()[1:] for table in model.tables.values()]
+    return copy.deepcopy([own, facts, model.weights[0].detach()])
+
+
+@pytest.mark.parametrize("min_count", [1, 2])
+def test_a_full_hash_table_is_held_back_and_no_table_changes(deferring, min_count):
+    model, went_on = hash_stack(min_count=min_count), False
+    with tsg.deferred_errors():  # more entries than rows, but few distinct keys
+        model(*keys_in_bags([1, 2] * 5, [7, 8, 9] * 3))
+    assert [table.num_keys for table in model.tables.values()] == [2, 3]
+    before = held_by(model)
+    message = r"full: 4 new key.* of which 3 are free.*held this back"
+    with pytest.raises(RuntimeError, match=message), tsg.deferred_errors():
+        pooled = model(*keys_in_bags([1, 3, 3], [7, *[10, 11, 12, 13] * 2]))
+        went_on = True
+    assert went_on and pooled[1].tolist() == [0, 0, 0, 0]
+    torch.testing.assert_close(held_by(model), before, rtol=0, atol=0)
+
+
+def test_the_smallest_keys_fill_a_hash_table_that_skips():
+    model, extremes = hash_stack(when_full="skip"), [2**63 - 1, -(2**63)]
+    with tsg.deferred_errors():
+        model(*keys_in_bags([5, 9, 9, -4, *extremes, 3, 8, 0, 8], [4] * 9))
+        model(*keys_in_bags([5, 1, 1], [4, 2]))
+    first, second = model.tables.values()
+    assert sorted(first.items()[0].tolist()) == [-(2**63), -4, 0, 3, 5, 8]
+    assert (first.num_refused, second.num_keys, second.num_refused) == (5, 2, 0)
+
+
+def test_bad_offsets_are_held_back_when_hash_tables_read_and_raised_when_they_train(deferring):
+    model, (keys, offsets) = hash_stack(), keys_in_bags([1, 2, 3], [7, 8])
+    expected, bad, went_on = model(keys, offsets), offsets.flip(0), False
+    before = held_by(model)
+    with tsg.deferred_errors(), pytest.raises(ValueError, match=r"offsets\[0\] = 5"):
+        model(keys + 1, bad)
+    with pytest.raises(ValueError, match=r"offsets.*held this back"), tsg.deferred_errors():
+        model.eval()(keys, bad)
+        went_on = torch.equal(model(keys, offsets), expected)
+    assert went_on
+    torch.testing.assert_close(held_by(model), before, rtol=0, atol=0)
+
+
+def test_an_averaged_index_is_held_back_when_it_is_read(deferring):
+    model, inputs = hash_stack(), keys_in_bags([1, 2, 3], [7, 8])
+    model(*inputs)
+    words = model.tables["b"]._row_index.words
+    words.copy_(words.float())
+    with pytest.raises(ValueError, match=r"averaged.*held this back"), tsg.deferred_errors():
+        pooled = model.eval()(*inputs)
+    assert pooled[:, :2].all() and not pooled[:, 2:].any()
+
+
 def test_ids_in_no_bags_are_refused_at_once():
     table = tsg.nn.EmbeddingBag(5, 1, include_last_offset=True)
     with tsg.deferred_errors(), pytest.raises(ValueError, match="ends short"):

@@ -132,11 +132,47 @@ def test_ftrls_default_adds_three_launches_and_a_wait_for_26_tables():
     assert counts_of_a_step(look_up, optimizer) == ((19 + 3, 1 + 1, 0), (24 + 3, 0, 0))
 
 
-def test_a_hash_stack_that_knows_its_keys_waits_twice():
-    hashed = {f"t{i}": tsg.nn.HashEmbeddingBag(1000, 4, init_std=0) for i in range(26)}
-    model, keys = tsg.nn.EmbeddingStack(hashed), IDS[:, :1].repeat(1, 26)
-    assert counted(lambda: model(keys))[1] == 2 + 3 * 26
-    assert counted(lambda: model(keys)) == (10, 2, 0)
+def hash_stack(form, count=26, max_rows=1000, **options):
+    hashed = {
+        f"t{i}": tsg.nn.HashEmbeddingBag(max_rows, 4, init_std=1, fused=True, **options)
+        for i in range(count)
+    }
+    if form == "collection":
+        model = tsg.nn.EmbeddingBagCollection(hashed)
+        return model, lambda shift=0: model(dict.fromkeys(hashed, IDS + shift))
+    model = tsg.nn.EmbeddingStack(hashed)
+    if form == "matrix":
+        return model, lambda shift=0: model(IDS[:, :1].repeat(1, count) + shift)
+    offsets = torch.arange(count * 8 + 1) * 4
+    return model, lambda shift=0: model(IDS.flatten().repeat(count) + shift, offsets)
+
+
+HASH_LOOKUPS = {  # the launches of 26 tables: with new keys, with known ones, and when reading
+    "matrix": (35, 13, 10),
+    "offsets": (44, 19, 15),
+    "collection": (37, 12, 10),
+}
+
+
+@pytest.mark.parametrize("deferring", [False, True])
+@pytest.mark.parametrize("form", HASH_LOOKUPS)
+def test_hash_tables_wait_once_to_train_and_need_not_wait_to_read(form, deferring):
+    model, look_up = hash_stack(form)
+    with tsg.deferred_errors() if deferring else contextlib.nullcontext():
+        found = [counted(look_up), counted(look_up)]
+        model.eval()
+        found.append(counted(look_up))
+    waits = 1, 1, 0 if deferring else 1
+    assert found == [(*each, 0) for each in zip(HASH_LOOKUPS[form], waits, strict=True)]
+
+
+@pytest.mark.parametrize("min_count", [1, 2])
+@pytest.mark.parametrize(("when_full", "max_rows"), [("skip", 40), ("raise", 110)])
+def test_hash_tables_that_are_nearly_full_wait_once_too(when_full, max_rows, min_count):
+    _, look_up = hash_stack("offsets", 3, max_rows, when_full=when_full, min_count=min_count)
+    with tsg.deferred_errors():
+        for shift in (0, 0, 1, 1, 2, 2, 3, 3):
+            assert counted(lambda: look_up(shift))[1] == 1  # noqa: B023
 
 
 @contextlib.contextmanager
@@ -167,10 +203,18 @@ def encoded(ids):
     return lambda: encoder({"a": texts, "b": texts})
 
 
-def routed(ids):
-    like, arrays = torch.empty(0, 4), listed([(0, Bags(ids[:, None]))])
+def stacked_keys(ids):
+    model = tsg.nn.EmbeddingStack(
+        {"a": tsg.nn.HashEmbeddingBag(len(ids), 128, init_std=1, mode="sum")}
+    )
+    return lambda: model(ids[:, None])
+
+
+def routed(ids, length=1):
+    """Bags of several ids are pooled by their owners."""
+    like, arrays = torch.empty(0, 4), listed([(0, Bags(ids.view(-1, length)))])
     route = torch.ops.torch_sparsegrad._route_features
-    return lambda: route(like, [len(ids)], *arrays, False, 2, 0)
+    return lambda: route(like, [len(ids)], *arrays, length > 1, 2, 0)
 
 
 PER_ITEM = {
@@ -179,6 +223,8 @@ PER_ITEM = {
     "crosses": lambda ids: lambda: tsg.features.cross([ids, ids], 100),
     "cells": encoded,
     "routed ids": routed,
+    "a stack's keys": stacked_keys,
+    "routed bags": lambda ids: routed(ids, len(ids) // 4),
 }
 
 
@@ -206,12 +252,17 @@ def test_an_encoder_has_one_kernel_for_all_columns(columns, launches):
     assert counted(lambda: encoder(*packed)) == (launches, 1, 0)
 
 
-def counts_of_a_sharded_step(rank, world):
-    model, look_up = stack(26)
+def counts_of_a_sharded_step(rank, world, is_hashed):
+    model, look_up = hash_stack("offsets") if is_hashed else stack(26)
     optimizer = tsg.optim.Adagrad(tsg.distributed.shard(model).parameters())
     return [counts_of_a_step(look_up, optimizer)[0] for _ in range(3)][-1]
 
 
 def test_a_sharded_step_waits_three_times():
     """For its route's sizes, and for the headers of the lookup and of the backward pass."""
-    assert on_ranks(2, counts_of_a_sharded_step) == [(69, 3, 0)] * 2
+    assert on_ranks(2, counts_of_a_sharded_step, False) == [(69, 3, 0)] * 2
+
+
+def test_sharded_hash_tables_add_four_waits():
+    """For the input's verdict, the ranks' reports, the requests' tables, and the new keys."""
+    assert on_ranks(2, counts_of_a_sharded_step, True) == [(109, 7, 0)] * 2

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from unittest import mock
 
 import accelerate
 import lightning
@@ -16,6 +17,7 @@ from test_shard import MIN_ROWS, built, contents, ids_at, optimizer_for
 from torch.testing import assert_close
 
 import torch_sparsegrad as tsg
+from torch_sparsegrad.distributed import _shard
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore:::lightning")]
 
@@ -71,6 +73,36 @@ def with_plain_ddp(rank, world):
 
 def test_without_our_line_they_neither_overwrite_shards_nor_save_half_a_table():
     on_ranks(2, with_plain_ddp)
+
+
+def devices_of_new_shards(rank, world, trainer):
+    """The trainer's device is cpu:7, which tensors report as cpu, so only an allocation shows it."""
+    as_torchrun_would(rank, world)
+    own, asked = torch.device("cpu", 7), []
+
+    def allocate(shape, dtype, device):
+        asked.append(device)
+        return torch.empty(shape, dtype=dtype)
+
+    tables = {"meta": tsg.nn.EmbeddingBag(9, 1, device="meta"), "host": five_rows()}
+    with mock.patch.object(_shard, "empty_table", allocate):
+        if trainer == "accelerate":
+            with mock.patch.object(accelerate.Accelerator, "device", own):
+                model = torch.nn.ModuleDict(tables)
+                tsg.distributed.shard_for_accelerate(model, accelerate.Accelerator(cpu=True))
+        else:
+            model, strategy = Model(tables["host"]), tsg.distributed.lightning_strategy()
+            model.unused = tables["meta"]
+            with mock.patch.object(type(strategy), "root_device", own):
+                lightning.Trainer(
+                    accelerator="cpu", devices=world, strategy=strategy, max_steps=0, **QUIET
+                ).fit(model, loader([]))
+    return [each.index for each in asked], flat(tables["host"].full_weight())
+
+
+@pytest.mark.parametrize("trainer", ["lightning", "accelerate"])
+def test_shards_are_made_on_the_trainers_device(trainer):
+    assert on_ranks(2, devices_of_new_shards, trainer) == [([7, 7], [1, 2, 3, 4, 5])] * 2
 
 
 EXAMPLES, MICRO_BATCHES, CLIP = 6, 2, 0.5  # a batch over all ranks, and what makes a step

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_sparsegrad as tsg
+from torch_sparsegrad._base import memory
 
 IDS = [[1, 1, 3]]
 
@@ -336,3 +337,16 @@ def test_another_librarys_optimizer_finishes_its_step():
         table(torch.tensor(IDS)).backward()
         Lion(table.parameters(), {}).step()
     assert flat(tables[0].weight) == flat(tables[1].weight) == [0.5, 0, 1.5, 1, 2.5]
+
+
+@pytest.mark.parametrize(("dims", "values"), [((0, 1), 1), ((0,), 4), ((1,), 3)])
+def test_a_broadcast_gradient_is_copied_without_its_repeats(monkeypatch, dims, values):
+    monkeypatch.setattr(memory, "_lazy_copy", lambda tensor: None)  # as on a GPU
+    table = tsg.nn.EmbeddingBag(3, 4, mode="sum", fused=True)
+    total = table(torch.arange(3)[:, None]).sum(dims, keepdim=True)
+    total.backward(seed := torch.arange(1.0, values + 1).view(total.shape))
+    expected = table.weight.detach() - seed
+    seed.zero_()
+    assert table.weight.grad.ledger.terms[0].grad.untyped_storage().nbytes() == 4 * values
+    tsg.optim.SGD(table.parameters(), lr=1).step()
+    assert torch.equal(table.weight, expected)

@@ -59,7 +59,7 @@ $(OUT)/threads.o: tests/native/cuda_on_host/threads.cpp
 -include $(OBJECTS:.o=.d)
 
 # The decoders' fuzz target. Without libFuzzer it is a program that replays the files it is given.
-DECODERS := $(patsubst %,$(OUT)/%.cpp.o,device/checks device/faults lookup/bag_gains lookup/indexing \
+DECODERS := $(patsubst %,$(OUT)/%.cpp.o,device/block_copy device/checks device/faults device/host_reads lookup/bag_gains lookup/indexing \
 	lookup/products lookup/terms csr/csr_decode ragged/ragged_layout features/encoder)
 DRIVER_fuzzer := -fsanitize=fuzzer
 DRIVER_address := -DREPLAY

@@ -45,8 +45,17 @@ def _lazy_copy(tensor: Tensor) -> Tensor | None:
     return None
 
 
+def _clone(tensor: Tensor) -> Tensor:
+    """Clones only the distinct values of a broadcast tensor, such as the gradient of a sum."""
+    if type(tensor) is not Tensor or 0 not in tensor.stride():
+        return tensor.clone()
+    distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return distinct.clone().expand(tensor.shape)
+
+
 def private_copy(tensor: Tensor) -> Tensor:
-    return tensor.clone() if (copy := _lazy_copy(tensor)) is None else copy
+    """Returns the tensor's values in memory that nobody else can write."""
+    return _clone(tensor) if (copy := _lazy_copy(tensor)) is None else copy
 
 
 def private_copies(matrices: Sequence[Tensor]) -> list[Tensor]:
@@ -55,7 +64,7 @@ def private_copies(matrices: Sequence[Tensor]) -> list[Tensor]:
     copies = {key: copy for key, each in distinct.items() if (copy := _lazy_copy(each)) is not None}
     if rest := [each for key, each in distinct.items() if key not in copies]:
         are_plain = len(rest) > 1 and all(type(each) is Tensor for each in rest)
-        made = ops._copy_each(rest) if are_plain else map(Tensor.clone, rest)
+        made = ops._copy_each(rest) if are_plain else map(_clone, rest)
         copies.update(zip(map(id, rest), made, strict=True))
     return [copies[id(each)] for each in matrices]
 

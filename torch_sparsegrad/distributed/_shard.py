@@ -119,7 +119,8 @@ def _on_rank_0(peers: Peers, tables: list[Any], device: torch.device) -> list[Co
         for first in range(0, rows, size):
             shape = min(size, rows - first), *row
             block = next(blocks) if blocks else torch.empty(shape, dtype=dtype, device=device)
-            peers.broadcast(block)
+            # The device chooses the backend, so the block must be on the same kind on every rank.
+            peers.broadcast(block := block.to(device))
             yield block
 
     return [Contents([own], partial(read, i)) for i, own in enumerate(facts)]
@@ -143,6 +144,8 @@ def _replicate(unit: _Unit, has_rows: bool, peers: Peers, device: torch.device) 
     _, weight, tables = unit
     if weight.is_meta:
         replace_rows(weight, empty_table(weight.shape, weight.dtype, device))
+    elif weight.device != device:
+        weight.data = weight.data.to(device)
     for table in () if has_rows else tables:
         table.reset_parameters()
     peers.broadcast(weight)
@@ -185,7 +188,6 @@ def _spread(
         table._trust_weight()
 
 
-@torch.no_grad()
 def shard(
     model: Model, *, group: Group = None, min_rows: int = 0, average_gradients: bool = True
 ) -> Model:
@@ -199,6 +201,18 @@ def shard(
     ``weight`` has this rank's rows, and ``full_weight()`` gathers them all.
     ``average_gradients`` divides their gradients by the world size, as DistributedDataParallel
     does. Wrap the model with `data_parallel` for its dense layers and replicated tables.
+    """
+    return shard_onto(model, None, group, min_rows, average_gradients)
+
+
+@torch.no_grad()
+def shard_onto(
+    model: Model, device: torch.device | None, group: Group, min_rows: int, average_gradients: bool
+) -> Model:
+    """`shard`, for a trainer that will move the model to `device`.
+
+    The shards are made there at once, as those of all a node's ranks may not fit its host memory.
+    Without a device, each shard stays where its table is.
     """
     peers = Peers.of_model(model, group)
 
@@ -215,18 +229,21 @@ def shard(
         return units
 
     units = peers.together("shard", plan)
-    outlines = [f"{unit.outline()}{'' if spreads else ' whole'}" for unit, spreads in units]
-    peers.meet(f"shard with {average_gradients=} of {outlines}")
-    has_rows = peers.gather([not unit.weight.is_meta for unit, _ in units])[0]
     default = torch.get_default_device()
     default = peers.bound_device() or (torch.device("cpu") if default.type == "meta" else default)
     home = next((p.device for p in model.parameters() if not p.is_meta), default)
-    for (unit, spreads), own_has_rows in zip(units, has_rows, strict=True):
-        device = home if unit.weight.is_meta else unit.weight.device
+    devices = [device or (home if unit.weight.is_meta else unit.weight.device) for unit, _ in units]
+    outlines = [
+        f"{unit.outline()}{'' if spreads else ' whole'} on {own.type}"
+        for (unit, spreads), own in zip(units, devices, strict=True)
+    ]
+    peers.meet(f"shard with {average_gradients=} of {outlines}")
+    has_rows = peers.gather([not unit.weight.is_meta for unit, _ in units])[0]
+    for (unit, spreads), own_has_rows, own_device in zip(units, has_rows, devices, strict=True):
         if spreads:
-            _spread(unit, own_has_rows, peers, device, bool(average_gradients))
+            _spread(unit, own_has_rows, peers, own_device, bool(average_gradients))
         else:
-            _replicate(unit, own_has_rows, peers, device)
+            _replicate(unit, own_has_rows, peers, own_device)
     for stack in (module for module in model.modules() if isinstance(module, EmbeddingStack)):
         stack._shard = next((t._shard for t in stack.tables.values() if t._shard), None)
         stack._cache.clear()

@@ -13,7 +13,7 @@ from ..._checkpoint import load, save
 from ..._ranks.wrappers import is_wrapper, unwrapped
 from ...optim import clip_grad_norm_, clip_grad_value_
 from .._data_parallel import data_parallel
-from .._shard import Model, shard
+from .._shard import Model, shard_onto
 
 _Base: Any = Any if TYPE_CHECKING else object
 
@@ -139,6 +139,7 @@ def shard_for_accelerate(
         plain = type(accelerator)
         accelerator.__class__ = type(plain.__name__, (_WithShards, plain), {})
         accelerator._start()
-    shard(model, min_rows=min_rows, average_gradients=average_gradients)
+    device = accelerator.device if accelerator.device_placement else None
+    shard_onto(model, device, None, min_rows, average_gradients)
     accelerator._sharded.append(unwrapped(model))
-    return model.to(accelerator.device) if accelerator.device_placement else model
+    return model if device is None else model.to(device)

@@ -23,7 +23,7 @@ from ..._tables.table import tables
 from ...optim import clip_grad_norm_, clip_grad_value_
 from .._data_parallel import data_parallel, own_to_each_rank
 from .._even import has_examples
-from .._shard import shard
+from .._shard import shard_onto
 from .even_loader import even_loader, log_without_weight
 
 _Base: Any = Any if TYPE_CHECKING else object
@@ -69,7 +69,9 @@ class _WithShards(_Base):
         super().__init__(**options)
         self._unread: Any = None  # a checkpoint of which only the Trainer has its part yet
         self._stored_weights: dict[str, Any] = {}  # that checkpoint's state_dict, before any hook
-        self._shard = partial(shard, min_rows=min_rows, average_gradients=average_gradients)
+        self._shard = partial(
+            shard_onto, group=None, min_rows=min_rows, average_gradients=average_gradients
+        )
         for_ddp = inspect.signature(DistributedDataParallel).parameters
         self._for_ddp = {name: value for name, value in options.items() if name in for_ddp}
 
@@ -83,7 +85,7 @@ class _WithShards(_Base):
 
     def setup(self, trainer: Any) -> None:
         self._refuse_averaging(trainer)
-        module = self._shard(self._module)
+        module = self._shard(self._module, self.root_device)
         precision: Any = self.precision_plugin
         precision.clip_grad_by_norm = partial(_clip, clip_grad_norm_, precision)
         precision.clip_grad_by_value = partial(_clip, clip_grad_value_, precision)

@@ -1,0 +1,30 @@
+// Several small reads from the device to the host, for all of which a GPU is waited for once.
+#pragma once
+
+#include "device/block_copy.h"
+
+namespace tsg {
+
+class HostReads {
+ public:
+  explicit HostReads(const Context& context) : context_(&context) {}
+
+  // `host` holds the values after `finish`. The kernels that write them must have been started, and
+  // both arrays must live until then.
+  template <class T>
+  void add(T* host, const T* device, int64_t count = 1) {
+    static_assert(sizeof(T) % sizeof(int64_t) == 0);
+    add_words({host, device, count * int64_t{sizeof(T) / sizeof(int64_t)}});
+  }
+
+  // Waits for the stream, unless nothing was added since the last call.
+  void finish();
+
+ private:
+  void add_words(const BlockCopy& read);
+
+  const Context* context_;
+  std::vector<BlockCopy> pending_;
+};
+
+}  // namespace tsg
