@@ -1,1 +1,1 @@
-"""The ranks of a process group, and the messages between them. One process is a group too."""
+"""Messages between the ranks of a process group. A lone process counts as a group of one."""

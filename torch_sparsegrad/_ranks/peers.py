@@ -1,7 +1,8 @@
 """The ranks of a process group, and how they stay in step.
 
-Every exchange opens with a header that says what the rank is doing and whether it has failed. Ranks
-that disagree, or a bad input on one, then raise everywhere before anything changes.
+Every exchange opens with a *meeting*: a collective in which each rank sends a status header that
+says what it is doing and whether it has failed. If the ranks are at different points, or one has
+bad input, all of them raise before anything changes.
 """
 
 import contextlib
@@ -25,11 +26,12 @@ _CPU = torch.device("cpu")
 
 @functools.lru_cache(1024)
 def fingerprint(text: str) -> int:
+    """Returns a 56-bit hash of `text` that, unlike `hash`, is the same in every process."""
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "little")
 
 
 def attempt(work: Callable[[], Result]) -> tuple[Result | None, Exception | None]:
-    """Holds an error back until the other ranks can be told of it."""
+    """Returns `work`'s result or its error, so that the other ranks can be told of a failure."""
     try:
         return work(), None
     except Exception as error:
@@ -37,26 +39,31 @@ def attempt(work: Callable[[], Result]) -> tuple[Result | None, Exception | None
 
 
 class Peers:
-    """`group=None` is the default group, or a world of one if there is none."""
+    """This rank's view of a process group, with the collectives that the package needs.
+
+    `group=None` is the default group, or a world of one if torch.distributed is not initialised.
+    """
 
     def __init__(self, group: Group = None) -> None:
         self.group, self.rank, self.size, self.name = group, 0, 1, ""
         if dist.is_available() and dist.is_initialized():
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
             if self.rank < 0:
-                raise ValueError(f"rank {dist.get_rank()} is not a member of group")
+                raise ValueError(
+                    f"rank {dist.get_rank()} is not a member of group; pass a group that has it"
+                )
             self.name = self._resolved().group_name
 
     @classmethod
     def alone(cls) -> "Peers":
-        """This process by itself, whether or not there is a process group."""
+        """Returns a world of this process alone, whether or not there is a process group."""
         peers = cls.__new__(cls)
         peers.group, peers.rank, peers.size, peers.name = None, 0, 1, ""
         return peers
 
     @classmethod
     def of_model(cls, model: torch.nn.Module, group: Group) -> "Peers":
-        """They use the model's GPU, unless the group is bound to one."""
+        """Returns peers that communicate on the model's GPU, unless the group is bound to one."""
         peers = cls(group)
         parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
         if devices := [p.device for p in parameters if not (p.is_cpu or p.is_meta)]:
@@ -72,21 +79,21 @@ class Peers:
         return vars(self)
 
     def timeout(self) -> float | None:
-        """The seconds for which the other ranks wait for this one."""
+        """Returns how many seconds the other ranks will wait for this rank in a collective."""
         return group_timeout(self._resolved()) if self.size > 1 else None
 
     def _resolved(self) -> Any:
         return dist.group.WORLD if self.group is None else self.group
 
     def carrier(self, device: torch.device) -> torch.device:
-        """The device from which a tensor of this one travels."""
+        """Returns the device that a tensor on `device` must be on for the group's collectives."""
         return device if self.size == 1 else Channel.of(self._resolved()).carrier(device)
 
     def bound_device(self) -> torch.device | None:
         return self._resolved().bound_device_id if self.name else None
 
     def on_own_device(self) -> contextlib.AbstractContextManager[Any]:
-        """For torch's collectives of Python objects, which go by the current device."""
+        """Makes this rank's GPU current, as torch's object collectives use the current device."""
         device = self.carrier(_CPU)
         return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
@@ -98,9 +105,12 @@ class Peers:
         payloads: dict[int, Payload] | None = None,
         last_note: Tensor | None = None,
     ) -> Meeting:
-        """Tells the other ranks `notes`, and delivers the payloads, which are by label.
+        """Exchanges status headers with the other ranks, and delivers `payloads`, keyed by label.
 
-        `last_note` is an int64 on any device, so that a GPU need not wait. One rank ignores it.
+        Every rank raises if any passes an `error`, or if their descriptions in `doing` differ.
+        `notes` are up to `NOTES` integers that all ranks receive. `last_note` supplies the last of
+        them as an int64 tensor on any device, so that the host need not wait for a GPU to read it.
+        A world of one ignores `last_note`.
         """
         notes = [*notes, *[0] * (NOTES - len(notes))]
         if self.size == 1:
@@ -133,7 +143,10 @@ class Peers:
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        """For work that leads up to a meeting. If it raises, that goes to the meeting instead."""
+        """Wraps the work before a meeting, so that an error on this rank raises on every rank.
+
+        The failing rank reports its error at the meeting where the other ranks are waiting.
+        """
         try:
             yield
         except Exception as error:
@@ -150,13 +163,13 @@ class Peers:
     def start_swap(
         self, sent: Sequence[Payload], rooms: Sequence[Payload], apart: bool = False
     ) -> Wait:
-        """`Channel.start_swap`. It has no header, so it must follow a meeting."""
+        """Calls `Channel.start_swap`, which sends no status header and so must follow a meeting."""
         if self.size == 1:
             return lambda: None
         return Channel.of(self._resolved()).start_swap(sent, rooms, apart)
 
     def gather(self, value: Result) -> list[Result]:
-        """Every rank's value, for small Python objects."""
+        """Returns every rank's value, in rank order. The values must be small Python objects."""
         values = [value] * self.size
         if self.size > 1:
             with self.on_own_device():
@@ -164,7 +177,7 @@ class Peers:
         return values
 
     def gather_rows(self, rows: Tensor, counts: Sequence[int]) -> list[Tensor]:
-        """Every rank's rows, given how many each has."""
+        """Returns every rank's rows, in rank order. `counts` has the number of rows on each."""
         if self.size == 1:
             return [rows]
         padded = rows.new_zeros(max(counts), *rows.shape[1:], device=self.carrier(rows.device))
@@ -174,20 +187,20 @@ class Peers:
         return [part[:count].to(rows.device) for part, count in zip(parts, counts, strict=True)]
 
     def concatenate(self, rows: Tensor) -> Tensor:
-        """Every rank's rows, end to end."""
+        """Returns the rows of all ranks as one tensor, in rank order."""
         if self.size == 1:
             return rows
         sizes = self.gather_rows(torch.tensor([len(rows)], device=_CPU), [1] * self.size)
         return torch.cat(self.gather_rows(rows, torch.cat(sizes).tolist()))
 
     def add_up(self, tensor: Tensor) -> Tensor:
-        """It may overwrite the tensor."""
+        """Returns the sum of `tensor` over all ranks. The argument may be overwritten."""
         values = tensor.to(self.carrier(tensor.device)).contiguous()
         dist.all_reduce(values, group=self.group)
         return values.to(tensor.device)
 
     def broadcast(self, tensor: Tensor) -> None:
-        """Gives the tensor rank 0's values. torch's own call ignores strides."""
+        """Copies rank 0's values into `tensor`. Unlike `dist.broadcast`, this respects strides."""
         if self.size == 1:
             return
         own = tensor.detach()

@@ -12,8 +12,10 @@ from .peers import Peers
 
 
 class _Joinable:
-    """DDP's `join` lets a rank that has run out of data only pretend to take part. It cannot with
-    tables, as it must go on serving and updating its rows, so unequal data raises and names `even`.
+    """Replaces DDP's `join`, which lets a rank that has run out of data imitate the collectives.
+
+    A rank with tables must go on serving and updating its rows, so imitation is not enough. Inside
+    this `join`, unequal data raises an error that recommends `even`.
     """
 
     peers: Peers
@@ -70,7 +72,7 @@ def is_wrapper(module: torch.nn.Module) -> bool:
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
-    """The model without the wrappers of data_parallel and torch.compile."""
+    """Returns the model without the wrappers of data_parallel and torch.compile."""
     if is_wrapper(model):
         return unwrapped(model.get_submodule("module"))
     inner = inside_compiled(model)

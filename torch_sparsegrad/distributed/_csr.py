@@ -1,4 +1,4 @@
-"""The CSR ops as collectives: one rank a replica, and replicas are summed."""
+"""The CSR ops as collectives. Each rank is one replica, and the replicas' gradients are summed."""
 
 from collections.abc import Sequence
 from inspect import Parameter, Signature
@@ -18,21 +18,25 @@ from .._ranks.peers import Group, Peers
 from .._tables.table import require_float, require_matrix
 from ._exchange.queries import KEYS, SUMS, Route, received_queries
 
-_LABEL = 0  # of the only table
+_LABEL = 0  # the payloads' label; a CSR op has only one table
 
 
 class _Packed(NamedTuple):
-    """One replica's input."""
+    """One replica's input: the four CSR arrays, and the sizes that they were packed for."""
 
     arrays: Sequence[Tensor]
     minibatches: int
     cores: int
 
     def route(self, samples: int, table_rows: int, like: Tensor, peers: Peers) -> Route:
-        """`like` has the width, type and device of what is multiplied."""
+        """Splits the input into queries for each rank.
+
+        `like` is the table or the output's gradient, and gives the rows' width, dtype and device.
+        """
         if self.arrays[0].device != like.device:
             raise ValueError(
-                f"row_pointers is on {self.arrays[0].device}, but the table is on {like.device}"
+                f"row_pointers is on {self.arrays[0].device}, but the table is on {like.device}; "
+                "move the CSR arrays there"
             )
         sizes = (self.minibatches, samples, table_rows, self.cores, peers.size, peers.rank)
         return Route.of(ops._route_csr(like, *self.arrays, *sizes), peers.size)
@@ -97,9 +101,12 @@ def sparse_dense_matmul_with_csr_input(
     num_sparsecores_per_device: int,
     group: Group = None,
 ) -> Tensor:
-    """The CSR lookup over all replicas' tables. Every rank calls it, with or without ids.
+    """Looks this rank's packed input up in all ranks' tables, and returns ``[input_size, dim]``.
 
-    Its backward pass is a collective too, so every rank's loss must use the result.
+    The arguments are those of `tsg.sparse_dense_matmul_with_csr_input`. Each rank of ``group`` is
+    one replica, and ``embedding_table`` is its ``[rows, dim]`` part of the table. Every rank must
+    call this function, even if it has no ids. The backward pass is a collective too, so every
+    rank's loss must use the result.
     """
     arrays = (row_pointers, sorted_sample_ids, sorted_token_ids, sorted_gains)
     packed = _Packed(arrays, num_minibatches_per_physical_sparse_core, num_sparsecores_per_device)
@@ -109,7 +116,7 @@ def sparse_dense_matmul_with_csr_input(
 
 @torch.no_grad()
 def _update(op: UpdateOp, arguments: list[Any]) -> None:
-    """Takes the in-place op's arguments in their order, and then the group."""
+    """Runs a collective update in place. `arguments` are the op's, in order, and then the group."""
     *arrays, grad, learning_rate = arguments[: op.written.start]
     table, *states = arguments[op.written]
     table_name, clip_min, clip_max, cores, group = arguments[op.settings.stop :]
@@ -119,7 +126,8 @@ def _update(op: UpdateOp, arguments: list[Any]) -> None:
     doing = _describe(f"{op.rule} update of {table_name!r}", table, cores)
     with peers.sharing_errors():
         require_no_transform("a collective CSR update", arguments)
-        ops._csr_update_rows_(op.rule, grad, None, *rest)  # without rows, it only checks
+        # Given no rows, the op only checks its arguments.
+        ops._csr_update_rows_(op.rule, grad, None, *rest)
         route = packed.route(len(grad), len(table), grad, peers)
         rows, values = _sum_at_owners(peers, doing, route, grad)
     ops._csr_update_rows_(op.rule, values, rows, *rest)
@@ -127,7 +135,7 @@ def _update(op: UpdateOp, arguments: list[Any]) -> None:
 
 
 def _pair(op: UpdateOp, rule: str) -> tuple[Function, Function]:
-    """The collective form of an update, and the same in place."""
+    """Returns an update's two collective functions: one that copies, and one that is in place."""
     signature = Signature(
         [*op.parameters, Parameter("group", Parameter.KEYWORD_ONLY, default=None)]
     )
@@ -149,11 +157,16 @@ def _pair(op: UpdateOp, rule: str) -> tuple[Function, Function]:
         results = tuple(last_derivative(lambda *_, own=own: own, *sources) for own in copies)
         return results if len(results) > 1 else results[0]
 
-    copying_doc = f"""One {rule} step, with each row's gradient summed over all replicas.
+    copying_doc = f"""Takes one {rule} step, with each row's gradient summed over all replicas.
 
-    It returns this replica's new tensors, as the op for one replica does.
+    Each rank of ``group`` is one replica, and all must call this function. The other arguments and
+    the returned tensors are this replica's, as in the function of the same name in `tsg`.
     """
-    in_place_doc = "The same in place. After an error on any rank, all raise, and nothing changes."
+    in_place_doc = f"""Takes one {rule} step over all replicas, in place, and returns None.
+
+    The arguments are those of the function without the final underscore. If any rank has an error,
+    all ranks raise, and nothing changes.
+    """
     return (
         publish(on_copies, __name__, op.name, signature, copying_doc),
         publish(in_place, __name__, f"{op.name}_", signature, in_place_doc),

@@ -37,16 +37,17 @@ _wrappers_built = itertools.count()
 
 
 class _Replicas:
-    """Does for the tables what DDP does for the dense layers, and for those too if it is bypassed.
+    """Averages replicated tables' gradients, and the dense layers' too when DDP is bypassed.
 
-    A backward pass joins in as soon as it reaches the wrapper's output or any parameter. So neither
-    how the model was called nor what it returned decides whether the ranks meet.
+    DDP is bypassed when the user calls the model itself and not its wrapper. A backward pass signs
+    up for the collectives as soon as it reaches the wrapper's output or any parameter, so whether
+    the ranks meet depends neither on how the model was called nor on what it returned.
     """
 
     def __init__(self, model: torch.nn.Module, peers: Peers, sparse: Iterable[Tensor]) -> None:
         self.peers, self.number = peers, next(_wrappers_built)
         sharded: dict[Tensor, Peers] = {}
-        self.replicated: dict[Tensor, bool] = {}  # whether each is fused
+        self.replicated: dict[Tensor, bool] = {}  # maps each weight to whether it is fused
         self.keyed: dict[str, Any] = {}
         for path, table in tables(model).items():
             if table._shard:
@@ -66,8 +67,10 @@ class _Replicas:
         self._unknown_to_ddp = [p for p in self.dense if not p.requires_grad]
         self._unwatched = [*self.replicated, *self.dense]
         self._wrapper: Callable[[], Any] = lambda: None
-        self._syncs: bool | None = None  # as the calls since the last backward pass asked, if any
-        self._has_finished = False  # a backward pass, since the last call began
+        # Whether any call of the wrapper since the last backward pass was outside no_sync. None if
+        # the wrapper has not been called since then.
+        self._syncs: bool | None = None
+        self._has_finished = False  # whether a backward pass has ended since the last call began
         self._has_compared_seeds = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Replicas":
@@ -85,7 +88,7 @@ class _Replicas:
                 )
 
     def watch_parameters(self, wrapper: torch.nn.Module) -> None:
-        """A frozen one takes no hook, so it waits for a later call."""
+        """Hooks each parameter once. A frozen one cannot take a hook, so later calls try again."""
         self._wrapper, replicas = weakref.ref(wrapper), weakref.ref(self)
 
         def join(parameter: Tensor) -> None:
@@ -111,13 +114,15 @@ class _Replicas:
         if not torch.is_grad_enabled():
             return
         self.watch_parameters(wrapper)
-        if not self._has_finished:  # as it has within a step of Lightning's manual optimisation
+        # Under Lightning's manual optimisation, the backward pass ends inside the call.
+        if not self._has_finished:
             self._syncs = bool(self._syncs) or wrapper.require_backward_grad_sync
         for tensor in _tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(lambda grad: self._join())
 
     def _join(self) -> None:
+        """Schedules this model's collectives for the end of the running backward pass, once."""
         backward, wrapper = BackwardPass.current(), self._wrapper()
         if self.number in backward.afterwards:
             return
@@ -134,7 +139,8 @@ class _Replicas:
         for peers in self._groups if syncs or not is_bypassed else ():
             backward.join(peers)
         if syncs and isinstance(wrapper, WithTables):
-            # DDP's own collectives have no header, and would wait for a rank that is elsewhere.
+            # DDP's own collectives have no status header, so they would hang if a rank were out of
+            # step. Meeting first turns that hang into an error.
             self.peers.meet(f"the start of a backward pass, {_describe_call(is_bypassed)}")
 
     def _finish(self, averaged: list[Tensor], syncs: bool) -> None:
@@ -146,7 +152,11 @@ class _Replicas:
             self._average(averaged)
 
     def _require_equal_rounding(self) -> None:
-        """Our optimizers round 16-bit weights at random, so replicas stay equal under one seed."""
+        """Raises if the ranks' optimizers round a replicated 16-bit weight with different seeds.
+
+        Our optimizers round such weights stochastically, so replicas stay equal only under one
+        seed.
+        """
         narrow = [p for p in (*self.replicated, *self.dense) if p.dtype.itemsize == 2]
         if not narrow:
             return
@@ -161,7 +171,10 @@ class _Replicas:
                 )
 
     def _average(self, weights: list[Tensor]) -> None:
-        """Every rank adds the same rows in the same order, so the replicas keep the same bits."""
+        """Replaces each weight's gradient with its mean over the ranks.
+
+        Every rank adds the same rows in the same order, so the replicas stay bitwise equal.
+        """
         peers = self.peers
         terms = peers.together(
             f"averaging {_describe(weights)}", lambda: list(map(_summed, weights))
@@ -208,7 +221,7 @@ def _tensors_in(output: object) -> Iterator[Tensor]:
 
 
 def own_to_each_rank(model: torch.nn.Module) -> list[str]:
-    """The names of the shards and of the hash tables' tensors, which nobody may broadcast."""
+    """Returns the names of the tensors that must not be broadcast: shards and hash tables."""
     own: set[Tensor] = set()
     for table in tables(model).values():
         if isinstance(table, HashTable):
@@ -225,13 +238,19 @@ def own_to_each_rank(model: torch.nn.Module) -> list[str]:
 def data_parallel(
     model: torch.nn.Module, *, sparse_parameters: Iterable[Tensor] = (), **ddp_arguments: Any
 ) -> Any:
-    """DistributedDataParallel for any mix of dense layers, sharded and replicated tables.
+    """Wraps ``model`` like DistributedDataParallel, for any mix of dense layers and tables.
 
-    The result has ``module`` and ``no_sync``, also for a model of tables alone, or with no process
-    group. Replicated tables start from rank 0's and average their gradients; a rank's loss may skip
-    any table. ``sparse_parameters`` names other parameters with row-sparse gradients, such as those
-    that `gather` reads. While the result lives, every backward pass outside ``no_sync`` that
-    reaches the model is a collective, even if the model was called directly.
+    Tables may be sharded or replicated. Replicated tables start from rank 0's weights and average
+    their gradients, and a rank's loss may skip any table. The wrapper has ``module`` and
+    ``no_sync``, even if the model has only tables or there is no process group. While the wrapper
+    exists, every backward pass outside ``no_sync`` that reaches the model is a collective, even if
+    the model was called directly.
+
+    Args:
+        model: The model, after `shard` if any of its tables are to be sharded.
+        sparse_parameters: Other parameters whose gradients are row-sparse, such as those that
+            `gather` reads.
+        ddp_arguments: Keywords for DistributedDataParallel, such as ``process_group``.
     """
     peers = Peers.of_model(model, ddp_arguments.get("process_group"))
     replicas = _Replicas(model, peers, sparse_parameters)

@@ -16,14 +16,17 @@ from .._ragged.tensor import RaggedTensor
 from .._ranks.peers import Group, Peers, attempt
 
 Batch = TypeVar("Batch")
-_HAS_BATCH, _LACKS_FORM = range(2)  # the notes of a step's meeting
+_HAS_BATCH, _LACKS_FORM = range(2)  # positions among the notes of each step's meeting
 _PLAIN = (str, bytes, numbers.Number, type(None))
 _ENDED: Any = object()
 
 
 def _is_python_column(value: object) -> bool:
-    """A list without arrays has an item for each example. So has a tuple of strings, which is how
-    torch's DataLoader collates them."""
+    """Returns whether a list or tuple is a column of examples, and not a container of columns.
+
+    A list of plain Python values is a column. So is a tuple of strings, which is how torch's
+    DataLoader collates them.
+    """
     if type(value) is tuple:
         return all(isinstance(each, (str, bytes)) for each in value)
     return isinstance(value, list) and all(
@@ -32,7 +35,10 @@ def _is_python_column(value: object) -> bool:
 
 
 def _with_columns(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of the batch's containers, with `change` of whatever has a row for each example."""
+    """Copies the batch's containers, and applies `change` to each column in them.
+
+    A column is any value that has one item for each example.
+    """
 
     def within(value: Any) -> Any:
         return _with_columns(value, change)
@@ -47,7 +53,7 @@ def _with_columns(batch: Any, change: Callable[[Any], Any]) -> Any:
         return changed
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         changed = copy.copy(batch)
-        for field in dataclasses.fields(batch):  # it may be frozen
+        for field in dataclasses.fields(batch):  # the dataclass may be frozen
             object.__setattr__(changed, field.name, within(getattr(batch, field.name)))
         return changed
     return change(batch)
@@ -58,7 +64,7 @@ def _is_keyed_jagged(column: object) -> bool:
 
 
 def _emptied(column: Any) -> Any:
-    """Tensors are new, so that they hold none of a batch's memory."""
+    """Returns the column with no examples. Its tensors are new, so the batch's can be freed."""
     if isinstance(column, RaggedTensor):
         splits = [each.new_zeros(1) for each in column.nested_row_splits]
         return RaggedTensor(_emptied(column.flat_values), splits, False)
@@ -71,7 +77,8 @@ def _emptied(column: Any) -> Any:
     if _is_keyed_jagged(column):
         arrays = column.values(), column.weights_or_none(), column.lengths()
         return type(column)(column.keys(), *_without_examples(arrays), stride=0)
-    if hasattr(column, "_without_examples"):  # of tsg.data, whose import would bring in Arrow
+    # A batch of tsg.data, recognised by its method because importing its class would import Arrow.
+    if hasattr(column, "_without_examples"):
         return column._without_examples()
     frames = ("numpy", "pandas", "polars", "pyarrow")
     if isinstance(column, (list, tuple)) or type(column).__module__.startswith(frames):
@@ -98,7 +105,7 @@ def has_examples(batch: object) -> bool:
 
 
 def _on_own_gpu(column: Any) -> Any:
-    """Another rank's batch has come on that rank's GPU."""
+    """Moves a column that came from another rank's GPU to this rank's GPU."""
     arrays: Any = column.values if isinstance(column, Ids) else column
     device = arrays.device() if _is_keyed_jagged(arrays) else getattr(arrays, "device", None)
     is_on_gpu = isinstance(device, torch.device) and device.type == "cuda"
@@ -106,11 +113,12 @@ def _on_own_gpu(column: Any) -> Any:
 
 
 def even(batches: Iterable[Batch], group: Group = None) -> Iterator[Batch]:
-    """This rank's batches, and then empty ones until every rank's have ended.
+    """Yields this rank's batches, and then empty batches until every rank of ``group`` has run out.
 
-    An empty batch is this rank's last one without its examples. A rank that has had none takes the
-    form from another. Train on it as on any other: this rank still serves its rows and updates
-    them. Each step is a collective, and an error in one rank's ``batches`` raises on all.
+    An empty batch has the structure of this rank's last batch, but no examples. A rank that has had
+    no batch takes the structure from another rank. Train on an empty batch as on any other, because
+    this rank must still serve its rows and update them. Each step is a collective, and an error in
+    one rank's ``batches`` raises on all ranks.
 
     >>> list(tsg.distributed.even([torch.tensor([1, 2])]))  # a world of one has nobody to wait for
     [tensor([1, 2])]
@@ -127,7 +135,7 @@ def _in_step(batches: Iterable[Batch], peers: Peers) -> Iterator[Batch]:
     while True:
         with peers.sharing_errors():
             batch = _ENDED if batch is _ENDED else next(own, _ENDED)
-        if batch is not _ENDED:  # now, as the loop may change the batch
+        if batch is not _ENDED:  # make the empty batch now, as the caller may modify `batch`
             empty, why_not = attempt(partial(_without_examples, batch))
         notes = batch is not _ENDED, empty is _ENDED or (batch is _ENDED and why_not is not None)
         meeting = peers.meet("the next batch of even", notes=notes)

@@ -1,9 +1,10 @@
 """Lets gloo's threads finish before Python shuts down.
 
-A collective returns before its worker thread has let go of the tensors, for which that thread needs
-the GIL. If it is still waiting when shutdown begins, the process aborts. `destroy_process_group`
-does not prevent it: the threads live while anything holds the group, as DistributedDataParallel
-does, and the modules that building an optimizer imports. torch has no call that waits for them.
+A collective returns before its worker thread has released the tensors, for which that thread needs
+the GIL. If the thread is still waiting for the GIL when shutdown begins, the process aborts.
+`destroy_process_group` does not prevent the abort, because the threads live while anything holds
+the group. DistributedDataParallel holds it, and so do the modules that building an optimizer
+imports. torch has no call that waits for the threads.
 """
 
 import atexit
@@ -18,18 +19,24 @@ _ASLEEP = b"S"
 
 
 def _worker_states() -> set[bytes]:
-    """As Linux reports them. Reading frees the GIL, which wakes a worker that is waiting for it."""
+    """Returns the states of gloo's worker threads, as Linux reports them.
+
+    Reading the files releases the GIL, which wakes a worker that is waiting for it.
+    """
     states: set[bytes] = set()
     with contextlib.suppress(OSError):
         for thread in Path("/proc/self/task").iterdir():
-            with contextlib.suppress(OSError):  # it has just ended
+            with contextlib.suppress(OSError):  # the thread has just ended
                 states.update(_WORKER_STATE.findall((thread / "stat").read_bytes()))
     return states
 
 
 @atexit.register
 def _wait_for_gloo() -> None:
-    """A worker that waits for another rank is asleep too, so a lost one causes no delay."""
+    """Waits until all of gloo's workers are asleep.
+
+    A worker that waits for another rank is asleep too, so a lost rank does not delay the exit.
+    """
     if not _worker_states():
         return
     for _ in range(_MOST_PAUSES):

@@ -1,4 +1,4 @@
-"""Refuses other libraries' tools where they would treat a table as an ordinary layer."""
+"""Keeps DistributedDataParallel from treating a table as an ordinary layer."""
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -17,11 +17,16 @@ def _refuse_training(wrapper: torch.nn.Module, inputs: object) -> None:
 
 
 def _check_wrapping(wrapper: torch.nn.Module, name: str, model: torch.nn.Module | None) -> None:
-    """DistributedDataParallel registers its model before its first broadcast."""
+    """Refuses tables that DistributedDataParallel would corrupt, or could not train.
+
+    This is a module registration hook. DDP registers its model as a submodule before its first
+    broadcast, so the check runs before any weight is overwritten.
+    """
     if not isinstance(wrapper, DistributedDataParallel) or name != "module" or model is None:
         return
     found = {path: each for path, each in model.named_modules() if isinstance(each, Table)}
-    if not found:  # TorchRec wraps modules of its own, which refuse the question below
+    # TorchRec wraps modules of its own, whose named_parameters refuses remove_duplicate=False.
+    if not found:
         return
     names = set(hidden_from_ddp(model))
     hidden = {p for name, p in model.named_parameters(remove_duplicate=False) if name in names}

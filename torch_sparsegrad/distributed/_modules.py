@@ -1,4 +1,4 @@
-"""Tables that are built as shards, in place of being given to `shard`."""
+"""Tables that are sharded from their construction, and so need no call of `shard`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,10 +16,13 @@ from ._table_shard import Shard
 
 
 class ShardedEmbeddingBag(EmbeddingBag):
-    """`nn.EmbeddingBag`, with the rows ``rank, rank + world, ...`` in each rank's ``weight``.
+    """An `nn.EmbeddingBag` of which each rank's ``weight`` holds the rows ``rank::world``.
+
+    ``num_embeddings`` counts the rows of the whole table. The other arguments, and the shapes of a
+    call, are those of `nn.EmbeddingBag`.
 
     A lookup is a collective over ``group``, in evaluation too, and so is its backward pass. Every
-    rank builds its tables in the same order. No rank ever holds a whole one, and the same
+    rank must build its tables in the same order. No rank ever holds a whole table, and the same
     ``torch.manual_seed`` gives the same standard normal table at any world size.
 
     ``average_gradients`` divides gradients by the world size, as DistributedDataParallel does.
@@ -49,7 +52,11 @@ class ShardedEmbeddingBag(EmbeddingBag):
 
     @classmethod
     def from_pretrained(cls, full_table: Tensor, *, freeze: bool = True, **options: Any) -> Self:  # type: ignore[override]
-        """Copies this rank's rows of ``full_table``, which may be memory-mapped."""
+        """Builds a table from this rank's rows of ``full_table``, ``[num_embeddings, dim]``.
+
+        The rows are copied, and ``full_table`` may be memory-mapped. With ``freeze`` they do not
+        train. ``options`` are the constructor's keywords.
+        """
         require_matrix("full_table", full_table)
         device = options.pop("device", None) or full_table.device
         dtype = options.pop("dtype", None) or full_table.dtype
@@ -62,7 +69,11 @@ class ShardedEmbeddingBag(EmbeddingBag):
 
 
 class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
-    """`nn.EmbeddingBagCollection` for sharded tables, which all share one exchange."""
+    """An `nn.EmbeddingBagCollection` of sharded tables, which one exchange looks up together.
+
+    ``tables`` maps names to sharded tables of one process group. ``features`` maps each feature to
+    a table's name; by default each table has one feature, with the table's name.
+    """
 
     def __init__(
         self, tables: Mapping[str, Table], features: Mapping[str, str] | None = None

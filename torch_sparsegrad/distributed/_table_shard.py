@@ -1,4 +1,4 @@
-"""What a sharded table has that others lack. Id `i` lives on rank `i % world`."""
+"""The state and behaviour that sharding adds to a table. Id `i` lives on rank `i % world`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -17,7 +17,10 @@ from ._tampering import ShardHistory, audit
 
 
 class Shard:
-    """A table's `_shard`. Its lookups are collectives: bad input on one rank raises on all."""
+    """The `_shard` attribute of a sharded table, which runs the table's lookups as collectives.
+
+    Bad input on one rank raises on all ranks.
+    """
 
     look_up = staticmethod(look_up)
 
@@ -29,18 +32,21 @@ class Shard:
         return {"peers": self.peers}
 
     def enlist(self, table: Table) -> None:
+        """Gives a new or copied table the number by which the ranks identify it."""
         self.number, self.history = number_table(table, self.peers), ShardHistory(table)
 
     def mark(self, table: Table) -> None:
+        """Changes the weight's class, so that torch.nn.init treats it as part of a larger table."""
         if self.peers.size > 1 and type(table._parameter()) in (torch.nn.Parameter, ShardRows):
             as_shard(table._parameter(), ShardParameter, self.peers, table._whole_rows())
 
     def trust(self, table: Table) -> None:
+        """Takes the weight's current values as correct, for later audits to compare with."""
         self.history = ShardHistory(table)
         table._mark_weight()
 
     def audit(self, tables: Sequence[Table]) -> None:
-        """Of those tables that have these peers, so that spoiled shards are never saved."""
+        """Audits the tables of this process group, so that corrupted shards are never saved."""
         own = [each for each in tables if each._shard and each._shard.peers.name == self.peers.name]
         if self.peers.size > 1:
             audit(own, self.peers)
@@ -74,7 +80,7 @@ class Shard:
 
     @torch.no_grad()
     def draw(self, table: Table) -> None:
-        """One seed gives the same standard normal table at any world size."""
+        """Draws this rank's rows of a standard normal table, the same at any world size."""
         rank, world, weight = self.peers.rank, self.peers.size, table._store().weight
         if not weight.is_meta:
             ops._normal_rows_(weight, int(torch.randint(1 << 62, (), device="cpu")), rank, world)
@@ -83,7 +89,7 @@ class Shard:
         self.trust(table)
 
     def label_to_save(self, table: Table) -> Tensor:
-        """What a state dict says of its shard: the rank, the world size and the table's rows."""
+        """Returns a shard's label in a state dict: the rank, the world size and the row count."""
         if self.peers.size > 1:
             require_local_state("a state dict")
         return torch.tensor([self.peers.rank, self.peers.size, table.num_embeddings], device="cpu")

@@ -1,7 +1,8 @@
 """Notices when something has treated a sharded table as if every rank held the same rows.
 
-A broadcast or an average leaves all shards equal, so the ranks compare a sample of their rows: that
-of one table in each lookup's header, and those of all on lookups 1, 2, 4, 8 and so on.
+A broadcast or an average leaves all shards equal, so the ranks compare a sample of their rows.
+Every lookup's status header carries a digest of one table's sample. An *audit* compares the samples
+of all the lookup's tables, on lookups 1, 2, 4, 8 and so on, and when the digests newly coincide.
 """
 
 import math
@@ -18,19 +19,21 @@ from .._ranks.peers import Peers
 from .._tables.table import Table
 
 _SAMPLED_ROWS = 64
-_FEWEST_VALUES = 3  # training can make two rows equal, but hardly three pairs of different ones
+# How many distinct values must agree on all ranks to count as tampering. Training can make one
+# sampled row equal on all ranks, but hardly three rows with different values.
+_FEWEST_VALUES = 3
 Sample = tuple[float, ...]
 
 
 def _sampled_rows(table: Table) -> range:
-    """Rows that every rank's shard has."""
+    """Returns evenly spaced local rows that every rank's shard has."""
     own = table._own_rows()
     common = own.stop // own.step
     return range(0, common, common // _SAMPLED_ROWS + 1)
 
 
 def _sample(table: Table) -> Sample:
-    """The first element of each of those."""
+    """Returns the first element of each sampled row."""
     weight, rows = table._rows_in(table._parameter().detach()), _sampled_rows(table)
     if weight.is_meta or weight.numel() == 0:
         return ()
@@ -38,7 +41,7 @@ def _sample(table: Table) -> Sample:
 
 
 def digest_of(table: Table) -> Tensor:
-    """A hash of the sample, on the table's device. It is 0 if all of the sample is one value."""
+    """Returns a hash of the sample, on the table's device, or 0 if its values are all equal."""
     rows = _sampled_rows(table)
     return ops._sample_digest(table._parameter(), table._first_row, len(rows), rows.step)
 
@@ -62,7 +65,7 @@ class ShardHistory:
 
     def __init__(self, table: Table) -> None:
         self._known = _sample(table)
-        self.common_digest = 0  # what an audit found on every rank, and let pass
+        self.common_digest = 0  # a digest that all ranks shared, and that an audit accepted
         self._lookups, self._trained = 0, False
         self._gradient: Tensor | None = None
         self._gradient_total = 0.0
@@ -74,7 +77,10 @@ class ShardHistory:
         self._lookups += 1
 
     def saw_gradient(self, gradient: Tensor | None) -> None:
-        """A deferred one refuses collectives itself."""
+        """Notes that the shard is training, and keeps the gradient's sum if an audit is due.
+
+        A deferred gradient needs no audit, as it refuses collectives itself.
+        """
         self._trained = True
         if self.is_due() and not isinstance(gradient, DeferredGradient):
             self._gradient, self._gradient_total = gradient, _total(gradient)
@@ -94,12 +100,13 @@ def _is_reduction(result: float, parts: Sequence[float]) -> bool:
 
 
 def _has_common_gradient(reports: Sequence[Report]) -> bool:
+    """Returns whether the ranks' gradients have been summed or averaged since their delivery."""
     old, new = [r.old_gradient for r in reports], {r.new_gradient for r in reports}
     return len(set(old)) > 1 and len(new) == 1 and new != {0} and _is_reduction(new.pop(), old)
 
 
 def _was_overwritten(reports: Sequence[Report]) -> bool:
-    """Given that the shards are now equal."""
+    """Returns whether a broadcast or a reduction made the shards equal, given that they are."""
     common, olds = reports[0].new, [report.old for report in reports]
     rows = list(zip(common, zip(*olds, strict=False), strict=False))
     merged = {value for value, before in rows if len(set(before)) > 1}
@@ -109,7 +116,10 @@ def _was_overwritten(reports: Sequence[Report]) -> bool:
 
 
 def _was_filled_alike(reports: Sequence[Report], are_equal: bool) -> bool:
-    """In whole, or in part, as `weight[1:].normal_()` does under one seed."""
+    """Returns whether every rank has written the same values into its shard.
+
+    The write may cover only some rows, as `weight[1:].normal_()` does under one seed.
+    """
     if any(report.trained or report.old == report.new for report in reports):
         return False
     olds = zip(*(report.old for report in reports), strict=False)
@@ -120,7 +130,7 @@ def _was_filled_alike(reports: Sequence[Report], are_equal: bool) -> bool:
 
 
 def audit(tables: Sequence[Table], peers: Peers) -> None:
-    """A collective, whose verdict is the same on every rank."""
+    """Raises on every rank if the tables' shards show signs of tampering. It is a collective."""
     own = [table._shard.history.report(table) for table in tables]
     for table, reports in zip(tables, zip(*peers.gather(own), strict=True), strict=True):
         name, common = f"sharded table #{table._shard.number}", reports[0].new
@@ -147,7 +157,10 @@ def is_audit_due(tables: Sequence[Table]) -> bool:
 def audit_if_asked(
     tables: Sequence[Table], peers: Peers, is_due: bool, digests: Sequence[int]
 ) -> None:
-    """`digests` has each rank's of the first table."""
+    """Counts a lookup, and audits the tables if an audit is due or the digests newly coincide.
+
+    `digests` has each rank's digest of the first table.
+    """
     first, common = tables[0]._shard.history, digests[0] if len(set(digests)) == 1 else 0
     if is_due or common not in (0, first.common_digest):
         audit(tables, peers)

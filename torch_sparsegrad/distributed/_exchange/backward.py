@@ -1,8 +1,8 @@
-"""Sends gradients to their rows' owners, once, at the end of a backward pass.
+"""Sends gradients to the ranks that own their rows, once, at the end of a backward pass.
 
-An exchange inside backward would hang, or mix tables up, whenever the ranks' graphs differ. One in
-`step()` would hide an infinity from the loss scaler. So backward only sums. Each sum travels with
-its query, so an owner need not remember what it was asked.
+An exchange inside backward would hang, or mix tables up, whenever the ranks' graphs differ. An
+exchange in `step()` would hide an infinity from the loss scaler. So backward only sums the gradient
+of each query. Each sum travels with its query, so an owner need not remember what it was asked.
 """
 
 import weakref
@@ -30,7 +30,9 @@ class Shipment(NamedTuple):
     group: TableGroup
     route: Route
     used: list[bool]  # for each table, whether the loss depends on it
-    sums: list[Tensor]  # for each of the other ranks' queries, and for each of this rank's
+    # A gradient for each query: one tensor for the queries to other ranks, and one for the queries
+    # to this rank.
+    sums: list[Tensor]
     may_overflow: Tensor
 
     def payloads(self) -> dict[int, Payload]:
@@ -43,7 +45,7 @@ class Shipment(NamedTuple):
 
 
 class _Outbox:
-    """What this rank has for one process group."""
+    """The gradients that this rank will send within one process group, and its first error."""
 
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
@@ -51,6 +53,7 @@ class _Outbox:
         self.error: Exception | None = None
 
     def deliver(self) -> None:
+        """Exchanges the gradients, and adds those of this rank's rows to the weights' `.grad`."""
         shipments, self.shipments = self.shipments, []
         by_label: dict[int, list[Payload]] = {}
         may_overflow = None
@@ -75,7 +78,7 @@ class _Outbox:
 class BackwardPass:
     """What is left to do when the running backward pass ends."""
 
-    # The engine alone holds each one, so a pass that fails leaves nothing behind.
+    # Only the autograd engine holds these objects, so a pass that fails leaves nothing behind.
     _running: ClassVar["weakref.WeakValueDictionary[int, BackwardPass]"] = (
         weakref.WeakValueDictionary()
     )
@@ -97,7 +100,7 @@ class BackwardPass:
         return self._outboxes.setdefault(peers.name, _Outbox(peers))
 
     def add(self, peers: Peers, shipment: Shipment | None, error: Exception | None) -> None:
-        """An error is raised at the end, when the other ranks can be told."""
+        """Queues a shipment. An error waits until the pass ends, when all ranks can raise it."""
         if shipment or error:
             outbox = self.join(peers)
             outbox.error = outbox.error or error
@@ -107,7 +110,8 @@ class BackwardPass:
     def _finish(self) -> None:
         for name in sorted(self._outboxes):
             self._outboxes[name].deliver()
-        after_backward(self._run_afterwards)  # and so after DistributedDataParallel's own ending
+        # Queued again, so that it runs after DDP's final callback.
+        after_backward(self._run_afterwards)
 
     @torch.no_grad()
     def _run_afterwards(self) -> None:
@@ -118,7 +122,10 @@ class BackwardPass:
 def _terms_for(
     group: TableGroup, arrived: dict[int, Payload], own: Sequence[Shipment]
 ) -> Iterator[tuple[Table, list[Term]]]:
-    """A table that any rank's loss used gets a gradient on all, if only an empty one."""
+    """Yields each table of the group that gets a gradient, with that gradient's terms.
+
+    A table that any rank's loss used gets a gradient on every rank, if only an empty one.
+    """
     queries, sums = [each.route.own for each in own], [each.sums[1] for each in own]
     if group.shards > 1:
         queries.append(received_queries(arrived, group.label, group.like.device)[0])
@@ -134,7 +141,7 @@ def _terms_for(
 
 
 def _accumulate(arrived: dict[Tensor, tuple[Table, list[Term]]], overflowed: bool) -> None:
-    """Through autograd, which adds to what `.grad` holds, and runs the weights' hooks."""
+    """Delivers the gradients through autograd, which adds them to `.grad` and runs the hooks."""
     if not arrived:
         return
     gradients = [
@@ -151,14 +158,17 @@ def _accumulate(arrived: dict[Tensor, tuple[Table, list[Term]]], overflowed: boo
 
 
 def gradient_of(form: Form, terms: list[Term]) -> Tensor:
-    """From terms with ids, which nobody else holds, so that a deferred one need not copy them."""
+    """Builds a table's gradient in the given form, from terms that have ids.
+
+    The caller must be the terms' only owner, as a deferred gradient keeps them without a copy.
+    """
     if form.sparse and form.fused:
         return DeferredGradient.of(Ledger(terms), form.shape, form.dtype, terms[0].grad.device)
     return table_gradient(form, terms).to(form.dtype)
 
 
 def _flag_shard(gradient: Tensor | None) -> None:
-    """Makes it refuse to give its norm, which torch's clipping would take for the table's."""
+    """Makes a shard's gradient refuse its norm, which clipping would take for the table's."""
     if isinstance(gradient, DeferredGradient):
         gradient.ledger.is_shard = True
     elif gradient is not None:
@@ -166,14 +176,17 @@ def _flag_shard(gradient: Tensor | None) -> None:
 
 
 def _flag_overflow(weight: Tensor) -> None:
-    """Only a deferred gradient can tell the loss scaler to skip without spoiling a row."""
+    """Replaces `weight.grad` with a deferred gradient that is marked as overflowed.
+
+    Only a deferred gradient can make the loss scaler skip the step without an infinity in a row.
+    """
     assert weight.grad is not None
     ledger = Ledger(terms_of(weight.grad), overflowed=True)
     weight.grad = DeferredGradient.of(ledger, weight.shape, weight.dtype, weight.device)
 
 
 class _UnlessNone(NamedTuple):
-    """A user's hook on a sharded weight, spared the None that the lookup gives autograd."""
+    """Wraps a user's hook on a sharded weight, to skip the None that the lookup gives autograd."""
 
     hook: Callable[[Tensor], Tensor | None]
 
@@ -182,7 +195,7 @@ class _UnlessNone(NamedTuple):
 
 
 class _UnlessEarly(NamedTuple):
-    """A hook for after accumulation, which must not run until the gradient has been delivered."""
+    """Wraps a post-accumulate hook, so that it runs only once the gradient has been delivered."""
 
     hook: Callable[[Tensor], None]
     early_pass: int
@@ -193,6 +206,7 @@ class _UnlessEarly(NamedTuple):
 
 
 def hold_back_hooks(weights: Sequence[Tensor]) -> None:
+    """Keeps the weights' gradient hooks from running until the exchange has given a gradient."""
     for before, after in map(gradient_hooks, weights):
         before.update({k: _UnlessNone(h) for k, h in before.items() if type(h) is not _UnlessNone})
         for key, hook in after.items():

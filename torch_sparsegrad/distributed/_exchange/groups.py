@@ -1,4 +1,4 @@
-"""Tables of one kind, whose rows are numbered end to end and travel together."""
+"""Groups of similar tables, whose rows are numbered end to end and exchanged together."""
 
 import functools
 import weakref
@@ -17,10 +17,12 @@ from ..._ranks.peers import Peers, fingerprint
 from ..._tables.table import Table
 from .queries import FACTS, ROLES, Queries, joined_queries
 
-_FEWEST_POOLED_BYTES = 128  # of a row; with fewer, a bag's ids cost about what its rows do
+# Owners pool bags only if a row has this many bytes. For narrower rows, sending a bag's ids costs
+# about as much as sending its rows.
+_FEWEST_POOLED_BYTES = 128
 
-# Ranks know a table by its place in the order of construction within its process group. Its shape
-# would not do: two tables may have the same.
+# Ranks identify a table by its place in the order of construction within its process group. Its
+# shape would not do, as two tables may have the same shape.
 _built: Counter[str] = Counter()
 _tables: "weakref.WeakValueDictionary[tuple[str, int], Table]" = weakref.WeakValueDictionary()
 _members: dict[tuple[str, int], tuple[int, ...]] = {}
@@ -36,7 +38,7 @@ def number_table(table: Table, peers: Peers) -> int:
 def _identify(
     peers: str, numbers: tuple[int, ...], rows: tuple[int, ...], width: int, dtype: torch.dtype
 ) -> tuple[str, int]:
-    """A group's name in messages to the user, and its label in messages between ranks."""
+    """Returns a group's name, for errors, and its label, for the messages between ranks."""
     names = ", ".join(f"#{n} ({r} rows)" for n, r in zip(numbers, rows, strict=True))
     name = f"table {names} of width {width} and {dtype}"
     label = ROLES * (1 + fingerprint(name))
@@ -45,14 +47,17 @@ def _identify(
 
 
 def kind_of(table: Table) -> tuple[object, ...]:
-    """What the tables of a group agree in."""
+    """Returns the properties that tables must share to be in one group."""
     weight, averages = table._parameter(), table._shard and table.average_gradients
     layout = weight.shape[1], weight.dtype, weight.device, weight.requires_grad
     return *layout, table._skipped_id() == HAS_HOLES, averages
 
 
 class TableGroup:
-    """A table stands for its whole Parameter here, so one of a stack's does for its matrix."""
+    """Tables of one `kind_of`, which a lookup treats as a single table.
+
+    Each table stands for its whole Parameter, so any table of a stack stands for its matrix.
+    """
 
     def __init__(self, tables: Sequence[Table]) -> None:
         self.tables, first = tables, tables[0]
@@ -65,7 +70,7 @@ class TableGroup:
         own_rows = [-(-rows // self.shards) for rows in self.rows]
         *self.first_keys, self.num_keys = accumulate(own_rows, initial=0)
         width, dtype = self.like.shape[1], self.like.dtype
-        # An answer has the table's type, so in 16 bits a partial sum would lose precision.
+        # Owners answer in the table's dtype, so a partial sum in 16 bits would lose precision.
         is_wide = width * dtype.itemsize >= _FEWEST_POOLED_BYTES and dtype.itemsize >= 4
         self.may_pool = is_wide and self.shards > 1
         self.routing = self.may_pool, self.shards, self.rank  # a _route op's last arguments
@@ -76,12 +81,12 @@ class TableGroup:
 
     @classmethod
     def each_in(cls, labels: Iterable[int], peers: Peers) -> Iterator["TableGroup"]:
-        """Those that this rank has looked up, and for which these payloads have come."""
+        """Yields the groups that the labels name. This rank must have looked each of them up."""
         for label in sorted({label - label % ROLES for label in labels}):
             yield cls([_tables[peers.name, number] for number in _members[peers.name, label]])
 
     def facts_payload(self, rows: Tensor) -> dict[int, Payload]:
-        """Sends each of the other ranks one of these rows."""
+        """Returns a payload that sends one row of `rows` to each of the other ranks."""
         counts = [int(rank != self.rank) for rank in range(self.shards)]
         return {self.label + FACTS: Payload(rows, counts)}
 
@@ -91,7 +96,7 @@ class TableGroup:
     def terms_by_table(
         self, queries: Sequence[Queries], sums: Sequence[Tensor]
     ) -> list[list[Term]]:
-        """Each table's gradient, from a gradient for each query."""
+        """Returns the terms of each table's gradient, given in `sums` a gradient for each query."""
         is_alone, first = len(self.tables) == 1, self.tables[0]
         if len(sums) > 1 and not (is_alone and first.sparse and first.fused):
             # Only a fused update takes several terms in one pass.

@@ -24,7 +24,7 @@ from .pooling import Answered, RoutedLookup
 from .queries import KEYS, Route, received_queries
 
 Arrays = Sequence[Tensor | None]
-_AUDIT_IS_DUE, _ANSWERS_ARE_LARGE, _DIGEST = range(3)  # the notes of a lookup's meeting
+_AUDIT_IS_DUE, _ANSWERS_ARE_LARGE, _DIGEST = range(3)  # positions among the meeting's notes
 _MOST_JOINED_BYTES = 1 << 20  # past this, copying answers costs more than another collective
 
 
@@ -37,7 +37,10 @@ class Request(NamedTuple):
 
 
 def _ask(requests: Sequence[Request], peers: Peers) -> Meeting:
-    """Delivers the queries. Whatever can fail on some rank fails here on all, with no change."""
+    """Sends the queries to their owners.
+
+    Any failure on any rank is raised here on all of them, before a table has changed.
+    """
     payloads: dict[int, Payload] = {}
     tables: list[Table] = []
     names, answer_bytes = [], 0
@@ -62,7 +65,7 @@ def _ask(requests: Sequence[Request], peers: Peers) -> Meeting:
 
 
 def _answer(requests: Sequence[Request], peers: Peers, meeting: Meeting) -> list[Answered]:
-    """Answers the other ranks, and then this one while those answers travel."""
+    """Answers the other ranks' queries, and then this rank's own while those answers travel."""
     replies, rooms, answered = [], [], []
     for group, route, keyed in requests:
         if keyed:  # the gradients will go to the rows that the keys have now
@@ -92,7 +95,7 @@ def _exchange(requests: Sequence[Request]) -> list[Answered]:
 def look_up(
     plan: Plan, tables: Sequence[Table], hash_tables: Sequence[Table], arrays: Arrays
 ) -> Sequence[Tensor]:
-    """The plan's results, where some of `tables`, which has one of each matrix, are sharded."""
+    """Returns the plan's results when some tables are sharded. `tables` has one for each matrix."""
     require_no_transform("a sharded table", ([table._parameter() for table in tables], arrays))
     if plan.widths:
         return _look_up_stack(plan, tables, hash_tables, *arrays)
@@ -104,7 +107,10 @@ def look_up(
 
 
 def _look_up_features(tables: Sequence[Table], features: list[tuple[int, Bags]]) -> list[Tensor]:
-    """Every table joins a group, as another rank may have a feature that this one lacks."""
+    """Looks up features that each have their own bags, given as (index in `tables`, bags).
+
+    Even a table that no feature reads joins a group, as another rank may have a feature for it.
+    """
     by_kind: dict[object, list[Table]] = {}
     for table in dict.fromkeys(tables):
         if table._shard:
@@ -135,12 +141,14 @@ def _route_features(group: TableGroup, features: list[tuple[int, Bags]]) -> Requ
     for _, bags in features:
         if bags.ids.device != group.like.device:
             raise ValueError(
-                f"input is on {bags.ids.device}, but the table is on {group.like.device}"
+                f"input is on {bags.ids.device}, but the table is on {group.like.device}; move "
+                "the input there"
             )
-    # Unpooled padding reads its stored row, so it is left out only of the gradient.
+    # An unpooled lookup returns the padding id's stored row, so only the gradient skips padding.
     read = [(t, b._replace(padding_idx=None) if b.mode == UNPOOLED else b) for t, b in features]
     keyed, rows = None, group.rows
-    if group.is_keyed:  # to the route, each feature is a table of its own entries
+    # The route sees each feature as a table of its own, in which every entry has a row.
+    if group.is_keyed:
         keyed = KeyRequests(group, group.tables, dict(enumerate(range(len(group.tables)))))
         rows = [bags.ids.numel() * group.shards for _, bags in features]
         for i, (t, bags) in enumerate(features):
@@ -153,8 +161,11 @@ def _route_features(group: TableGroup, features: list[tuple[int, Bags]]) -> Requ
 
 @functools.lru_cache(1024)
 def _hash_tables_in(plan: Plan, matrix: int) -> tuple[list[int], dict[int, int], list[int]]:
-    """The plan's hash tables in that matrix, their `matrix_of`, and which of those each feature of
-    the input reads, or -1."""
+    """Describes the plan's hash tables that have their rows in `matrix`.
+
+    Returns their numbers in the plan, their `matrix_of` for `KeyRequests`, and for each input
+    feature the position of its table in that first list, or -1.
+    """
     own = [table for table, its_matrix in plan.hash_matrices.items() if its_matrix == matrix]
     place = {table: i for i, table in enumerate(own)}
     by_position = {each.position: place.get(each.hash_table, -1) for each in plan.features}

@@ -1,4 +1,4 @@
-"""Pools the answers of a sharded lookup. Its backward pass sums, and leaves the sums to be sent."""
+"""Pools the answers of a sharded lookup, and in backward queues each query's gradient."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -24,7 +24,10 @@ class Answered(NamedTuple):
 
 
 def _wanted(group: TableGroup, forms: Sequence[Form]) -> list[bool]:
-    """Whether the running backward pass is to give each table a gradient. Raises if it cannot."""
+    """Returns, for each table, whether the running backward pass needs its gradient.
+
+    Raises if a gradient is needed in a way that the exchange cannot provide.
+    """
     wanted = []
     for table, weight, form in zip(group.tables, group.weights, forms, strict=True):
         is_own = weight is table._parameter() and weight.is_leaf
@@ -44,7 +47,7 @@ def _wanted(group: TableGroup, forms: Sequence[Form]) -> list[bool]:
 
 
 def _own_gradients(shipment: Shipment | None, forms: Sequence[Form]) -> list[Tensor | None]:
-    """Of replicated tables, whose sums need not travel."""
+    """Returns the gradients of a group of replicated tables, which need no exchange."""
     if shipment is None:
         return [None] * len(forms)
     terms = shipment.group.terms_by_table([shipment.route.own], shipment.sums[1:])
@@ -67,9 +70,10 @@ def _join(grads: Sequence[Tensor | None], parts: Sequence[int]) -> Tensor | None
 
 
 class RoutedLookup(Lookup):
-    """Fills one matrix: a group's features end to end, or a stack's result.
+    """A lookup whose answers have arrived, as autograd records it.
 
-    Its matrices are the weights of all its groups.
+    It pools into one output tensor: a group's features end to end, or a stack's result. The
+    `matrices` that its methods take are the weights of all its groups.
     """
 
     def __init__(self, answered: list[Answered], features: list[tuple[int, Bags]]) -> None:
@@ -87,7 +91,7 @@ class RoutedLookup(Lookup):
         self._entries = [bags.ids.numel() for _, bags in features]
 
     def needed_for_weights(self, learned: Sequence[bool]) -> set[int]:
-        return set()  # it has the answers
+        return set()  # the saved answers take the place of the tables
 
     def run(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
         routes = [route for _, route in self._answered]
@@ -131,9 +135,11 @@ class RoutedLookup(Lookup):
         used = {table for table, own in zip(self._read, counts, strict=True) if own}
         if not used:
             return None
-        if (rows := self._unpadded) is not None:  # whatever the gradient is there, even NaN
+        if (rows := self._unpadded) is not None:  # drop the padding's gradient, even if it is NaN
             joined = joined.where(rows[:, None], 0)
-        elif not all(counts):  # a row of zeros would count as an update
+        # Drop the features that the loss did not use, as a gradient of zeros would still count as
+        # an update of their rows.
+        elif not all(counts):
             flags, sizes = (joined.new_tensor(e, dtype=torch.int64) for e in (counts, route.parts))
             rows = flags.bool().repeat_interleave(sizes)
         if rows is not None:

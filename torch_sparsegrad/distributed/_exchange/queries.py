@@ -1,4 +1,4 @@
-"""What a rank asks of the owners of rows. csrc/exchange/route.h explains queries."""
+"""Queries: the bags of rows that a rank asks their owners for. See csrc/exchange/route.h."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ..._ranks.channel import Payload
 
-# What a payload holds. It is added to the label of its group of tables.
+# A payload's role. Its label is the label of its group of tables plus its role.
 KEYS, LENGTHS, SUMS, FACTS = range(ROLES := 4)
 
 
 class Queries(NamedTuple):
-    """Without `lengths`, each key is a query."""
+    """Bags of one owner's rows: `keys` cut by `lengths`. Without `lengths`, each key is a query."""
 
     keys: Tensor
     lengths: Tensor | None
@@ -22,7 +22,7 @@ class Queries(NamedTuple):
 def received_queries(
     arrived: dict[int, Payload], label: int, device: torch.device
 ) -> tuple[Queries, list[int]]:
-    """Those that the other ranks have sent, and how many each has."""
+    """Returns the queries that the other ranks have sent, and how many came from each rank."""
     keys, lengths = arrived[label + KEYS], arrived.get(label + LENGTHS)
     if lengths is None:
         return Queries(keys.values.to(device), None), keys.counts
@@ -42,10 +42,11 @@ class Route(NamedTuple):
     handle: Tensor
     others: Queries
     own: Queries
-    answers: Sequence[Tensor]  # room for the others' answers, for this rank's, and both as one
+    # Three buffers: for the other ranks' answers, for this rank's, and the tensor that spans both.
+    answers: Sequence[Tensor]
     num_queries: list[int]  # for each other rank, and 0 for this one
     num_keys: list[int]
-    parts: list[int]  # the rows of each result
+    parts: list[int]  # the number of rows in each result
 
     @classmethod
     def of(cls, returned: tuple[Any, ...], shards: int) -> "Route":
