@@ -1,7 +1,8 @@
 """A checkpoint's folder, which holds the old checkpoint or the new one at every moment.
 
 `manifest.json` names one `data-*` folder. A save fills a new one, and only then replaces the
-manifest. It holds `lock` throughout, so whatever else it finds is no running save's, and no load's.
+manifest. The save holds the file `lock` throughout, so it may delete any other data folder: no
+other save or load can be using it.
 """
 
 import contextlib
@@ -28,8 +29,8 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class Manifest(NamedTuple):
-    data: str  # the folder
-    files: dict[str, int]  # the CRC-32 of each in it
+    data: str  # the name of the data folder
+    files: dict[str, int]  # the CRC-32 of each file in the data folder
     contents: Any
     format: int = FORMAT_VERSION
 
@@ -62,7 +63,7 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def _take_lock(file: IO[bytes], kind: int, group_timeout: float | None) -> None:
-    """It gives up while the other ranks still wait for this one, so that they hear why."""
+    """Waits for the lock, but gives up before the other ranks time out, so that they hear why."""
     seconds = min(_LONGEST_WAIT_SECONDS, (group_timeout or math.inf) / 2)
     deadline = time.monotonic() + seconds
     while True:
@@ -79,8 +80,10 @@ def _take_lock(file: IO[bytes], kind: int, group_timeout: float | None) -> None:
 
 @contextlib.contextmanager
 def _locked(file: IO[bytes], kind: int, group_timeout: float | None) -> Iterator[None]:
-    """The system lets go of it if this process dies. Where there are no locks, nobody can save, so
-    a load needs none."""
+    """Holds a lock on the file, which the system releases if this process dies.
+
+    On a file system without locks, saves are refused, so a load goes on without the lock.
+    """
     try:
         _take_lock(file, kind, group_timeout)
     except OSError as error:
@@ -96,13 +99,14 @@ def _locked(file: IO[bytes], kind: int, group_timeout: float | None) -> Iterator
     try:
         yield
     finally:
-        with contextlib.suppress(OSError):  # a forked data loader would otherwise keep it
+        # Unlock explicitly, or a forked data loader would keep the lock.
+        with contextlib.suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_UN)
 
 
 @contextlib.contextmanager
 def reading(path: Path, group_timeout: float | None = None) -> Iterator[None]:
-    """Keeps saves waiting. It writes nothing, as the folder may be read-only."""
+    """Keeps saves waiting during a load. Nothing is written, as the folder may be read-only."""
     if not (path / _LOCK).is_file():
         yield
         return
@@ -123,7 +127,10 @@ def _sync_folder(path: Path) -> None:
 
 
 def _require_ours(file: Path) -> None:
-    """A manifest that cannot be parsed is taken for a damaged one, which may be replaced."""
+    """Raises if the manifest is another program's.
+
+    A manifest that cannot be parsed counts as a damaged one of ours, which a save may replace.
+    """
     try:
         found = json.loads(file.read_bytes())
     except (FileNotFoundError, ValueError):
@@ -133,7 +140,7 @@ def _require_ours(file: Path) -> None:
 
 
 def _data_in_use(path: Path) -> str | None:
-    """None if that cannot be told."""
+    """Returns the data folder that the manifest names, or None if the manifest cannot be read."""
     try:
         return read_manifest(path).data
     except (OSError, RuntimeError):
@@ -154,7 +161,10 @@ class Draft:
         self.folder, self.is_committed = path / f"data-{uuid.uuid4().hex}", False
 
     def commit(self, files: dict[str, tuple[int, int]], contents: object) -> None:
-        """`files` has the size and the checksum that each rank has written."""
+        """Makes this draft the checkpoint, and deletes the previous data folder.
+
+        `files` maps the name of each rank's file to the size and checksum that the rank reported.
+        """
         path, sizes = self.folder.parent, {f.name: f.stat().st_size for f in self.folder.iterdir()}
         if lacking := [name for name, (size, _) in files.items() if sizes.get(name) != size]:
             raise RuntimeError(
@@ -170,11 +180,13 @@ class Draft:
             os.fsync(file.fileno())
         _sync_folder(self.folder)
         _sync_folder(path)
-        self.is_committed = True  # first, as an interrupt may come just after the next call
+        # Set before the rename, or an interrupt just after it would delete the new checkpoint.
+        self.is_committed = True
         try:
             (self.folder / _MANIFEST).replace(path / _MANIFEST)
         except OSError:
-            self.is_committed = _data_in_use(path) == self.folder.name  # NFS can fail a done rename
+            # NFS can report an error for a rename that took place.
+            self.is_committed = _data_in_use(path) == self.folder.name
             raise
         _sync_folder(path)
         _delete_all_but(path, self.folder.name)
@@ -182,7 +194,7 @@ class Draft:
 
 @contextlib.contextmanager
 def drafting(path: Path, group_timeout: float | None = None) -> Iterator[Draft]:
-    """Waits for other saves and loads. A draft that is not committed is deleted."""
+    """Waits for other saves and loads, and yields a draft, which is deleted unless committed."""
     path.mkdir(parents=True, exist_ok=True)
     _require_ours(path / _MANIFEST)
     with (path / _LOCK).open("ab") as file, _locked(file, fcntl.LOCK_EX, group_timeout):

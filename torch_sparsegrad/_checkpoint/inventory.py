@@ -1,4 +1,4 @@
-"""Which parts of a model's state are tables."""
+"""Sorts a model's state into its tables and the rest."""
 
 import contextvars
 from typing import Any
@@ -25,11 +25,11 @@ class Inventory:
         self.model = model = unwrapped(model)
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self.tables: dict[str, Table] = {}  # by the name of the weight
-        self.parts: dict[Tensor, dict[str, Table]] = {}  # the same, by the Parameter that has them
-        apart: set[str] = set()  # of the state dict's keys
+        self.parts: dict[Tensor, dict[str, Table]] = {}  # the tables again, by their Parameter
+        apart: set[str] = set()  # the state dict's keys for the tables' weights
         for path, table in tables(model).items():
             parameter, key = table._parameter(), f"{path}.weight".removeprefix(".")
-            if parameter in self.names:  # and so not one that a parametrization computes
+            if parameter in self.names:  # false for a weight that a parametrization computes
                 table._require_declared_shape()
                 name = self.names[parameter] if table.weight is parameter else key
                 self.tables[name] = self.parts.setdefault(parameter, {})[name] = table
@@ -42,7 +42,8 @@ class Inventory:
         self.stores = {name: table._store() for name, table in self.tables.items()}
         modules = model.named_modules()
         self.stacks = {path: each._names for path, each in modules if isinstance(each, Stack)}
-        # In a context of its own, or Ctrl-C could leave every later state dict without its rows.
+        # Run in a copy of the context, or Ctrl-C could leave `rows_are_saved_apart` set, and every
+        # later state dict without its rows.
         state = contextvars.copy_context().run(_state_without_rows, model)
         self.rest = {
             name: value.detach() if isinstance(value, Tensor) else value
@@ -56,11 +57,14 @@ class Inventory:
                 raise ValueError(f"{name} is on the meta device; call model.to_empty first")
 
     def names_of(self, parameter: Tensor) -> list[str]:
-        """A stack's Parameter goes by its tables' names, as its own name is only a position."""
+        """Returns the names under which a parameter is saved.
+
+        A stack's Parameter goes by its tables' names, as its own name is only a position.
+        """
         if parameter not in self.names:
             raise ValueError(
                 f"the optimizer has a parameter of shape {list(parameter.shape)} that is not the "
-                "model's"
+                "model's; pass a model that has all of the optimizer's parameters"
             )
         return list(self.parts.get(parameter) or [self.names[parameter]])
 

@@ -20,7 +20,7 @@ from .reading import Checkpoint, check_files, open_checkpoint
 
 
 class _Load:
-    """A load that has been checked, and has its memory."""
+    """A load that has passed its checks and allocated its memory, but changed nothing yet."""
 
     def __init__(
         self, checkpoint: Checkpoint, model: torch.nn.Module, optimizers: Optimizers, strict: bool
@@ -60,13 +60,17 @@ class _Load:
         self._old_rest = copy.deepcopy(inventory.rest)
 
     def _load_rest(self, undo: bool = False) -> None:
-        """It runs the user's hooks, which may raise, but is small enough to undo."""
+        """Loads everything but the tables, or with `undo` restores the old values.
+
+        This runs the user's hooks, which may raise, but the state is small enough to keep a copy.
+        """
         rest = self._old_rest if undo else self.checkpoint.model
         wanted = self._old_rest.keys() - self._skipped
         shared = {name: value for name, value in rest.items() if name in wanted}
         self._inventory.model.load_state_dict(shared, strict=False)
 
     def _fill(self) -> None:
+        """Writes the tables and the optimizers' state. After an error, a second call resumes."""
         while self._beginnings:
             self._beginnings[-1]()
             self._beginnings.pop()
@@ -80,7 +84,10 @@ class _Load:
             store.table._trust_weight()
 
     def _finish(self) -> None:
-        """There is no room for the old rows, so after a read error it tries to go on."""
+        """Fills the tables, and tries once more after an error or an interrupt.
+
+        The load cannot be undone, as there is no memory for a copy of the old rows.
+        """
         try:
             self._fill()
         except BaseException as first:
@@ -105,7 +112,7 @@ class _Load:
 
 @contextlib.contextmanager
 def opened(path: Path, peers: Peers) -> Iterator[Checkpoint]:
-    """The ranks share the checking of its files."""
+    """Locks and opens a checkpoint. The ranks divide the checking of its files among them."""
     with contextlib.ExitStack() as stack:
 
         def check() -> Any:
@@ -127,10 +134,17 @@ def load(
 ) -> Any:
     """Loads what `save` wrote, at any world size, into sharded or plain tables. Returns ``extra``.
 
-    Every rank calls it. A checkpoint that is damaged or does not fit raises on all of them, with
-    the model and the optimizers untouched. Without ``strict``, tables and layers that only one
-    side has are skipped, and so are dense layers of another shape. A larger table keeps its new
-    rows, and one warning lists them all.
+    Every rank must call this function. A checkpoint that is damaged or does not fit raises on all
+    ranks, and leaves the model and the optimizers untouched.
+
+    Args:
+        path: The checkpoint's folder.
+        model: The model to load into, in place.
+        optimizer: An optimizer, or several, to load into. With None, only the model is loaded.
+        group: The process group whose ranks are loading, by default the world.
+        strict: If False, tables and layers that only the model or only the checkpoint has are
+            skipped, and so are dense layers of another shape. A table with more rows than were
+            saved keeps its extra rows. One warning lists all these differences.
     """
     peers = Peers.of_model(model, group)
     with opened(Path(path), peers) as checkpoint:

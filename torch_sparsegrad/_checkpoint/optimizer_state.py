@@ -1,4 +1,8 @@
-"""An optimizer's state in a checkpoint: what moves with a table's rows, and the small rest."""
+"""An optimizer's state in a checkpoint.
+
+*Slots* have a row for each row of a table, and are sharded with it. All other state is *small*, and
+is saved from rank 0.
+"""
 
 import itertools
 import operator
@@ -14,7 +18,7 @@ from ..optim._base import Group, RowOptimizer, State, guard_state_dict
 from .inventory import Inventory
 from .reading import Checkpoint
 
-Slots = dict[str, dict[str, Any]]  # by the name of the table or parameter, and then the state's
+Slots = dict[str, dict[str, Any]]  # by the table's or parameter's name, then by the state's key
 
 
 class Fill(NamedTuple):
@@ -26,7 +30,7 @@ class Fill(NamedTuple):
 
 
 def _has_rows(value: object, parameter: Tensor, optimizer: Optimizer) -> bool:
-    """Whether this piece of state belongs to the parameter's rows, and so moves with them."""
+    """Returns whether this state has a row for each of the parameter's, and so is a slot."""
     if type(value) is not Tensor or value.layout != torch.strided:
         return False
     return value.shape == parameter.shape or (
@@ -35,14 +39,17 @@ def _has_rows(value: object, parameter: Tensor, optimizer: Optimizer) -> bool:
 
 
 def _shards(inventory: Inventory, optimizer: Optimizer) -> list[str]:
-    """The names of the tables that it trains, of which this rank has a part."""
+    """Returns the names of the sharded tables that the optimizer trains."""
     trained = (parameter for group in optimizer.param_groups for parameter in group["params"])
     tables = {n: t for each in trained for n, t in inventory.parts.get(each, {}).items()}
     return [n for n, t in tables.items() if t._peers().size > 1 and t._parameter().requires_grad]
 
 
 def _require_shardable(inventory: Inventory, optimizer: Optimizer, small: Slots) -> None:
-    """Any other state would mix a shard's rows, and so differ between the ranks."""
+    """Raises if an optimizer of a sharded table has small state of an unexpected shape.
+
+    Such state could mix the rows of a shard, and so differ between the ranks.
+    """
     shards = _shards(inventory, optimizer)
     parameters = {name: each for each in inventory.names for name in inventory.names_of(each)}
     for name in sorted(small.keys() & parameters.keys()) if shards else ():
@@ -59,7 +66,7 @@ def _require_shardable(inventory: Inventory, optimizer: Optimizer, small: Slots)
 
 @local_shards()
 def _require_plain_state(optimizer: Optimizer) -> None:
-    """Some wrappers, such as ZeroRedundancyOptimizer, keep their state where we do not look."""
+    """Raises if the optimizer keeps state outside `state`, as ZeroRedundancyOptimizer does."""
     if type(optimizer).__module__.startswith("torch_sparsegrad."):
         return  # state_dict() would import the compiler
     whole = optimizer.state_dict()
@@ -76,7 +83,7 @@ def _require_plain_state(optimizer: Optimizer) -> None:
 
 
 def describe(inventory: Inventory, optimizer: Optimizer) -> tuple[dict[str, Any], Slots]:
-    """Its settings and small state, and then the state that has a table's rows."""
+    """Returns the optimizer's settings and small state for the manifest, and then its slots."""
     groups = [group | {"params": inventory.names_in(group)} for group in optimizer.param_groups]
     _require_plain_state(optimizer)
     if isinstance(optimizer, RowOptimizer):
@@ -98,7 +105,10 @@ def describe(inventory: Inventory, optimizer: Optimizer) -> tuple[dict[str, Any]
 def pair_with_saved(
     checkpoint: Checkpoint, inventory: Inventory, optimizers: list[Optimizer], strict: bool
 ) -> list[tuple[int, dict[str, Any]]]:
-    """For each, the saved one of its type that trained most of the same, and its place."""
+    """Returns, for each optimizer, the position and the description of its saved counterpart.
+
+    The counterpart is the saved optimizer of the same type that shares the most parameters with it.
+    """
     unpaired = dict(enumerate(checkpoint.optimizers(inventory) if optimizers else ()))
     saved_kinds = [saved["type"] for saved in unpaired.values()]
     kinds = [type(optimizer).__name__ for optimizer in optimizers]
@@ -116,16 +126,16 @@ def pair_with_saved(
 
 
 def placed(value: object, key: str, group: Group, parameter: Tensor) -> Any:
-    """On the device where torch's `load_state_dict` would put it."""
+    """Returns a piece of state on the device where torch's `load_state_dict` would put it."""
     if key == "step" and not (group.get("fused") or group.get("capturable")):
         return value
     return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(parameter.device), value)
 
 
 class Restoration:
-    """All that can be checked or allocated for a load is done here, and `apply` cannot fail.
+    """Loads one optimizer's state. The constructor checks and allocates, so `apply` cannot fail.
 
-    It works in place, as `load_state_dict` would need a second copy of the tables' state.
+    Slots are loaded in place, as `load_state_dict` would need a second copy of them.
     """
 
     def __init__(
@@ -136,7 +146,7 @@ class Restoration:
         position: int,
         saved: dict[str, Any],
     ) -> None:
-        """`loaded` names the tables and tensors that the load fills. Other state stays."""
+        """`loaded` names the tables and tensors that the load fills. Others keep their state."""
         _require_shardable(inventory, optimizer, saved["state"])
         if isinstance(optimizer, RowOptimizer):
             optimizer._follow_parameters()
@@ -167,7 +177,7 @@ class Restoration:
                 optimizer._check_group(group)
 
     def _note_mix(self, what: str, by_name: dict[str, object]) -> None:
-        """For things that were saved for each of several names, which now share one."""
+        """Records a difference if names that must now share one value were saved with several."""
         if len(names := list({value: name for name, value in by_name.items()}.values())) > 1:
             self.differences.append(
                 f"{names[0]} and {names[1]} had different {what} in {self._saved['type']}, but "
@@ -175,7 +185,7 @@ class Restoration:
             )
 
     def _state_for(self, parameter: Tensor, names: list[str], group: Group) -> State:
-        """With the memory that `fills` will fill."""
+        """Returns a parameter's new state, and adds its slots to `fills`, to be read later."""
         small = {name: self._saved["state"].get(name, {}) for name in names}
         self._note_mix("counts of steps", {n: float(s.get("step", 0)) for n, s in small.items()})
         state = {key: placed(v, key, group, parameter) for key, v in small[names[0]].items()}
@@ -187,12 +197,13 @@ class Restoration:
                     state[key] = old if fits else torch.zeros_like(parameter, dtype=dtype)
                 rows = self._inventory.tables[name]._rows_in(state[key])
                 self.fills.append(Fill(name, self._prefix + key, rows))
-        if isinstance(self.optimizer, RowOptimizer):  # torch's classes share names with ours
+        # The state may be from torch's optimizer of the same name.
+        if isinstance(self.optimizer, RowOptimizer):
             return self.optimizer._match_state(parameter, state, names[0])
         return state
 
     def apply(self) -> None:
-        """Everything but `fills`."""
+        """Gives the optimizer its settings and state. The caller reads `fills` into the slots."""
         optimizer = self.optimizer
         for own_group, group in zip(optimizer.param_groups, self._groups, strict=True):
             own_group.update(group)
@@ -203,4 +214,4 @@ class Restoration:
                 optimizer.state[parameter] = state
             else:
                 optimizer.state.pop(parameter, None)
-        optimizer.__setstate__({})  # as load_state_dict ends
+        optimizer.__setstate__({})  # torch's load_state_dict ends with this call too

@@ -25,7 +25,10 @@ def array_name(table: str, array: str) -> str:
 
 
 def check_files(path: Path, rank: int = 0, size: int = 1) -> Manifest:
-    """The ranks share this out, so open the checkpoint only once it has passed on all."""
+    """Verifies the checksums of this rank's share of the files, and returns the manifest.
+
+    Open the checkpoint only once this check has passed on every rank.
+    """
     manifest = read_manifest(path)
     for name, checksum in sorted(manifest.files.items())[rank::size]:
         if not (file := path / manifest.data / name).is_file():
@@ -52,7 +55,10 @@ def _table_outline(rows: object, width: int, dtype: object) -> str:
 
 
 class Checkpoint:
-    """One whose files have passed their checks, and which has all its rows."""
+    """An open checkpoint whose files have passed their checksums.
+
+    The constructor checks that the files hold every row that the manifest describes.
+    """
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path, contents = path, manifest.contents
@@ -90,7 +96,7 @@ class Checkpoint:
         return Contents(self.tables[name]["shards"], functools.partial(self._read, name))
 
     def optimizers(self, inventory: Inventory) -> list[dict[str, Any]]:
-        """Each as `optimizer_state.describe` gave it."""
+        """Returns the saved optimizers, in the form that `optimizer_state.describe` gives."""
         return self._optimizers
 
     def require_same(self, what: str, saved: object, own: object) -> None:
@@ -100,7 +106,7 @@ class Checkpoint:
             )
 
     def _reshaped_layers(self, inventory: Inventory) -> set[str]:
-        """The dense tensors that both sides have, of a layer in which any has another shape.
+        """Returns the dense tensors, present on both sides, of each layer that changed shape.
 
         A layer is skipped whole, as its old bias would not suit its new weight.
         """

@@ -19,7 +19,7 @@ from .values import Encoder
 
 
 class _Share:
-    """What this rank could write. Of a table that several ranks hold, the first one does."""
+    """This rank's part of a save. If several ranks hold the same rows, the lowest writes them."""
 
     def __init__(self, model: torch.nn.Module, optimizers: Optimizers, peers: Peers) -> None:
         self.inventory = inventory = Inventory(model)
@@ -49,12 +49,18 @@ class _Share:
             }
 
     def contents(self, everyones: list[dict[str, Any]], peers: Peers, extra: object) -> Any:
-        """Chooses this rank's arrays, as `own`. Rank 0 also gets what the manifest is to say."""
+        """Sets `own` to the arrays that this rank writes. Rank 0 returns the manifest's contents.
+
+        `everyones` has each rank's `shards`.
+        """
         self.own: dict[str, Array] = {}
         for name, table in self.tables.items():
             facts = dict(each[name] for each in reversed(everyones))
             if len(facts) < table["shards"]:
-                raise RuntimeError(f"the ranks that are saving lack a shard of {name}")
+                raise RuntimeError(
+                    f"the ranks that are saving lack a shard of {name}; pass a group that has all "
+                    "the ranks over which it is sharded"
+                )
             table["shards"] = [facts[shard] for shard in range(len(facts))]
             if facts[self.shards[name][0]]["rank"] == peers.rank:
                 self.own |= {array_name(name, key): a for key, a in self.arrays[name].items()}
@@ -82,11 +88,18 @@ def save(
     extra: object = None,
     group: Group = None,
 ) -> None:
-    """Saves the weights, and the state of one optimizer or of several, in the folder ``path``.
+    """Saves a model's weights, and its optimizers' state, in the folder ``path``.
 
-    Every rank calls it, and sees the same file system. If it fails or is killed, the checkpoint
-    that was there still loads. Saves to one folder take turns. ``extra`` holds tensors and plain
-    values, such as a step or a scheduler's state dict; rank 0's is saved.
+    Every rank must call this function, and see the same file system. If a save fails or is killed,
+    the previous checkpoint in that folder still loads. Saves to one folder take turns.
+
+    Args:
+        path: The checkpoint's folder, which is created if need be.
+        model: The model, whose tables may be sharded or plain.
+        optimizer: An optimizer, several, or None.
+        extra: Tensors and plain Python values for `load` to return, such as a step count or a
+            scheduler's state dict. Only rank 0's value is saved.
+        group: The process group whose ranks are saving, by default the world.
     """
     peers, path = Peers.of_model(model, group), Path(path)
     share = peers.together("save", lambda: _Share(model, optimizer, peers))

@@ -23,7 +23,7 @@ from .loading import opened
 
 
 def _outline(model: torch.nn.Module) -> torch.nn.Module:
-    """A copy with no shards, whose tables are on the meta device."""
+    """Returns a copy of the model whose tables are unsharded, and on the meta device."""
     memo: dict[int, Any] = {}
     for weight, parts in Inventory(model).parts.items():
         own = list(parts.values())
@@ -62,12 +62,16 @@ def load_for_serving(
     compact: bool = True,
     dtype: str | torch.dtype | None = None,
 ) -> Any:
-    """A copy of ``model`` on the CPU, with the checkpoint's weights and no sharded tables.
+    """Returns a copy of ``model`` on the CPU, with a checkpoint's weights and no sharded tables.
 
-    It is no collective. ``model`` gives only the structure: it may be sharded or not, and on the
-    meta device. With ``compact`` the tables are as `nn.compact` makes them for this ``dtype``, and
-    are read a block at a time, so the whole ones need not fit in memory. The result scripts and
-    exports.
+    This is not a collective. The result can be scripted and exported.
+
+    Args:
+        path: The folder that `save` wrote.
+        model: Gives only the structure. It may be sharded or not, and may be on the meta device.
+        compact: Whether to compact the tables as `nn.compact` does. They are then read a block at a
+            time, so the whole tables need not fit in memory.
+        dtype: The format of the compacted rows, as for `nn.compact`.
     """
     if (row_format := format_for(dtype)) and not compact:
         raise ValueError(
@@ -87,7 +91,7 @@ def load_for_serving(
         replaced = {part for module in new for part in module.modules()}
         for module in set(inventory.model.modules()) - replaced:
             for weight in inventory.parts.keys() & set(module.parameters(recurse=False)):
-                if weight.is_meta:  # it is not compacted, or is tied to another layer
+                if weight.is_meta:  # the table is not compacted, or is tied to another layer
                     _load_whole(weight, list(inventory.parts[weight].values()), contents_of)
         served = copy_with(inventory.model, new | {each: each for each in inventory.parts})
     served.load_state_dict(checkpoint.model, strict=False, assign=True)

@@ -28,14 +28,17 @@ _DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """The memory of a contiguous tensor on the CPU, which must outlive the result."""
+    """Returns a view of a contiguous CPU tensor's memory. The tensor must outlive the view."""
     if not tensor.nbytes:  # its address may be null, at which zlib would restart a checksum
         return memoryview(b"")
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 def write_file(path: Path, arrays: Mapping[str, Array]) -> tuple[int, int]:
-    """Returns the file's size and CRC-32. Wider types go first, so that every tensor is aligned."""
+    """Writes the arrays, and returns the file's size and CRC-32.
+
+    Wider dtypes are written first, so that every tensor is aligned.
+    """
     header, end = {}, 0
     for name, array in sorted(arrays.items(), key=lambda item: -item[1].values.itemsize):
         span = [end, end := end + math.prod(array.shape()) * array.values.itemsize]
@@ -70,7 +73,7 @@ def file_checksum(path: Path) -> int:
 
 
 class TensorFile:
-    """One that has passed its checksum."""
+    """Reads a safetensors file, which must already have passed its checksum."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -1,7 +1,7 @@
-"""Tensors and plain Python values as JSON, with the tensors apart. Reading it can run no code.
+"""Encodes tensors and plain Python values as JSON, in a form whose decoding cannot run code.
 
-Lists, strings, finite numbers, flags and None stay as they are. Anything else becomes an object
-with one key, which names its type.
+Lists, strings, finite numbers, bools and None stay as they are. Anything else becomes an object
+with one key, which names its type. A tensor is stored separately, and the JSON has its name.
 """
 
 import base64
@@ -34,7 +34,7 @@ _BUILDERS: dict[str, Callable[[Any], object]] = {
 
 
 class Encoder:
-    """`arrays` gets the tensors, each once, under the keys that lead to it."""
+    """Encodes values, and adds each distinct tensor to `arrays`, named by its path of keys."""
 
     def __init__(self, arrays: dict[str, Array]) -> None:
         self._arrays = arrays

@@ -1,4 +1,4 @@
-"""All that opens what an earlier release stored. No other folder knows of an older format."""
+"""Opens what earlier releases stored. No other folder knows about an older format."""
 
 from .._base.formats import migrations
 from . import changes, checkpoints, pickles

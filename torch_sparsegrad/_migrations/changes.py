@@ -29,11 +29,16 @@ def _describe(tensors: Mapping[str, Tensor]) -> list[object]:
 
 
 def upgrade_changes(parts: Sequence[Part], changes: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Checks them against the model with these parts, which it reads whole."""
+    """Checks changes of format 1 against a model's `parts`, and returns them in today's format.
+
+    The check reads the whole model, to compute its digest.
+    """
     rest = {name: tensor for name, tensor in changes.items() if name != "header"}
     *facts, seal = changes["header"].flatten().tolist()
     if len(facts) != 3 or seal != _digest(facts, _describe(rest)):
-        raise ValueError("the changes are damaged: a part of them is missing or altered")
+        raise ValueError(
+            "the changes are damaged: a part of them is missing or altered; copy them again"
+        )
     if any(part.holding().row_format for part in parts):
         raise ValueError(
             "the changes have format 1, which has no digests for quantised tables. Apply them to "

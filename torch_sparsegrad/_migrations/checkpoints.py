@@ -17,7 +17,10 @@ from .dcp_index import read_index
 
 
 def _blocks(stored: list[Any], shard: int) -> dict[str, list[int]]:
-    """The name and shape of each block of one shard. A hash table lists each shard's rows."""
+    """Returns the name and shape of each block of one shard.
+
+    For a hash table, `stored` has a row count for each shard in place of the table's total.
+    """
     key, rows, width, _, shards, size = stored
     count = len(range(shard, rows, shards)) if isinstance(rows, int) else rows[shard]
     firsts = range(0, count if width else 0, size)
@@ -71,8 +74,11 @@ class CheckpointOfFormat1(Checkpoint):
         return tensor.contiguous()
 
     def _read(self, name: str, array: str, shard: int) -> Iterator[Tensor]:
-        """A hash table's free rows were stored too, and state with a number for each row as a
-        column."""
+        """Returns one shard's array in blocks, as the current format would have stored it.
+
+        Format 1 stored a hash table's free rows too, which are dropped here. It stored state that
+        has one number for each row as a column.
+        """
         stored = self._stored[name]
         blocks = map(self._tensor, _blocks(stored.get(array) or stored["by_row"], shard))
         if "by_row" not in stored or array == "counters":
@@ -88,7 +94,11 @@ class CheckpointOfFormat1(Checkpoint):
         return (block[own] for block, own in zip(blocks, used, strict=False))
 
     def optimizers(self, inventory: Inventory) -> list[dict[str, Any]]:
-        """A stack's Parameter went by its position, which means the same only in the same order."""
+        """Returns the saved optimizers, with each stack's Parameter renamed after its tables.
+
+        Format 1 named such a Parameter by its position in the stack. So an optimizer with several
+        parameter groups loads only if the stacked tables are still in the same order.
+        """
         names = {name: inventory.names_of(each) for each, name in inventory.names.items()}
         orders = [
             [name for name in own if name in other]

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def upgrade_run(run: Path, extra: dict[str, Any], tables: dict[str, Any]) -> dict[str, Any]:
-    """The fields of the command's `Record`. Its ids stay as they were."""
+    """Returns the fields of the command's `Record` for an old run, whose ids must not change."""
     ids = extra.get("ids", {})
     if ids.get("hash") != "fingerprint64":
         raise ValueError(

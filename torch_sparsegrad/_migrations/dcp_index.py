@@ -9,7 +9,8 @@ import torch
 from .._checkpoint.folder import damaged
 
 _DCP = "torch.distributed.checkpoint"
-# All that an index names, beside torch's dtypes and Size. None of these is imported or called.
+# The only globals that an index may name, beside torch's dtypes and Size. None of them is imported
+# or called.
 _ALLOWED = {
     f"{_DCP}.metadata": (
         "Metadata",
@@ -52,12 +53,13 @@ class _Unpickler(pickle.Unpickler):
             return torch.Size
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if is_dtype or name in _ALLOWED.get(module, ()):
-            return type("Record", (_Record,), {})  # a new class, as a pickle can write to one
+            # A new class each time, as a pickle can modify a class.
+            return type("Record", (_Record,), {})
         raise pickle.UnpicklingError(f"it names {module}.{name}, which no checkpoint's index does")
 
 
 def read_index(folder: Path) -> dict[str, Entry]:
-    """By the tensors' keys."""
+    """Returns where each tensor of the checkpoint is stored, by the tensor's key."""
     with (folder / ".metadata").open("rb") as file:
         try:
             index = _Unpickler(file).load().fields

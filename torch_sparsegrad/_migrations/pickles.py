@@ -69,7 +69,10 @@ torch.serialization.add_safe_globals([(_rebuild, "torch_sparsegrad._base.reserve
 
 
 def ftrl_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """`multiply_linear_by_lr=False` was the default, and so no choice."""
+    """Returns FTRL's old settings in their current form.
+
+    `multiply_linear_by_lr=False` was the default, so it becomes None, which means "not chosen".
+    """
     choice = settings["multiply_linear_by_lr"] or None
     return {"l21": 0.0} | settings | {"multiply_linear_by_lr": choice}
 
@@ -118,7 +121,7 @@ def _upgrade_stack(stack: Stack, state: dict[str, Any]) -> None:
 
 
 def upgrade(target: object, state: dict[str, Any]) -> None:
-    """Changes `state`, which is about to become the target's."""
+    """Converts an old pickle's `state` in place, before it is set on `target`."""
     if isinstance(target, FTRL):
         for settings in (state["defaults"], *state["param_groups"]):
             settings |= ftrl_settings(settings)
