@@ -13,21 +13,22 @@ __all__ = ["ClickMetrics"]
 
 _BIN_BITS = 18
 _WIDEST_LOGIT = math.asinh(1e4)
-_MOST_ENTRIES = 1 << 21  # of `_Groups`
+_MOST_ENTRIES = 1 << 21  # the most entries that a merged `_Groups` may have
 _MOST_DROPPED_BITS = 6
 
 
 def _bins_of(logits: Tensor) -> Tensor:
-    """A bin is 0.00008 wide near 0, and grows in proportion to the logit far from it."""
+    """Returns each logit's bin. A bin is 0.00008 wide near 0, and widens with the logit's size."""
     places = (logits.asinh() / _WIDEST_LOGIT + 1) * 2 ** (_BIN_BITS - 1)
     return places.clamp(0, 2**_BIN_BITS - 1).long()
 
 
 class _Groups(NamedTuple):
-    """The weights of the misses and the clicks in each bin of each group.
+    """The total weights of the negative and the positive examples in each bin of each group.
 
-    When there are too many entries, it first makes the bins coarser, and then keeps only the
+    When there are too many entries, `merged` first makes the bins coarser, and then keeps only the
     groups whose hash ends in enough zeros. That is a random sample, the same on every rank.
+    `halvings` counts the steps of both kinds.
     """
 
     keys: Tensor  # [entries, 2]: the group's hash, and the bin
@@ -35,7 +36,7 @@ class _Groups(NamedTuple):
     halvings: int = 0
 
     def merged(self) -> "_Groups":
-        """With distinct entries, in order."""
+        """Returns the entries sorted, with equal keys summed, and thinned if there are too many."""
         coarser = min(self.halvings, _MOST_DROPPED_BITS)
         kept = self.keys[:, 0] % 2 ** (self.halvings - coarser) == 0
         groups, bins = self.keys[kept].unbind(1)
@@ -50,7 +51,7 @@ class _Groups(NamedTuple):
         return merged if is_small else merged._replace(halvings=self.halvings + 1).merged()
 
     def mean_auc(self) -> float:
-        """Over the groups that have both labels, each counted by its weight."""
+        """Returns the mean AUC of the groups that have both labels, each counted by its weight."""
         _, group, sizes = self.keys[:, 0].unique_consecutive(
             return_inverse=True, return_counts=True
         )
@@ -82,11 +83,13 @@ def _require_all(name: str, values: Tensor, are_good: Tensor, demand: str) -> No
 
 
 class ClickMetrics:
-    """Adds up a model's predictions, batch by batch, in bounded memory.
+    """Accumulates the metrics of a click model's predictions, batch by batch, in bounded memory.
 
-    The AUCs come from 2^18 bins of the logits, so two that differ by less than about 0.0001 may
-    count as tied. Past 2 million pairs of a group and a bin, ``group_auc`` is that of coarser bins,
-    and then of a random sample of the groups.
+    ``group`` is the process group whose examples `compute` covers, by default the world.
+
+    The AUCs come from 2^18 bins of the logits, so two logits that differ by less than about 0.0001
+    may count as tied. Past 2 million pairs of a group of examples and a bin, ``group_auc`` is
+    computed from coarser bins, and then from a random sample of the groups.
 
     >>> metrics = tsg.metrics.ClickMetrics()
     >>> metrics.update(torch.tensor([-1.0, 0.5, 2.0]), torch.tensor([0, 1, 0]))
@@ -109,7 +112,12 @@ class ClickMetrics:
     def update(
         self, logits: Tensor, labels: Tensor, weights: Tensor | None = None, groups: Any = None
     ) -> None:
-        """Labels are 0 and 1. ``groups`` is a column of integers or strings, such as the users."""
+        """Adds a batch of examples.
+
+        ``logits``, ``labels`` and ``weights`` have shape ``[batch]`` or ``[batch, 1]``. Labels are
+        0 and 1, and weights are 1 by default. ``groups`` is a column of integers or strings, such
+        as user ids, within which ``group_auc`` is measured. Give it in every call or in none.
+        """
         logits = _vector("logits", logits).double()
         labels = _vector("labels", labels, len(logits)).double()
         weights = torch.ones_like(labels) if weights is None else weights
@@ -141,12 +149,13 @@ class ClickMetrics:
         return _Groups(torch.cat(keys), torch.cat(weights), halvings[0]).merged()
 
     def compute(self) -> dict[str, float]:
-        """``log_loss``, ``auc``, ``normalized_entropy``, ``calibration``, and any ``group_auc``.
+        """Returns a dict of the metrics over all examples so far. An undefined metric is NaN.
 
-        Normalized entropy is the log loss over that of always predicting the click rate.
-        Calibration is the predicted clicks over the real ones. ``group_auc`` is the mean AUC of the
-        groups that have both labels, each counted by its weight. What is undefined is NaN. In a
-        process group this is a collective, and covers the examples of all ranks.
+        ``log_loss`` and ``auc`` count each example by its weight. ``normalized_entropy`` is the log
+        loss divided by that of always predicting the click rate. ``calibration`` is the predicted
+        clicks divided by the real clicks. If `update` was given ``groups``, ``group_auc`` is the
+        mean AUC of the groups that have both labels, each counted by its weight. In a process group
+        this method is a collective, and covers the examples of all ranks.
         """
         peers, own = Peers(self._group), self._joined_groups()
         peers.meet("ClickMetrics.compute")

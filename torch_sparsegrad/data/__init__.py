@@ -1,4 +1,4 @@
-"""Click logs as batches. pyarrow is imported at the first `read`."""
+"""Reads click logs as batches. pyarrow is imported only at the first call of `read`."""
 
 import os
 from collections.abc import Sequence
@@ -24,32 +24,35 @@ def read(
     group: Group = None,
     encoding: str | None = None,
 ) -> Any:
-    """An ``IterableDataset`` of the batches of a log, which a thread reads ahead.
+    """Returns an ``IterableDataset`` of the batches of a log. A thread reads ahead of the caller.
 
     ``batch[name]`` is a column, as an Arrow array, and `features.Encoder` takes the whole batch.
-    ``batch.labels`` has 0 or 1 for each example, or is None. ``batch.weights`` has their weights.
+    ``batch.labels`` is a float32 vector with 0 or 1 for each example, or None without a column of
+    labels. ``batch.weights`` is a float32 vector of the examples' weights.
 
     The dataset has ``columns``, ``state_dict()`` and ``load_state_dict(state)``. The first pass
-    after a load goes on from the saved place, at any world size, and into any files that have been
-    added at the end. Every other pass starts at the first example.
+    after a load resumes from the saved position, at any world size, and goes on into any files that
+    have been added at the end. Every other pass starts at the first example.
 
     Args:
         paths: Files, folders, patterns or URIs of Arrow's file systems. The files are read in the
             order of their names, where ``day_2`` goes before ``day_10``.
-        batch_size: The examples in one rank's batch.
+        batch_size: The number of examples in one rank's batch.
         label: The column of labels: 0 and 1, -1 and 1, true and false, or yes and no.
         weight: The column of the examples' weights.
-        keep_negatives: The chance that an example with the label 0 is kept. The weights of those
-            that stay are divided by it, so predictions need no correction.
-        shuffle: The size of a window of examples, which is shuffled anew in each pass.
-        seed: For both of those. It is the same on every rank.
+        keep_negatives: The probability that an example with the label 0 is kept. The kept
+            negatives' weights are divided by it, so predictions need no correction.
+        shuffle: The number of consecutive examples that are shuffled together, anew in each pass.
+            With 0 the examples keep their order.
+        seed: The seed for ``keep_negatives`` and ``shuffle``. It must be the same on every rank.
         format: ``"csv"``, ``"parquet"``, ``"jsonl"``, ``"libsvm"``, ``"libffm"`` or ``"vw"``. By
-            default a file's name gives it. A suffix, as in ``"csv.gz"``, gives the compression.
-        names: The columns of delimited text that has no header.
-        separator: That of delimited text. By default the header's: tab, comma, semicolon or bar.
-        group: The process group whose ranks share the examples out, by default the world. All get
-            the same number of batches, so a rank's last one may be empty.
-        encoding: That of text which is not UTF-8 or UTF-16, such as ``"cp1252"``.
+            default each file's name decides. A suffix, as in ``"csv.gz"``, gives the compression.
+        names: The column names, for delimited text that has no header.
+        separator: The character between the cells of delimited text. By default it is whichever of
+            tab, comma, semicolon and bar the header has.
+        group: The process group whose ranks divide the examples among them, by default the world.
+            All ranks get the same number of batches, so a rank's last batch may be empty.
+        encoding: The encoding of text that is neither UTF-8 nor UTF-16, such as ``"cp1252"``.
     """
     from ._dataset import LogDataset
     from ._file import Options

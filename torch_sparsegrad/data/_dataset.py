@@ -1,7 +1,7 @@
-"""What `read` returns.
+"""The dataset that `read` returns.
 
-Every rank reads all the rows, puts them in the same order, and keeps its part of each step's. So
-the ranks need no messages, and a place in the log is one number at any world size.
+Every rank reads all the rows, puts them in the same order, and keeps its share of each step's rows.
+So the ranks need no messages, and a position in the log is one number at any world size.
 """
 
 import itertools
@@ -41,9 +41,13 @@ class LogDataset(IterableDataset[Batch]):
             "shuffle": require_count("shuffle", shuffle),
             "seed": require_count("seed", seed),
         }
-        self._epoch = self._position = 0  # the position counts the slots that have been handed out
-        self._first_window = 0, 0  # of this pass. Each later one has `shuffle` rows, or the rest
-        self._has_begun = False  # whether the next pass is a new one
+        # The position counts the rows that the pass has consumed, with the negatives that it
+        # dropped.
+        self._epoch = self._position = 0
+        # The bounds of this pass's first shuffle window. Each later window has `shuffle` rows, or
+        # the rest of the log.
+        self._first_window = 0, 0
+        self._has_begun = False  # if so, the next pass starts a new epoch instead of resuming
 
     def __iter__(self) -> Iterator[Batch]:
         if get_worker_info() is not None:
@@ -54,7 +58,11 @@ class LogDataset(IterableDataset[Batch]):
         return self._batches()
 
     def _batches(self) -> Iterator[Batch]:
-        """A pass begins at its first batch, as libraries ask for iterators that they never use."""
+        """Yields the batches of one pass.
+
+        The pass begins only when its first batch is asked for, because some libraries make
+        iterators that they never use.
+        """
         if self._has_begun:
             self._epoch, self._position, self._first_window = self._epoch + 1, 0, (0, 0)
         self._has_begun, peers = True, Peers(self._group)
@@ -67,7 +75,7 @@ class LogDataset(IterableDataset[Batch]):
         self._position = self._log.starts[-1]
 
     def _whole_batches(self) -> Iterator[Batch]:
-        """All examples, outside any pass."""
+        """Returns all ranks' examples in batches, without moving the position of the pass."""
         return map(self._log.batch, read_ahead(self._log.blocks(), _BLOCKS_AHEAD))
 
     def _in_order(self, epoch: int, position: int, window: tuple[int, int]) -> Iterator[Rows]:
@@ -92,7 +100,10 @@ class LogDataset(IterableDataset[Batch]):
         return [[file.path.rpartition("/")[2], file.stored.size] for file in self._log.files]
 
     def _window_in_use(self) -> list[int]:
-        """That of the last example handed out. Files that are added later must not lengthen it."""
+        """Returns the bounds of the shuffle window that holds the last example handed out.
+
+        The end is saved too, so that files which are added later do not lengthen the window.
+        """
         (begin, end), size, starts = self._first_window, self._order["shuffle"], self._log.starts
         if size > 1 and self._position > end:
             begin = end + (self._position - 1 - end) // size * size
@@ -104,18 +115,24 @@ class LogDataset(IterableDataset[Batch]):
         return [begin, end]
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch. It is the same on every rank, and holds plain values."""
+        """Returns the position after the last batch, as plain values that all ranks share."""
         place = {"epoch": self._epoch, "position": self._position, "window": self._window_in_use()}
         files = {"files": self._files(), "starts": list(self._log.starts)}
         return {"format": _FORMAT, **self._order, **place, **files}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass goes on from there. The log may have gained files at its end."""
+        """Makes the next pass resume from `state`. The log may have gained files at its end."""
         if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
-            raise ValueError("state is not a log's state dict, or is that of a later release")
+            raise ValueError(
+                "state is not a log's state dict, or is that of a later release; pass the result "
+                "of state_dict(), or upgrade torch_sparsegrad"
+            )
         for name, value in self._order.items():
             if state[name] != value:
-                raise ValueError(f"{name} was {state[name]} in the saved log, but is {value} here")
+                raise ValueError(
+                    f"{name} was {state[name]} in the saved log, but is {value} here; pass "
+                    f"{name}={state[name]} to read"
+                )
         for saved, own in itertools.zip_longest(
             state["files"], self._files()[: len(state["files"])]
         ):

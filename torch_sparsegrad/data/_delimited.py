@@ -1,4 +1,4 @@
-"""CSV, TSV and the like. Arrow parses a block that has quotes, and any other is cut in place."""
+"""CSV, TSV and the like. Arrow parses blocks that have quotes; other blocks are cut in place."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -36,7 +36,7 @@ class Delimited(TextFile):
 
     @cached_property
     def _keeps_empty_rows(self) -> bool:
-        """Where there are no labels, a row of empty cells may be an example."""
+        """Whether a row of empty cells counts as an example, as it does in a log without labels."""
         label = self.options.label
         return label is None or plain_name(label) not in map(plain_name, self.header.names)
 
@@ -44,8 +44,11 @@ class Delimited(TextFile):
         return b'"' in text
 
     def count(self) -> int:
-        """Counting lines is quicker than cutting them, and is enough unless a line could be an
-        empty row, or a part of one."""
+        """Returns the number of rows.
+
+        Counting lines is quicker than cutting them into cells. It is enough unless some line could
+        be an empty row, or a part of a row with quotes.
+        """
         count, doubtful = (
             0,
             list(f" \t\x1a{self.separator()}".encode()) if self.header.names else [],
@@ -103,9 +106,10 @@ class Delimited(TextFile):
         return Rows.of(table, first_line + split.lines, names), first_line + split.num_lines
 
     def _parse(self, text: bytearray, first_line: int) -> tuple[Rows, int, bytearray]:
-        """Returns the rows, the next line, and the text of a row whose quotes are still open.
+        """Parses quoted text. Returns the rows, the next line's number, and any unfinished row.
 
-        It adds one more line, so that the last record is either that line or such a row.
+        A row is unfinished if its quotes are still open at the end of `text`. A sentinel line is
+        appended, so that Arrow's last record is always either the sentinel or that row.
         """
         names, separator, _ = self.header
         numbers, others = [str(i) for i in range(len(names))], dict[int, Any]()
@@ -131,7 +135,7 @@ class Delimited(TextFile):
         except pa.ArrowException as error:
             raise self.error(first_line, f"the rows from here on cannot be read: {error}") from None
         lines = bytes(text).splitlines(keepends=True)
-        spans = np.ones(len(table) + len(others), "i8")  # each record's lines
+        spans = np.ones(len(table) + len(others), "i8")  # the number of lines in each record
         whole = np.delete(np.arange(len(spans)), list(others))
         if len(spans) != len(lines) + 1:
             for column in table.columns:
@@ -157,7 +161,10 @@ class Delimited(TextFile):
         return rows, first_line + int(starts[last]), bytearray().join(lines[starts[last] :])
 
     def _require_meant_quote(self, table: Any, row: Any, line: int) -> None:
-        """Refuses a cell whose first two lines would be whole rows without its quotes."""
+        """Refuses a quoted cell of several lines that looks like the work of a stray quote.
+
+        The sign is that the cell's first two lines would be whole rows without the quotes.
+        """
         separator, gaps = self.header.separator.encode(), table.num_columns - 1
         for position, column in enumerate(table.columns if gaps else ()):
             first, *later = filter(None, (b"." + column[int(row)].as_py() + b".").splitlines())
@@ -171,14 +178,14 @@ class Delimited(TextFile):
 
 
 class Quoted(Delimited):
-    """Every quote is meant."""
+    """Delimited text whose quotes are all trusted, even where a cell looks like several rows."""
 
     def _require_meant_quote(self, table: Any, row: Any, line: int) -> None:
         pass
 
 
 class Unquoted(Delimited):
-    """A quote is a character like any other."""
+    """Delimited text in which a quote is a character like any other."""
 
     def _has_quotes(self, text: bytearray) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""What the files of every format share."""
+"""The options and the base class that the readers of all formats share."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ READ_ERRORS = (pa.ArrowException, OSError, UnicodeError)
 
 @dataclass(frozen=True)
 class Options:
-    """The first are those of `read`."""
+    """How to read a log's files. The first six fields are arguments of `read`."""
 
     label: str | None = None
     weight: str | None = None
@@ -24,11 +24,11 @@ class Options:
     names: Sequence[str] | None = None
     separator: str | None = None
     encoding: str | None = None
-    # The rest are the command's.
+    # Only the command sets the other fields.
     needed: Sequence[str] = ()  # more columns that a header must have
     ignored: Sequence[str] = ()  # columns that need not be read
     reads_labels: bool = True  # if not, the column `label` may be missing
-    checks_text: bool = True  # whether it must be valid UTF-8
+    checks_text: bool = True  # whether text must be valid UTF-8
 
     def __post_init__(self) -> None:
         for option in ("label", "weight", "format", "separator", "encoding"):
@@ -51,7 +51,7 @@ class LogFile:
         self.path = stored.path
 
     def columns(self) -> Sequence[str]:
-        """An unnamed one is "". An empty file has none."""
+        """Returns the columns' names, with "" for an unnamed column. An empty file has none."""
         raise NotImplementedError
 
     def blocks(self) -> Iterator[Rows]:
@@ -61,11 +61,11 @@ class LogFile:
         return sum(block.size for block in self.blocks())
 
     def label_and_weight(self) -> tuple[str | None, str | None]:
-        """Their columns."""
+        """Returns the names of the label's column and the weight's, or None for an absent one."""
         return self.options.label if self.options.reads_labels else None, self.options.weight
 
     def separator(self) -> str:
-        """What goes between the cells of a row that is given to a server as text."""
+        """Returns the character between the cells of a row that is sent to a server as text."""
         return "\t"
 
     def error(self, line: Any, why: str) -> ValueError:
@@ -75,5 +75,5 @@ class LogFile:
         seen = set()
         for name in filter(None, map(plain_name, names)):
             if name in seen:
-                raise ValueError(f"{self.path}: two columns are named {name}")
+                raise ValueError(f"{self.path}: two columns are named {name}; rename one")
             seen.add(name)

@@ -39,7 +39,10 @@ def _filled(cells: Sequence[str]) -> int:
 
 
 def _criteo_names(cells: tuple[str, ...]) -> tuple[str, ...] | None:
-    """Criteo's logs have no header, and their test sets no label."""
+    """Returns Criteo's column names if `cells` look like a row of its logs, or else None.
+
+    Criteo's logs have no header, and their test sets have no label.
+    """
     spare = cells[len(CRITEO) :]
     if len(cells) >= len(CRITEO) and re.fullmatch(r"[01](\.0*)?", cells[0]) and not any(spare):
         has_counts = all(re.fullmatch(_NUMBER, cell) for cell in cells[1:14] if cell)
@@ -49,14 +52,14 @@ def _criteo_names(cells: tuple[str, ...]) -> tuple[str, ...] | None:
 
 
 def _commonest_shape(rows: dict[str, list[tuple[str, ...]]]) -> tuple[str, int]:
-    """The separator that gives the most lines one number of cells, and that number."""
+    """Returns the separator and the number of cells on which the most lines agree."""
     shapes = Counter((sep, len(cells)) for sep in rows for cells in rows[sep] if _filled(cells))
     several = [shape for shape in shapes if shape[1] > 1]
     return max(several or shapes, key=lambda shape: (shapes[shape], shape[1]))
 
 
 def find_header(path: str, lines: list[str], options: Options) -> Header:
-    """`lines` are the file's first. Without any that has text, the header has no names."""
+    """Finds the header among a file's first `lines`. If all are blank, it has no names."""
     rows = {sep: [_cells(line, sep) for line in lines] for sep in options.separator or _SEPARATORS}
     first = next((line for line in lines if line.strip(" \t\x1a")), None)
     if first is None or not any(_filled(cells) for each in rows.values() for cells in each):
@@ -100,11 +103,15 @@ def find_header(path: str, lines: list[str], options: Options) -> Header:
 
 
 def _below_title(path: str, header: Header, above: list[tuple[str, ...]]) -> Header:
-    """A title has few cells. A line with many is a damaged row, or an unknown header."""
+    """Returns `header`, after checking that the lines `above` it could be a title.
+
+    A title has few cells. A line with many cells is a damaged row, or an unknown header.
+    """
     for number, cells in enumerate(above, 1):
         if _filled(cells) > min(_MOST_TITLE_CELLS, max(2, len(header.names) - 2)):
             raise ValueError(
                 f"{path}, line {number}: it has {len(cells)} cells, but the lines after it have "
-                f"{len(header.names)}, so it is neither a title, a header nor a row"
+                f"{len(header.names)}, so it is neither a title, a header nor a row. Repair or "
+                "delete that line"
             )
     return header

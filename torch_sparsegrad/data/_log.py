@@ -38,7 +38,7 @@ _LABEL = re.compile(r"([+-]?[01])([.,]0*)?(e[+-]?0+)?")
 
 
 def read_ahead(items: Iterable[Item], depth: int) -> Iterator[Item]:
-    """A thread makes the next `depth` items while the caller works on one. None is None."""
+    """Yields `items`, while a thread prepares the next `depth` of them. No item may be None."""
     worker, source = ThreadPoolExecutor(1), iter(items)
     thread = worker.submit(threading.current_thread).result()
     try:
@@ -46,12 +46,14 @@ def read_ahead(items: Iterable[Item], depth: int) -> Iterator[Item]:
         while (item := pending.popleft().result()) is not None:
             pending.append(worker.submit(next, source, None))
             yield item
-    finally:  # the garbage collector may end this in the worker, which cannot wait for itself
+    # The garbage collector may close this generator in the worker thread, which cannot wait for
+    # itself.
+    finally:
         worker.shutdown(wait=threading.current_thread() is not thread, cancel_futures=True)
 
 
 def _open(stored: Stored, options: Options) -> LogFile:
-    """The last two suffixes of its name, or of the given format, are its format and compression."""
+    """Returns a file's reader, by the last two suffixes of its name or of `options.format`."""
 
     def split(name: str) -> tuple[str, str | None]:
         *rest, last = name.lower().split(".")
@@ -88,7 +90,10 @@ def _refuse_cell(file: LogFile, rows: Rows, name: str, cell: Any, at: int, why: 
 
 
 def _read_labels(file: LogFile, rows: Rows, name: str, seen: set[int]) -> Any:
-    """`seen` has the file's labels so far. With both -1 and 0, one of them may mean "unknown"."""
+    """Returns the labels as 0 and 1, and adds their original values to the file's `seen`.
+
+    A file with both -1 and 0 is refused, as one of the two may mean "unknown".
+    """
     encoded = _text_of(file, rows, name).view(pa.large_binary()).dictionary_encode()
     values: list[bool] = []
     for cell in encoded.dictionary:
@@ -113,7 +118,11 @@ def _read_weights(file: LogFile, rows: Rows, name: str) -> Any:
 
 
 class Log:
-    """`starts` has the number of rows before each file, and after the last, as far as is known."""
+    """The files of a log, as one sequence of rows.
+
+    `starts` has the number of rows before each file, and then the total. It grows as files are
+    counted or read.
+    """
 
     def __init__(self, files: Sequence[LogFile]) -> None:
         self.files, self.starts = files, [0]
@@ -143,14 +152,16 @@ class Log:
         return self.starts[-1]
 
     def blocks(self, begin: int = 0) -> Iterator[Rows]:
-        """From this row on. A file that is known to end before it is not opened."""
+        """Yields the rows from row `begin` on. Files known to end before it are not opened."""
         starts = self.starts
         for i, file in enumerate(self.files):
             if i + 1 < len(starts) and starts[i + 1] <= begin:
                 continue
             (label, weight), done, labels = file.label_and_weight(), starts[i], set[int]()
             if self.has_labels and label is None:
-                raise ValueError(f"{file.path} has no labels, but {self.first.path} has")
+                raise ValueError(
+                    f"{file.path} has no labels, but {self.first.path} has; read them separately"
+                )
             for rows in file.blocks():
                 rows.facts["file"], rows.facts["slot"] = i, np.arange(done, done + rows.size)
                 rows, done = rows.part(max(0, begin - done), rows.size), done + rows.size
@@ -160,7 +171,10 @@ class Log:
                     rows.facts["weight"] = _read_weights(file, rows, weight)
                 yield rows
             if starts[i + 1 : i + 2] not in ([], [done]):
-                raise ValueError(f"{file.path} has changed while the log was being read")
+                raise ValueError(
+                    f"{file.path} has changed while the log was being read; read only files that "
+                    "are complete"
+                )
             starts[i + 1 : i + 2] = [done]
 
     def batch(self, rows: Rows, everyones: Rows | None = None) -> Batch:
@@ -168,7 +182,10 @@ class Log:
 
 
 def without_negatives(rows: Rows, kept_share: float, seed: int, epoch: int) -> Rows:
-    """Which rows stay follows from their slots, and so not from the blocks, or the ranks."""
+    """Keeps each negative row with the probability `kept_share`, and divides its weight by that.
+
+    The choice depends on the row's slot, the seed and the epoch, and so not on blocks or ranks.
+    """
     if kept_share == 1:
         return rows
     slots = torch.from_numpy(rows.facts["slot"].copy())

@@ -20,9 +20,10 @@ class Stored(NamedTuple):
 
 
 def _files_under(system: Any, folder: str, pattern: tuple[str, ...]) -> list[Stored]:
-    """Those that match, or lie in a folder that does. `**` stands for any depth of folders.
+    """Returns the files that match `pattern`, or lie in a folder that does.
 
-    Writers keep their markers and unfinished parts under names that start with _ or a dot.
+    `**` stands for any depth of folders. Names that start with _ or a dot are skipped unless the
+    pattern starts so too, as writers keep their markers and unfinished parts under such names.
     """
     first, *rest = pattern or ("*",)
     found = _files_under(system, folder, tuple(rest)) if first == "**" else []
@@ -65,7 +66,7 @@ def _natural_order(file: Stored) -> tuple[list[Any], str]:
 
 
 def find_files(paths: Any) -> list[Stored]:
-    """Each once, in the order of their names."""
+    """Returns each file that `paths` names once, sorted by path with numbers in numeric order."""
     listed = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
     if not listed:
         raise ValueError("paths is empty")

@@ -13,14 +13,19 @@ from ..features._arrow import LISTS, tensor_over
 from ..features._cells import as_text, plain_name, positions_in
 from ..features._plan import Use
 
-# What is known of each row. `slot` is its position in the pass, counting those that are dropped.
+# What is known of each row beside its cells. `slot` is the row's position in the pass, counting the
+# rows that are dropped.
 FACTS = np.dtype(
     [("label", "f4"), ("weight", "f4"), ("file", "i8"), ("line", "i8"), ("slot", "i8")]
 )
 
 
 class Rows(NamedTuple):
-    """With a `header`, `table` has one column: each row's cells, as they lay in the text."""
+    """A block of a log's rows: an Arrow `table`, and a record of `FACTS` for each row.
+
+    If `header` is None, the table has the log's columns. Otherwise it has a single column, with
+    each row's cells as they lay in the text, and `header` names those cells.
+    """
 
     table: Any
     header: tuple[str, ...] | None
@@ -38,11 +43,11 @@ class Rows(NamedTuple):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """An unnamed column, such as a saved index, has the name ""."""
+        """The columns' names. An unnamed column, such as a saved index, has an empty name."""
         return self.header or tuple(self.table.column_names)
 
     def cells(self) -> Any:
-        """Row by row, if there is a `header`."""
+        """Returns all cells as one array, row by row. Only rows with a `header` have this form."""
         return _one_array(self.table.column(0)).flatten()
 
     def column(self, position: int) -> Any:
@@ -64,17 +69,21 @@ def _one_array(column: Any) -> Any:
 
 
 def trimmed(cells: Any) -> Any:
-    """Binary cells as strings, without the spaces round them."""
+    """Returns binary cells as strings, without the spaces round them."""
     kind = pa.large_string() if cells.type == pa.large_binary() else pa.string()
     return pc.ascii_trim_whitespace(cells.view(kind))
 
 
 def _in_one_type(name: str, arrays: list[Any]) -> Any:
-    """Files may give a column different types. Each value then becomes its text, of the same id."""
+    """Joins one column's arrays from several files, or returns None if that cannot be done.
+
+    If the arrays differ in type, each value becomes its text, which encodes to the same id.
+    """
     kinds = {each.type for each in arrays} - {pa.null()}
     if len(kinds) <= 1:
         return pa.chunked_array([each.cast(*kinds or [pa.null()]) for each in arrays])
-    if any(isinstance(kind, LISTS) for kind in kinds):  # its nulls are then empty lists
+    # An all-null array then counts as empty lists.
+    if any(isinstance(kind, LISTS) for kind in kinds):
         arrays = [
             each.cast(pa.list_(pa.null())) if each.type == pa.null() else each for each in arrays
         ]
@@ -85,7 +94,7 @@ def _in_one_type(name: str, arrays: list[Any]) -> Any:
 
 
 def join(parts: Sequence[Rows]) -> Rows:
-    """Rows of files that differ keep the columns that all of them have."""
+    """Concatenates blocks of rows. If their columns differ, only the common ones are kept."""
     first, facts = parts[0], np.concatenate([each.facts for each in parts])
     if all(e.header == first.header and e.table.schema == first.table.schema for e in parts):
         table = pa.concat_tables([each.table for each in parts])
@@ -107,7 +116,7 @@ class Cursor:
         self._blocks, self._rest = iter(blocks), list[Rows]()
 
     def parts(self, count: int) -> Iterable[Rows]:
-        """The next `count` rows, or as many as are left, as they lie in the blocks."""
+        """Yields the next `count` rows, or as many as are left, as slices of the blocks."""
         while count > 0 and (block := self._rest.pop() if self._rest else next(self._blocks, None)):
             if block.size > count:
                 block, self._rest = block.part(0, count), [block.part(count, block.size)]
@@ -116,7 +125,10 @@ class Cursor:
                 yield block
 
     def take_batches(self, size: int) -> Rows | None:
-        """The whole batches that are left in one block, which need no copy, or else one batch."""
+        """Returns as many whole batches of `size` rows as are left in the current block.
+
+        Such rows need no copy. If the block has too few rows, one batch is joined across blocks.
+        """
         if not self._rest and (block := next(self._blocks, None)):
             self._rest.append(block)
         return self.take(size * max(1, sum(each.size for each in self._rest) // size))
@@ -132,7 +144,10 @@ class Batch:
     def __init__(
         self, rows: Rows, places: Sequence[str], has_labels: bool, everyones: Rows | None = None
     ) -> None:
-        """`places` has, for each file, what goes before the number of a line in a message."""
+        """`places` has each file's prefix for a line number in errors, such as "a.csv, line".
+
+        `everyones` has the rows of all ranks for the same step.
+        """
         self._rows, self._places, self._everyones = rows, places, everyones
         self.labels = torch.from_numpy(rows.facts["label"].copy()) if has_labels else None
         self.weights = torch.from_numpy(rows.facts["weight"].copy())
@@ -156,14 +171,14 @@ class Batch:
         return f"<a batch of {len(self)} examples, with the columns {self.columns}>"
 
     def _whole(self) -> "Batch":
-        """With the other ranks' examples of the same step."""
+        """Returns this step's examples of all ranks, without labels."""
         return Batch(self._everyones or self._rows, self._places, False)
 
     def _without_examples(self) -> "Batch":
         return Batch(self._rows.part(0, 0), self._places, self.labels is not None)
 
     def _packed(self) -> tuple[Tensor, Tensor, tuple[str, ...]] | None:
-        """The text, the cells' splits and the header, if the cells still lie row by row."""
+        """Returns the text, the cells' splits and the header, if the cells still lie row by row."""
         if self._rows.header is None or not len(self):
             return None
         cells = self._rows.cells()
@@ -172,7 +187,7 @@ class Batch:
         return tensor_over(np.frombuffer(text, "u1")), tensor_over(bounds), self._rows.header
 
     def _place(self, row: int | None) -> str:
-        """Where one of its rows is, or without `row` the files that it comes from."""
+        """Returns a row's file and line for an error, or without `row` the batch's files."""
         facts = self._rows.facts
         if row is not None:
             return f"{self._places[facts['file'][row]]} {facts['line'][row]}"

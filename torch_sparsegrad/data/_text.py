@@ -29,14 +29,17 @@ _SIGNATURES = {
 class Split(NamedTuple):
     """Lines that have been cut into cells."""
 
-    cells: Any  # a large binary array, row by row, whose cells end in spaces
-    lines: Any  # for each row, the lines before it
+    # A large binary array, row by row. The cells are not trimmed, and end in whitespace.
+    cells: Any
+    lines: Any  # for each row, the number of lines before it
     num_lines: int
-    bad_cells: int  # unless it is 0, those of the line after `num_lines`, at which it stopped
+    # 0, or the number of cells in a line of the wrong width. Splitting stops at that line, after
+    # `num_lines` lines.
+    bad_cells: int
 
 
 def split_lines(text: bytearray, separator: str, columns: int, keeps_empty_rows: bool) -> Split:
-    """The cells share the memory of `text`, in which separators become spaces."""
+    """Cuts `text` into cells in place: separators become spaces, and the cells share its memory."""
     shared = torch.frombuffer(text, dtype=torch.uint8)
     found = services.split_lines(shared, ord(separator), columns, keeps_empty_rows)
     splits, lines, (rows, num_lines, bad_cells) = found
@@ -55,7 +58,7 @@ class TextFile(LogFile):
             raise ValueError(f"{self.path} cannot be read: {error}") from None
 
     def _head_bytes(self) -> tuple[bytes, str]:
-        """The start of the file, and its encoding."""
+        """Returns the start of the file, and its encoding."""
         with self._bytes() as stream:
             head = stream.read(_HEAD_BYTES)
         for signature, cure in _SIGNATURES.items():
@@ -64,16 +67,19 @@ class TextFile(LogFile):
         try:
             return head, codecs.lookup(self.options.encoding or json.detect_encoding(head)).name
         except LookupError:
-            raise ValueError(f"encoding is {self.options.encoding!r}, which Python lacks") from None
+            raise ValueError(
+                f"encoding is {self.options.encoding!r}, which Python lacks; name one of its "
+                "codecs, such as 'cp1252'"
+            ) from None
 
     def head(self) -> list[str]:
-        """The first lines."""
+        """Returns the file's first lines, at most 100."""
         head, encoding = self._head_bytes()
         lines = re.split(r"\r\n|\r|\n", head.decode(encoding, "replace").removeprefix("\ufeff"))
         return lines[: min(100, max(1, len(lines) - (len(head) == _HEAD_BYTES)))]
 
     def require_utf8(self, text: bytearray, first_line: int) -> None:
-        """Ids are hashes of bytes, so a server's strings would not match those of other text."""
+        """Raises if `text` is not UTF-8. Ids hash bytes, so a server's strings would not match."""
         try:
             if self.options.checks_text and not text.isascii():
                 text.decode()
@@ -89,7 +95,7 @@ class TextFile(LogFile):
         return self.error(line, f"the row is longer than the limit of {LONGEST_ROW:,} bytes")
 
     def texts(self) -> Iterator[bytearray | None]:
-        """Each ends with a line's end. None stands for a line that is too long, and ends it."""
+        """Yields blocks of whole lines. If a line is too long, it yields None and stops."""
         encoding, rest, is_first = self._head_bytes()[1], bytearray(), True
         with self._bytes() as raw:
             is_utf8 = encoding.startswith("utf-8")
@@ -112,7 +118,7 @@ class TextFile(LogFile):
         yield None
 
     def lines(self) -> Iterator[tuple[Any, Any, bytearray]]:
-        """For each block, its lines that are not blank, their numbers, and its text."""
+        """Yields, for each block, its lines that are not blank, their numbers, and its text."""
         first_line = 1
         for text in self.texts():
             if text is None:

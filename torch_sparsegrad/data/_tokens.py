@@ -12,11 +12,11 @@ from ._text import TextFile
 
 
 class Tokens(TextFile):
-    """A subclass has the pattern of a line, whose groups are the columns."""
+    """A format with one example a line. The groups of a subclass's `_pattern` are the columns."""
 
     _names: tuple[str, ...]
     _pattern: str
-    _form: str  # the same in words
+    _form: str  # the pattern in words, for errors
 
     def columns(self) -> Sequence[str]:
         return self._names
@@ -55,7 +55,10 @@ class Libffm(Libsvm):
 
 
 class VowpalWabbit(Tokens):
-    """A tag starts with an apostrophe, or touches the first bar. Labels are optional."""
+    """Vowpal Wabbit's text format, in which labels are optional.
+
+    A tag starts with an apostrophe, or touches the first bar.
+    """
 
     _names = "label", "weight", "tag", "features"
     _pattern = (

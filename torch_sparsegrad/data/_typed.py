@@ -16,7 +16,7 @@ from ._file import READ_ERRORS, LogFile
 from ._rows import Rows
 from ._text import TextFile
 
-_PARQUET_ROWS = 1 << 16  # at a time
+_PARQUET_ROWS = 1 << 16  # rows to read at a time
 _MOST_BYTES_UNBUFFERED = 1 << 27
 
 
@@ -62,7 +62,10 @@ class Parquet(LogFile):
 
 
 def _as_written(kind: Any, values: Any) -> Any:
-    """Arrow takes text that looks like a time for one, and an integer past int64 for a float."""
+    """Returns the type that keeps JSON values as they were written, given Arrow's guess `kind`.
+
+    Arrow reads text that looks like a time as a timestamp, and an integer past int64 as a float.
+    """
     if pa.types.is_struct(kind):
         parts = zip(kind, values.flatten(), strict=True)
         return pa.struct([(field.name, _as_written(field.type, own)) for field, own in parts])
@@ -95,7 +98,8 @@ class JsonLines(TextFile):
         found = _read_json(text, len(numbers), schema)
         if not isinstance(found, str):
             return found
-        # Arrow's messages do not always say where. The first bad line ends the shortest bad start.
+        # Arrow's messages do not always name the line, so search for the shortest prefix that
+        # fails. Its last line is the first bad one.
         lines = [line for line in text.splitlines() if line.strip()]
 
         def read_start(last: int) -> Any:
@@ -106,7 +110,7 @@ class JsonLines(TextFile):
         raise self.error(numbers[bad], f"{read_start(bad)}. {cure}")
 
     def blocks(self) -> Iterator[Rows]:
-        """A key that a whole block lacks is null, if it is needed or has been seen before."""
+        """Yields the rows. A needed or earlier key that a whole block lacks gets a null column."""
         known = {plain_name(name): name for name in self.options.needed}
         for _, numbers, text in self.lines():
             table = self._parse(text, numbers)

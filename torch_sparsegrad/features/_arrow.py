@@ -1,4 +1,4 @@
-"""Arrow's arrays, read where they lie. Only a caller who has some makes this import pyarrow."""
+"""Reads Arrow's arrays in place. This module imports pyarrow, so import it only on demand."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ _OFFSETS = {pa.string(): "i4", pa.binary(): "i4", pa.large_string(): "i8", pa.la
 
 
 class _Memory:
-    """Arrow's buffers are read-only, which torch cannot express, and would warn of."""
+    """Presents a read-only buffer as writable, as torch warns about read-only arrays."""
 
     def __init__(self, array: Any) -> None:
         self._owner = array
@@ -35,7 +35,10 @@ def tensor_over(array: Any) -> Tensor:
 
 
 def as_binary(array: Any) -> Any:
-    """Arrow's own kernels trust offsets. Its full check would also ask a string for valid UTF-8."""
+    """Returns text as a large binary array, after checking its offsets, which Arrow trusts.
+
+    Strings are viewed as bytes first, as Arrow's full check would also demand valid UTF-8.
+    """
     bytes_of = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
     bytes_of[pa.string_view()] = pa.binary_view()
     array = array.view(bytes_of[array.type]) if array.type in bytes_of else array
@@ -49,7 +52,10 @@ def _splits(array: Any) -> Any:
 
 
 def _has_empty_nulls(array: Any) -> bool:
-    """A null may span bytes, though few writers make one so. Those are not among the lengths."""
+    """Returns whether no null spans any bytes, which Arrow allows though few writers do it.
+
+    A null's bytes count in the offsets, but not in the sum of the lengths.
+    """
     splits = _splits(array)
     return (pc.sum(pc.binary_length(array)).as_py() or 0) == splits[-1] - splits[0]
 
@@ -72,16 +78,17 @@ def is_text(kind: Any) -> bool:
 
 
 def decoded(array: Any) -> Any:
-    """The values of a dictionary-coded array, at a cost that follows its own length.
+    """Expands a dictionary-coded array, at a cost in proportion to the array's own length.
 
-    Arrow's `take` trusts a dictionary's offsets, so those that it will read are checked first.
+    Arrow's `take` trusts a dictionary's offsets, so the offsets that it will read are checked
+    first. Any other array is returned as it is.
     """
     if not pa.types.is_dictionary(array.type):
         return array
     values = array.dictionary
     if values.type in _OFFSETS and len(values):
         used, splits = array.indices.drop_null().to_numpy().astype("i8"), _splits(values)
-        used = used[(used >= 0) & (used < len(values))]  # `take` refuses the others
+        used = used[(used >= 0) & (used < len(values))]  # `take` itself refuses the other indices
         begins, ends, size = splits[used], splits[used + 1], len(values.buffers()[2] or b"")
         if ((begins < 0) | (begins > ends) | (ends > size)).any():
             raise ValueError(f"a dictionary has offsets that descend, or pass its {size} bytes")
@@ -108,7 +115,7 @@ def _piece(name: str, array: Any) -> Piece:
 
 
 def read_arrow(name: str, values: Any) -> Column:
-    """`values` is Arrow's, or converts to it."""
+    """Reads an Arrow array, or anything that converts to one, as a `Column`."""
     if not isinstance(values, (pa.Array, pa.ChunkedArray)):
         values = values.to_arrow() if hasattr(values, "to_arrow") else pa.array(values)
     levels = []

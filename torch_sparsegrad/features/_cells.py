@@ -18,13 +18,13 @@ from .._ragged.tensor import RaggedTensor
 from ._arrow import LISTS, as_binary, decoded, is_text, tensor_over, text_piece
 from ._plan import Use
 
-END_OF_ITEM = "\x1f"  # each item of a list ends in it, and an empty list is this alone
+END_OF_ITEM = "\x1f"  # ends each item of a list. An empty list is this byte alone
 _NULL_INTEGER = -(2**63)
 _LARGEST_EXACT_FLOAT = 2**53
 
 
 class Cells(NamedTuple):
-    """Arguments of the op, in its order."""
+    """The arguments of the op `encode` that hold a batch's cells, in the op's order."""
 
     values: list[Tensor]
     splits: list[Tensor | None]
@@ -38,7 +38,10 @@ def plain_name(name: object) -> str:
 
 @functools.lru_cache(256)
 def positions_in(names: tuple[Any, ...], wanted: tuple[str, ...]) -> tuple[int, ...]:
-    """A name that no column has exactly may match one in another case."""
+    """Returns the position in `names` of each wanted column.
+
+    A name that has no exact match is matched without regard to case or surrounding spaces.
+    """
     exact: dict[Any, list[int]] = {}
     loose: dict[str, list[int]] = {}
     for i, name in enumerate(names):
@@ -90,7 +93,7 @@ def _ragged_as_arrow(ragged: RaggedTensor) -> Any:
 
 
 def as_arrow(name: str, values: Any, use: Use) -> Any:
-    """One array, from a column of any library."""
+    """Returns a column of any supported library as one Arrow array."""
     if isinstance(values, RaggedTensor):
         return _ragged_as_arrow(values)
     if isinstance(values, Tensor):
@@ -111,7 +114,11 @@ def as_arrow(name: str, values: Any, use: Use) -> Any:
 
 
 def _converted(name: str, values: Any, use: Use) -> Any:
-    """Arrow refuses Python objects of mixed types, or converts some: True to 1.0 among floats."""
+    """Converts a list, or a NumPy or pandas column, to an Arrow array.
+
+    Python objects of mixed types become text, because Arrow would refuse them or convert some: True
+    among floats would become 1.0.
+    """
     has_objects = not hasattr(values, "dtype") or values.dtype == object
     if not has_objects and getattr(values.dtype, "kind", "") == "S":
         return pa.array(values.tolist(), pa.large_binary())  # without the padding
@@ -127,7 +134,7 @@ def _converted(name: str, values: Any, use: Use) -> Any:
 
 
 def _whole_numbers(floats: Any) -> tuple[Any, Any]:
-    """Which of them are whole or missing, and the integers if all are."""
+    """Returns a mask of the floats that are whole or missing, and the integers if all are."""
     numbers = floats.to_numpy(zero_copy_only=False).astype("f8", copy=False)
     is_missing = np.isnan(numbers)
     fits = is_missing | (np.floor(numbers) == numbers) & (np.abs(numbers) <= _LARGEST_EXACT_FLOAT)
@@ -137,7 +144,10 @@ def _whole_numbers(floats: Any) -> tuple[Any, Any]:
 
 
 def as_text(name: str, array: Any, use: Use, rows: Any = None) -> Any:
-    """A large binary array without nulls. If `array` has the items of lists, `rows` has theirs."""
+    """Returns the column's text, as a large binary array without nulls.
+
+    If `array` has the items of lists, `rows` has the row of each item, for errors.
+    """
     kind = (array := decoded(array)).type
     if isinstance(kind, LISTS) and rows is None:
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
@@ -176,7 +186,7 @@ def _as_tensors(name: str, array: Any, use: Use) -> tuple[Tensor, Tensor | None]
 
 
 def arrays_of(batch: Any, uses: Mapping[str, Use]) -> list[Any]:
-    """The columns that `uses` names, from a batch of tsg.data.read, a frame, a table or a dict."""
+    """Returns the columns that `uses` names, from a log's batch, a frame, a table or a dict."""
     if isinstance(batch, Mapping):
         names = tuple(batch)
     elif hasattr(batch, "column_names") or hasattr(batch, "columns"):

@@ -11,11 +11,11 @@ from .._ragged.tensor import RaggedTensor
 
 
 class Piece(NamedTuple):
-    """Consecutive values, often in their owner's memory."""
+    """Consecutive values of a column, often still in the memory of the caller's array."""
 
     values: Tensor  # bytes, or integers
-    splits: Tensor | None = None  # of the bytes
-    codes: Tensor | None = None  # if given, each is a value's position in the above
+    splits: Tensor | None = None  # where each string's bytes start and end; None for integers
+    codes: Tensor | None = None  # if dictionary-coded, each entry's position among the values
 
 
 class Column(NamedTuple):
@@ -27,7 +27,7 @@ class Column(NamedTuple):
         return self.pieces[0].splits is not None
 
     def map(self, function: Callable[[Tensor, Tensor | None], Tensor]) -> Any:
-        """The results for each piece's values and splits, with the column's structure."""
+        """Calls `function(values, splits)` on each piece. The result has the column's shape."""
         parts = []
         for values, splits, codes in self.pieces:
             result = function(values, splits)

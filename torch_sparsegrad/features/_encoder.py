@@ -18,7 +18,7 @@ from ._functions import as_word
 from ._kinds import Kind, Number, Pairs
 from ._plan import Use, plan_of, uses_of
 
-_MOST_SAMPLED = 1 << 18  # of a feature's numbers, by `fit`
+_MOST_SAMPLED = 1 << 18  # the most numbers of one feature that `fit` keeps
 
 
 class _Fitted(torch.nn.Module):
@@ -33,14 +33,14 @@ class _Fitted(torch.nn.Module):
 
 
 class _Value(Number):
-    """Gives the bits of each number in place of an id, and NaN for a missing one."""
+    """A feature for `fit`, whose "id" is the number's float64 bits, or NaN's if it is missing."""
 
     def _plan_words(self) -> tuple[object, ...]:
         return "value", self.decimal, 0
 
 
 class _Sample:
-    """All of some numbers, or once they are many, each with the same small chance."""
+    """Collects numbers: all of them while they are few, and then a uniform random sample."""
 
     def __init__(self) -> None:
         self._parts: list[Tensor] = []
@@ -62,7 +62,10 @@ class _Sample:
             self._count = len(self._parts[0])
 
     def fitted(self, quantiles: int | None) -> Tensor:
-        """The boundaries of these quantiles, or else the lower median. Without numbers, zeros."""
+        """Returns the boundaries between `quantiles` buckets, or for None the lower median.
+
+        An empty sample gives zeros.
+        """
         ordered = torch.cat(self._parts).sort().values
         ordered = ordered if len(ordered) else ordered.new_zeros(1)
         if quantiles is None:
@@ -72,7 +75,7 @@ class _Sample:
 
 @contextmanager
 def _naming_places(batch: Any) -> Iterator[None]:
-    """A batch that was read from a file puts that, and the line, into an error about its cells."""
+    """Adds the file and the line to an error about a cell, if the batch came from a log."""
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -97,11 +100,14 @@ _uncompiled = outside_compiler(lambda function, *arguments: function(*arguments)
 
 
 class Encoder(torch.nn.Module):
-    """Turns the columns of a batch into the ids of ``features``, which maps names to their kinds.
+    """Turns the raw columns of a batch into `Ids`, which tables take as their input.
 
-    The kinds are `Category`, `Number`, `Time`, `Pairs` and `Cross`. Ids are in ``[0, num_bins)``.
-    With 0 bins they are 64-bit keys, for hash tables. A feature's ids depend on its name.
-    ``columns`` lists the columns that it reads.
+    The attribute ``columns`` lists the columns that the encoder reads.
+
+    Args:
+        features: Maps each feature's name to its kind: a `Category`, `Number`, `Time`, `Pairs` or
+            `Cross`. The name is hashed into the feature's ids, so renaming a feature changes them.
+        num_bins: Ids are in ``[0, num_bins)``. With 0 they are 64-bit keys, for hash tables.
 
     >>> kinds = {"city": tsg.features.Category(), "seen": tsg.features.Category(separator="|")}
     >>> ids = tsg.features.Encoder(kinds, 1000)({"city": ["Oslo", "Bern"], "seen": ["a|b", ""]})
@@ -135,15 +141,16 @@ class Encoder(torch.nn.Module):
         self.to(torch.get_default_device())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Only a move to a real device has an effect, as any other change would alter the ids."""
+        """Follows only a move to a real device. A new dtype or the meta device would alter ids."""
         device = fn(self._anchor.new_empty(1)).device
         return self if device.type == "meta" else super()._apply(lambda each: each.to(device))
 
     def fit(self, batches: Any) -> Self:
-        """Finds the medians and quantiles of the `Number` features in one batch, or in many.
+        """Finds the medians and quantiles of the `Number` features, and returns the encoder.
 
-        Past 2^18 numbers of a feature it keeps a random sample. Batches of `data.read` count with
-        those of the other ranks, so that all ranks find the same.
+        ``batches`` is one batch, or an iterable of batches. Past 2^18 numbers of a feature, a
+        random sample is used. A batch of `data.read` counts together with the other ranks' examples
+        of the same step, so that all ranks find the same values.
         """
         wanted = {
             name: _Value(kind.column, quantiles=kind.quantiles, decimal=kind.decimal)
@@ -168,9 +175,11 @@ class Encoder(torch.nn.Module):
         return self.fitted[_key(name)].get_buffer("values")
 
     def pack(self, batch: Any) -> tuple[Tensor, Tensor]:
-        """The cells as bytes and their splits, example by example, in the order of ``columns``.
+        """Returns a batch's cells as a uint8 vector of their text, and a vector of splits.
 
-        Each item of a list ends in the byte 0x1f, and an empty list is that byte alone.
+        The cells go example by example, in the order of ``columns``, so there are
+        ``examples * len(columns) + 1`` splits. Each item of a list ends in the byte 0x1f, and an
+        empty list is that byte alone.
         """
         from ._cells import pack
 
@@ -179,9 +188,11 @@ class Encoder(torch.nn.Module):
         return text.to(self._anchor.device), splits.to(self._anchor.device)
 
     def forward(self, batch: Tensor, splits: Tensor | None = None) -> Ids:
-        """Takes a batch of `data.read`, an Arrow table or batch, a pandas or Polars frame, or a
-        dict of columns. Or takes the two results of `pack`, which is the form that scripts, exports
-        and compiles. The ids are on the encoder's device.
+        """Returns the `Ids` of a batch, on the encoder's device.
+
+        ``batch`` is a batch of `data.read`, an Arrow table or record batch, a pandas or Polars
+        frame, or a dict of columns. Alternatively, ``batch`` and ``splits`` are the two results of
+        `pack`. Only that form can be scripted, exported and compiled.
         """
         fitted = torch.jit.annotate(list[Tensor], [])
         for each in self.fitted.values():
@@ -193,7 +204,7 @@ class Encoder(torch.nn.Module):
             may_omit_splits = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
         if splits is None:
             raise TypeError("the encoder got bytes without their splits; pass both results of pack")
-        # AOTInductor would lose an empty list.
+        # AOTInductor would lose an empty list, so `_anchor` stands in if nothing is fitted.
         positions, fitted = (
             list(range(len(self.columns))),
             fitted if len(fitted) else [self._anchor],
@@ -217,7 +228,8 @@ class Encoder(torch.nn.Module):
         )
 
     def _encode_batch(self, batch: Any, fitted: list[Tensor]) -> Ids:
-        if torch.compiler.is_dynamo_compiling():  # as a decorator, it would import the compiler
+        # As a decorator, outside_compiler would import the compiler.
+        if torch.compiler.is_dynamo_compiling():
             return _uncompiled(self._encode_batch, batch, fitted)
         values, splits, weights = _encode(batch, self._uses, self._plan, [e.cpu() for e in fitted])
         ids = Ids(values, splits, weights if self._has_pairs else None, self._names)
@@ -229,7 +241,7 @@ class Encoder(torch.nn.Module):
 
 
 def _key(name: str) -> str:
-    """A module's name may have no dot, and may not be that of an attribute."""
+    """Returns a feature's key in a ModuleDict, which allows no dot and no attribute's name."""
     return "of_" + quote(name, safe="").replace(".", "%2E")
 
 

@@ -24,7 +24,7 @@ def _scripts(function: Function) -> Function:
 
 
 def as_word(name: str, value: Any, limit: int = 2**64) -> int:
-    """As the ops take 64 bits."""
+    """Returns an int as the int64 that the ops take. Values from 2^63 on keep their bits."""
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} is {value!r}, but must be an int")
     if not -(2**63) <= (value := operator.index(value)) < limit:
@@ -41,10 +41,11 @@ def _read_text(values: Any) -> Column:
 
 @_scripts
 def strings(values: Any) -> RaggedTensor:
-    """A column of strings as a uint8 RaggedTensor, with one row of UTF-8 bytes for each.
+    """Returns a column of strings as a uint8 RaggedTensor, with a row of UTF-8 bytes for each.
 
-    A column is a list of ``str`` or ``bytes``, a NumPy array, a pandas or Polars series, an Arrow
-    array, or what this returns. A null string is empty, and so is a null list. Lists add a level.
+    ``values`` is a list of ``str`` or ``bytes``, a NumPy array, a pandas or Polars series, an Arrow
+    array, or a result of this function. A null string is empty, and so is a null list. Each level
+    of lists in the column adds a ragged level to the result.
 
     >>> tsg.features.strings(["hi", None, "é"]).to_list()
     [[104, 105], [], [195, 169]]
@@ -70,10 +71,11 @@ def strings(values: Any) -> RaggedTensor:
 
 @_scripts
 def fingerprint(values: Any) -> Any:
-    """FarmHash's Fingerprint64 of each string, as the bits of an int64.
+    """Returns FarmHash's Fingerprint64 of each string, as the bits of an int64.
 
-    An integer is read as its decimal digits. A column of lists gives a RaggedTensor, and any other
-    a tensor of its shape.
+    ``values`` is a column of strings, as for `strings`, or of integers, which are hashed as their
+    decimal digits. A column of lists gives a RaggedTensor, and any other column a tensor of its own
+    shape.
 
     >>> tsg.features.fingerprint(["7"]).equal(tsg.features.fingerprint([7]))
     True
@@ -89,9 +91,11 @@ def hash_bucket(
     mask_value: str | bytes | int | None = None,
     salt: int | Sequence[int] | None = None,
 ) -> Any:
-    """Keras's ``Hashing``: each value's `fingerprint`, modulo ``num_bins``.
+    """Returns each value's `fingerprint` modulo ``num_bins``, as Keras's ``Hashing`` does.
 
-    ``mask_value`` gets bin 0 to itself. ``salt``, an int or two, keys SipHash in place of FarmHash.
+    ``values`` and the shape of the result are as for `fingerprint`. If ``mask_value`` is given,
+    that value alone gets bin 0. ``salt`` is one int or two, and switches the hash from FarmHash to
+    SipHash with that key.
 
     >>> tsg.features.hash_bucket([["A", "B"], [], ["C"]], 3).to_list()
     [[1, 0], [], [1]]
@@ -111,9 +115,10 @@ def hash_bucket(
 
 @_scripts
 def to_number(values: Any, *, decimal: str = ".", empty: float | None = None) -> Any:
-    """Each string as a float64, or NaN if it is not a plain number such as ``-1.5e3``.
+    """Parses each string as a float64, or as NaN if it is not a plain number such as ``-1.5e3``.
 
-    ``decimal`` is ``"."`` or ``","``. An empty string gives ``empty``, if that is given. Up to 15
+    ``values`` is a column of strings, and the result has its shape. ``decimal`` is the decimal
+    mark, ``"."`` or ``","``. An empty string gives ``empty``, if that is not None. For up to 15
     digits, within 22 places of the point, the result is the nearest float64. Beyond that its last
     four bits may differ.
 
@@ -137,11 +142,16 @@ def _rows_to_cross(name: str, values: Any) -> tuple[Tensor, Tensor | None]:
 
 @_scripts
 def cross(columns: Sequence[Any], num_bins: int = 0, *, hash_key: int | None = None) -> Any:
-    """``tf.ragged.cross_hashed``: a hash for each way to take one value from each column of a row.
+    """Hashes each combination of one value from each column of a row.
 
-    A string counts as its `fingerprint`, and an integer as itself. With ``num_bins=0`` the hashes
-    are taken modulo ``2**63 - 1``. The result is a vector, or a RaggedTensor if any column has
-    lists or is a matrix of several values a row.
+    This is ``tf.ragged.cross_hashed``. The result is a ``[rows]`` vector, or a RaggedTensor if any
+    column has lists or is a matrix of several values a row.
+
+    Args:
+        columns: A list of columns, each with a value or a list of values for each row. A string
+            counts as its `fingerprint`, and an integer as itself.
+        num_bins: The hashes are taken modulo this number, or for 0 modulo ``2**63 - 1``.
+        hash_key: The seed of the hash, by default TensorFlow's.
 
     >>> tsg.features.cross([["a", "b"], [[1, 2], []]], 100).row_lengths().tolist()
     [2, 0]

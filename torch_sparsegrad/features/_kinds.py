@@ -30,18 +30,22 @@ class ColumnKind:
             raise TypeError(f"column is {self.column!r}, but must be a column's name or None")
 
     def _plan_words(self) -> tuple[object, ...]:
-        """Its name and options in the plan of the op `encode`. docs/ops.md has them."""
+        """Returns the kind's name and options in the plan of the op `encode`; see docs/ops.md."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Category(ColumnKind):
-    """An id for each value of a column. ``column`` is by default the feature's own name.
+    """A feature with an id for each distinct value of a column.
 
-    A value has one id however it arrives: 101, 101.0, ``" 101"`` and ``"101.0"`` are one, and so
-    are ``True`` and ``"true"``. Null and empty are one value too. A float with a fraction is
-    refused. A column of lists gives an id for each item that is not empty, and so does text with a
-    ``separator``. Of each list, the ``last`` items are kept.
+    A value has one id however it arrives: 101, 101.0, ``" 101"`` and ``"101.0"`` are one value, and
+    so are ``True`` and ``"true"``. Null and empty are one value too. A float with a fraction is
+    refused. A column of lists gives an id for each item that is not empty.
+
+    Args:
+        column: The column to read, by default the one with the feature's name.
+        separator: If given, each cell's text is split at this string into a list.
+        last: If given, only this many items are kept from the end of each list.
     """
 
     _: KW_ONLY
@@ -68,21 +72,25 @@ class Category(ColumnKind):
 
 @dataclass(frozen=True)
 class Number(ColumnKind):
-    """An id for the bucket of each number in a column, or in a column of lists.
+    """A feature with an id for the bucket of each number in a column, or in a column of lists.
 
     By default a bucket is the number's power of two and its distance from the median, which suits
-    any scale. ``quantiles`` asks for that many equally full buckets. `Encoder.fit` finds the median
-    or the quantiles. With ``boundaries``, which ascend, each one starts a bucket.
+    any scale. `Encoder.fit` finds the median or the quantiles. Missing numbers share one more
+    bucket: nulls, NaN, infinities, and words such as ``NA``, ``\\N`` and ``#DIV/0!``.
 
-    ``decimal`` is the mark in text, ``"."`` or ``","``. Missing numbers share one more bucket:
-    nulls, NaN, infinities, and words such as ``NA``, ``\\N`` and ``#DIV/0!``.
+    Args:
+        column: The column to read, by default the one with the feature's name.
+        quantiles: If given, the numbers fall into this many equally full buckets.
+        boundaries: If given, these ascending numbers each start a bucket.
+        decimal: The decimal mark in text, ``"."`` or ``","``.
     """
 
     _: KW_ONLY
     quantiles: int | None = None
     boundaries: Sequence[float] | None = None
     decimal: str = "."
-    _refuses_grouping: ClassVar[bool] = False  # whether 1.250 could be a thousand and more
+    # Whether to refuse a number such as 1.250, whose dot could separate thousands.
+    _refuses_grouping: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -105,10 +113,14 @@ class Number(ColumnKind):
 
 @dataclass(frozen=True)
 class Time(ColumnKind):
-    """An id for a time's ``part`` in UTC: ``"hour"``, ``"weekday"``, ``"day"`` or ``"month"``.
+    """A feature with an id for one part of a time, in UTC.
 
     The column has timestamps, dates, ISO 8601 text or Unix seconds. A time without a zone is in
     UTC. Eight digits that spell a date, such as 20240131, are that date.
+
+    Args:
+        column: The column to read, by default the one with the feature's name.
+        part: ``"hour"``, ``"weekday"``, ``"day"`` or ``"month"``.
     """
 
     _: KW_ONLY
@@ -125,10 +137,11 @@ class Time(ColumnKind):
 
 @dataclass(frozen=True)
 class Pairs(ColumnKind):
-    """An id for each token of a cell such as ``"3:1 17:0.5"``, with its value as the id's weight.
+    """A feature with a weighted id for each token of a cell such as ``"3:1 17:0.5"``.
 
     A token is ``index:value`` as in libsvm, ``field:index:value`` as in libffm, or a bare index of
-    weight 1. A cell that starts with ``|`` has Vowpal Wabbit's namespaces.
+    value 1. The value is the id's weight. A cell that starts with ``|`` has Vowpal Wabbit's
+    namespaces. ``column`` is the column to read, by default the one with the feature's name.
     """
 
     def _plan_words(self) -> tuple[object, ...]:
@@ -137,9 +150,10 @@ class Pairs(ColumnKind):
 
 @dataclass(frozen=True, init=False)
 class Cross:
-    """An id for each way to take one value from each of these features, which are given by name.
+    """A feature with an id for each combination of one value from each of some other features.
 
-    Its weight is the product of theirs.
+    ``features`` are the names of two or more features of the same encoder. An id's weight is the
+    product of its values' weights.
     """
 
     features: tuple[str, ...]
@@ -152,7 +166,7 @@ class Cross:
 
 @dataclass(frozen=True)
 class Bias:
-    """The last bin, in every example. The command's models have one."""
+    """A feature that gives every example the last bin. The command's models use it as a bias."""
 
 
 Kind = ColumnKind | Cross | Bias

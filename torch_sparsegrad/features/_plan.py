@@ -12,15 +12,15 @@ _MOST_CROSSED = 16  # as in csrc/features/feature.h
 
 
 class Use(enum.IntEnum):
-    """What a column's floats may be. Of several uses, the highest holds."""
+    """How the floats of a column are read. If features differ on a column, the highest wins."""
 
     ANY = 0
-    VERBATIM = 1  # they are categories, in Arrow's own spelling
-    CATEGORY = 2  # they must be whole
+    VERBATIM = 1  # floats are categories, in Arrow's own spelling
+    CATEGORY = 2  # floats are categories, and must be whole
 
 
 def _columns_of(features: Mapping[str, Kind]) -> dict[str, str]:
-    """The column of each feature that reads one."""
+    """Returns the column of each feature that reads one."""
     return {
         name: name if kind.column is None else kind.column
         for name, kind in features.items()
@@ -29,7 +29,7 @@ def _columns_of(features: Mapping[str, Kind]) -> dict[str, str]:
 
 
 def uses_of(features: Mapping[str, Kind]) -> dict[str, Use]:
-    """For each column that is read, in the plan's order."""
+    """Returns the `Use` of each column that is read, in the plan's order."""
     uses: dict[str, Use] = {}
     for name, column in _columns_of(features).items():
         use = Use.ANY
@@ -40,13 +40,13 @@ def uses_of(features: Mapping[str, Kind]) -> dict[str, Use]:
 
 
 def _members(features: Mapping[str, Kind], name: str, within: tuple[str, ...] = ()) -> list[str]:
-    """The features that read a column, of which this one is made."""
+    """Returns the features that a cross is made of, with inner crosses expanded, or `[name]`."""
     if name not in features:
         raise ValueError(f"{within[-1]!r} crosses {name!r}, but the features are {list(features)}")
     if not isinstance(kind := features[name], Cross):
         return [name]
     if name in within:
-        raise ValueError(f"the cross {name!r} is a part of itself")
+        raise ValueError(f"the cross {name!r} is a part of itself; cross only other features")
     members = [m for each in kind.features for m in _members(features, each, (*within, name))]
     if len(members) > _MOST_CROSSED:
         raise ValueError(f"{name!r} crosses {len(members)} features, past the limit of 16")
@@ -54,7 +54,11 @@ def _members(features: Mapping[str, Kind], name: str, within: tuple[str, ...] = 
 
 
 def plan_of(features: Mapping[str, Kind], num_bins: int) -> str:
-    """A feature's ids depend on its name, in any case, and a cross's on those of its members."""
+    """Returns the plan's text.
+
+    A feature's ids depend on its name, without regard to case. A cross's ids depend on the names of
+    its members.
+    """
     column_of, position_of = _columns_of(features), {name: i for i, name in enumerate(features)}
     columns = {column: i for i, column in enumerate(dict.fromkeys(column_of.values()))}
     members = [_members(features, name) for name in features]

@@ -1,4 +1,4 @@
-"""Whatever a caller has, as a `Column`."""
+"""Converts a list, a tensor, or an array of any supported library to a `Column`."""
 
 import itertools
 import numbers
@@ -76,7 +76,7 @@ def _read_numpy(name: str, values: Any) -> Column:
 
 
 def _is_a(value: object, package: str, *classes: str) -> bool:
-    """A package that nobody has imported has made no value."""
+    """Does `isinstance` without importing `package`: if nobody has, no value is of its classes."""
     module = sys.modules.get(package)
     return module is not None and isinstance(value, tuple(getattr(module, c) for c in classes))
 

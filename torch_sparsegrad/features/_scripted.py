@@ -1,5 +1,8 @@
-"""The functions as TorchScript compiles them. It has no keyword-only arguments and one type for a
-result, so these take strings of ragged rank 1 or a tensor of integers, and return a tensor."""
+"""The public functions as TorchScript compiles them.
+
+TorchScript has no keyword-only arguments, and allows one type for a result. So these versions take
+strings of ragged rank 1 or a tensor of integers, and all but `strings` return a tensor.
+"""
 
 from typing import Union
 
@@ -14,7 +17,7 @@ Columns = Union[list[Tensor], list[RaggedTensor], list[Values]]  # noqa: UP007
 
 
 def default_key() -> int:
-    """TorchScript cannot read a constant of a module."""
+    """Returns TensorFlow's default key for crosses. TorchScript cannot read a module's constant."""
     return 0xDECAFCAFFE
 
 
@@ -64,7 +67,7 @@ def _to_cross(column: Values) -> Tensor:
 
 
 def cross(columns: Columns, num_bins: int = 0, hash_key: int | None = None) -> Tensor:
-    """Each type of list needs its own branch."""
+    """Crosses the columns. The branches look alike, but TorchScript needs one for each type."""
     if torch.jit.isinstance(columns, list[Tensor]):  # noqa: SIM114
         integers = [_to_cross(column) for column in columns]
     elif torch.jit.isinstance(columns, list[RaggedTensor]):

@@ -31,7 +31,7 @@ from ._signature import Conditions
 _PACKAGE_FORMAT = 1
 # An error inside the compiler's own parallel loops would end the process.
 _SETTINGS: dict[str, object] = {"cpp.threads": 1}
-if platform.machine() == "x86_64":  # by default it compiles for this processor alone
+if platform.machine() == "x86_64":  # by default AOTInductor targets only this processor
     _SETTINGS |= {"cpp.simdlen": 256, "cpp.march": "x86-64-v3"}
 
 
@@ -51,7 +51,11 @@ class _PackedBatch:
 
 
 def _try_out(model: torch.nn.Module, arguments: Sequence[Any]) -> tuple[Any, int | None, Any]:
-    """The model's result, the argument that an encoder reads, if any does, and that encoder."""
+    """Calls the model once, to find out which argument it gives to an encoder.
+
+    Returns the result, that argument's position and the encoder. The last two are None if no
+    encoder reads an argument. The hooks stay on the encoders, to unwrap a `_PackedBatch` later.
+    """
     found: list[tuple[int, Any]] = []
 
     def note(encoder: Any, given: tuple[Any, ...]) -> Any:
@@ -72,7 +76,7 @@ def _try_out(model: torch.nn.Module, arguments: Sequence[Any]) -> tuple[Any, int
 
 
 class _Program(torch.nn.Module):
-    """The model as a function of flat lists: its input tensors, and then its own."""
+    """The model as a function of two flat lists: its inputs, and its parameters and buffers."""
 
     model: Any
     encoder: Any  # or None
@@ -113,7 +117,7 @@ class _Program(torch.nn.Module):
 
 def _compile(program: _Program, growing: set[int]) -> tuple[Tensor, dict[str, Tensor]]:
     """Returns the compiled code, and the conditions on its inputs' sizes."""
-    # Copies, or the exporter would take one tensor that is given twice for one input.
+    # Copy the inputs, or the exporter would treat a tensor that is passed twice as one input.
     inputs = [
         each.detach().clone(memory_format=torch.contiguous_format)
         for each in program.inputs.values()
@@ -123,7 +127,8 @@ def _compile(program: _Program, growing: set[int]) -> tuple[Tensor, dict[str, Te
         [dict.fromkeys(range(each.dim()), any_size) for each in inputs],
         [{0: any_size} if id(each) in growing else None for each in state],
     )
-    # An exporter takes a size of 0 or 1 for fixed, unless it is told. It reads none of the values.
+    # The exporter fixes a size of 0 or 1 by default, so a shorter tensor that may grow is traced
+    # with 2 rows. The exporter reads none of the values.
     stand_ins = [
         each.new_empty(2, *each.shape[1:])
         if id(each) in growing and len(each) < 2
@@ -134,16 +139,20 @@ def _compile(program: _Program, growing: set[int]) -> tuple[Tensor, dict[str, Te
     is_tiny = has_one_example or any(each.dim() and len(each) <= 1 for each in inputs)
     tracing = sizes_from_zero() if is_tiny else contextlib.nullcontext()
     with tracing, tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", category=FutureWarning)  # torch's, about its own calls
+        warnings.filterwarnings("ignore", category=FutureWarning)  # torch warns of its own calls
         exported = torch.export.export(program, (inputs, stand_ins), dynamic_shapes=shapes)
         conditions = Conditions(exported, list(program.inputs), has_one_example)
         compile_package(exported, path := os.path.join(folder, "program.pt2"), _SETTINGS)
-        # The loader supports fewer arguments of ops than the compiler does.
+        # Run the program once now, as the loader supports fewer kinds of op argument than the
+        # compiler does.
         load_package(path, 1)([*inputs, *(each.detach().contiguous() for each in state)])
         code = torch.frombuffer(bytearray(Path(path).read_bytes()), dtype=torch.uint8)
     for (name, own), traced in zip(program.state.items(), conditions.others, strict=True):
         if id(own) in growing and not conditions.is_open(traced):
-            raise ValueError(f"the model depends on the length of {name}, which changes may alter")
+            raise ValueError(
+                f"the model depends on the length of {name}, which changes may alter; read that "
+                "tensor only through its table's lookups"
+            )
     return code, conditions.listed()
 
 
@@ -164,7 +173,8 @@ def _describe_calls(program: _Program) -> dict[str, Tensor]:
         "rows_at": program.rows_at,
         "uses": encoder._uses if encoder else {},
     }
-    # The command's model knows how its log spells a whole row.
+    # The command's model also has the header and separator of its log, for servers that are sent
+    # whole rows.
     has_row = encoder and all(hasattr(model, name) for name in ("separator", "header"))
     examples = (each.new_empty([0] * each.dim()).zero_() for each in program.inputs.values())
     return _numbered("input", examples) | {
@@ -176,7 +186,7 @@ def _describe_calls(program: _Program) -> dict[str, Tensor]:
 
 
 def _write_whole(path: Path, tensors: dict[str, Tensor]) -> None:
-    """A server that reads it meanwhile gets the old file or the new one."""
+    """Writes the file atomically, so that a server reads either the old file or the new one."""
     draft = path.with_name(f".unfinished-{uuid.uuid4().hex}")
     try:
         write_file(draft, {name: Array(each) for name, each in tensors.items()})
@@ -188,14 +198,19 @@ def _write_whole(path: Path, tensors: dict[str, Tensor]) -> None:
 @torch.inference_mode(False)
 @torch.no_grad()
 def save(model: torch.nn.Module, example_inputs: Any, path: str | os.PathLike[str]) -> None:
-    """Compiles ``model`` with AOTInductor into one file, for `load` or the C++ server.
+    """Compiles ``model`` with AOTInductor into one file, a package, for `load` or the C++ server.
 
-    ``example_inputs`` is a tuple of the arguments of one call, or the one argument. The package
-    takes any batch size from 1, and any other size that the model leaves open. If an argument is a
-    batch that the model gives to its `features.Encoder`, the package takes raw rows.
+    The package is for CPUs, and on x86-64 for all that have AVX2. Saving needs a C++ compiler, but
+    loading does not.
 
-    The tables are compacted; for a ``dtype``, pass the result of `nn.compact`. The package is for
-    CPUs, and on x86-64 for all that have AVX2. Saving needs a C++ compiler, and loading does not.
+    Args:
+        model: The model to serve. Its tables are compacted on the way. To store their rows in
+            another ``dtype``, pass the result of `nn.compact`.
+        example_inputs: The arguments of one call as a tuple, or the only argument. The package
+            takes any batch size from 1, and any other size that the model leaves open. If an
+            argument is a batch that the model gives to its `features.Encoder`, the package takes
+            raw rows there.
+        path: The file to write, in a folder that exists.
     """
     if (path := Path(path)).is_dir() or not path.parent.is_dir():
         raise ValueError(f"path is {str(path)!r}, but must name a file in a folder that exists")

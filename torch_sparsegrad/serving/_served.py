@@ -1,4 +1,4 @@
-"""A package in Python. include/torch_sparsegrad/server.h is the same for C++."""
+"""Runs a package in Python. include/torch_sparsegrad/server.h does the same in C++."""
 
 import json
 import os
@@ -19,13 +19,13 @@ from ..features._plan import Use
 from ..nn._changes import require_changes
 
 _check_inputs = direct_call(serving_services.check_inputs.default)
-_CALLS_AT_ONCE = 2  # torch holds Python's lock while a program runs, so more would only wait
+_CALLS_AT_ONCE = 2  # torch holds the GIL while a program runs, so more would only wait
 
 
 class Served:
-    """What `load` returns. Call it as the model, from any number of threads.
+    """A loaded package, as `load` returns it. Call it like the model, from any number of threads.
 
-    ``columns`` lists the columns that its encoder reads, and is empty without one.
+    ``columns`` lists the columns that the model's encoder reads, and is empty if it has no encoder.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -50,7 +50,10 @@ class Served:
             self._program = load_package(file.name, _CALLS_AT_ONCE)
 
     def __call__(self, *inputs: Any) -> Any:
-        """Takes what the model did. In place of raw rows, it also takes the results of ``pack``."""
+        """Runs the model on inputs that are arranged like the examples given to `save`.
+
+        The two results of `features.Encoder.pack` may take the place of a batch of raw rows.
+        """
         at = self._rows_at
         if at is not None and at < len(inputs) and not isinstance(inputs[at], Tensor):
             from ..features._cells import pack
@@ -87,10 +90,11 @@ class Served:
 
     @torch.inference_mode()
     def apply(self, changes: Mapping[str, Tensor] | str | os.PathLike[str]) -> None:
-        """Takes a result of `nn.ChangeTracker.take`, or the path of a safetensors file with one.
+        """Updates the model with a result of `nn.ChangeTracker.take`, or a safetensors file of one.
 
-        Other threads may be calling the model, and each sees all of a change or none. Changes that
-        are repeated, out of order, damaged or of another model are refused, and nothing changes.
+        Other threads may be calling the model, and each call sees all of a change or none of it.
+        Changes that are repeated, out of order, damaged or of another model are refused, and the
+        model stays as it was.
         """
         with self._applying:
             own = self._receiver, self._state
@@ -109,7 +113,7 @@ class Served:
 
 
 def load(path: str | os.PathLike[str]) -> Served:
-    """Opens a package that `save` wrote, and refuses one that is cut short or altered.
+    """Opens the package that `save` wrote at ``path``. A truncated or altered file is refused.
 
     A package holds machine code, so load only those that you trust.
     """

@@ -9,7 +9,8 @@ from torch import Tensor
 _NUMBER, _SIZE, _ADD, _MULTIPLY, _FLOOR_DIVIDE, _MODULO, _MINIMUM, _MAXIMUM, _EQUAL, _LESS = range(
     10
 )
-# By the names of sympy's classes, and of those that torch adds. Truth is 0 or 1.
+# The formula's step for each class of expression, by its name in sympy or torch. Booleans are 0 and
+# 1, so And is a minimum and Or a maximum.
 _STEPS = {"Add": _ADD, "Mul": _MULTIPLY, "Equality": _EQUAL, "StrictLessThan": _LESS}
 _STEPS |= {
     "FloorDiv": _FLOOR_DIVIDE,
@@ -28,7 +29,10 @@ def _expression(size: Any) -> Any:
 
 
 class Conditions:
-    """Those of a program whose first inputs have these names. Make it before compiling."""
+    """The conditions that an exported program puts on the sizes of its first inputs, `names`.
+
+    Construct it before the program is compiled, and call `listed` afterwards.
+    """
 
     def __init__(self, program: Any, names: Sequence[str], has_one_example: bool) -> None:
         import sympy
@@ -52,13 +56,15 @@ class Conditions:
 
     @staticmethod
     def is_open(traced: Tensor) -> bool:
-        """Whether the program takes other lengths of this input."""
+        """Returns whether the program accepts other lengths of this input than the traced one."""
         return bool(_expression(traced.shape[0]).free_symbols)
 
     def listed(self) -> dict[str, Tensor]:
-        """Each in words, with its formula. Call it after compiling, which may fix further sizes.
+        """Returns each condition's formula, keyed by the condition in words.
 
-        The compiler's other guards only say that the example's sizes were not 0 or 1.
+        Call this after compiling, which may fix further sizes. Of the guards that the compiler
+        adds, only equalities are kept: the others merely say that the example's sizes were not 0 or
+        1.
         """
         import sympy
 
@@ -75,7 +81,8 @@ class Conditions:
         lengths = list(map(renamed, self._lengths))
         self._require_any_batch(demands, lengths)
         demands = [sympy.Eq(size, renamed(value)) for value, size in pairs] + demands
-        demands.append(sympy.Or(*(each >= 1 for each in lengths)))  # the code may divide by it
+        # The compiled code may divide by a result's length.
+        demands.append(sympy.Or(*(each >= 1 for each in lengths)))
         kept = [e for e in demands if e.free_symbols and e.free_symbols <= set(self._sizes)]
         return {
             _in_words(each): torch.tensor(self._formula(each), device="cpu")
@@ -116,7 +123,10 @@ class Conditions:
 
 
 def _excludes_one(condition: Any) -> bool:
-    """Tracing asks this of sizes so as to skip work. Of an input's own, torch ignores it too."""
+    """Returns whether a condition only says that a size is not 1, and so can be dropped.
+
+    Tracing makes this check in order to skip work. torch ignores it too, for an input's own size.
+    """
     forms = {("!=", 1), (">", 1), (">=", 2)}
     return condition.is_Relational and (condition.rel_op, condition.rhs) in forms
 

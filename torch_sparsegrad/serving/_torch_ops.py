@@ -1,4 +1,4 @@
-"""Tables on torch's own ops, and only on those that ONNX has. They are for export, not speed."""
+"""Tables built only from torch ops that ONNX has too. They are meant for export, not for speed."""
 
 import copy
 from collections.abc import Mapping
@@ -22,18 +22,21 @@ from ..nn._stack_input import Stack, _as_dict
 
 
 def _zero_if(holds: Tensor) -> Tensor:
-    """Zeros of this shape, or an index error. ONNX has no assertion, and wraps negative indices."""
+    """Returns zeros shaped like `holds`, or causes an index error if any of it is false.
+
+    This stands in for an assertion, which ONNX lacks. ONNX also wraps negative indices silently.
+    """
     zero = holds.new_zeros(1, dtype=torch.int64)
     return zero.index_select(0, (~holds).long().reshape(-1)).reshape(holds.shape)
 
 
 class _Rows(Module):
-    """Each id's row, or zeros if it has none. Quantised rows stay so until they are read."""
+    """Looks up each id's row, or zeros if it has none. Only the rows read are dequantised."""
 
     keys: Tensor | None
     values: Tensor
     scales: Tensor | None
-    like: Tensor  # of the results' type
+    like: Tensor  # has the results' dtype
 
     def __init__(self, table: Table) -> None:
         super().__init__()
@@ -41,7 +44,8 @@ class _Rows(Module):
         held, located = store.holding(), store.located()
         rows, row_format = held.rows, held.row_format
         keys, self.width = None, table.embedding_dim
-        if located is not None:  # the last row is for the absent ids, and the last key a stopper
+        # Append a row of zeros for absent ids, and a largest key at which every search stops.
+        if located is not None:
             keys = torch.cat([located[0], located[0].new_full([1], 2**63 - 1)])
             rows = torch.cat([rows[located[1]], rows.new_zeros(1, rows.shape[1])])
         has_codes, self.has_nibbles = row_format in ("int8", "int4"), row_format == "int4"
@@ -54,7 +58,10 @@ class _Rows(Module):
         self.register_buffer("like", store.weight.new_zeros(1))
 
     def _search(self, keys: Tensor, ids: Tensor) -> Tensor:
-        """A binary search for the first key that is not below each id, as ONNX has none."""
+        """Returns each id's position in the sorted `keys`, or the last position if it is absent.
+
+        The binary search is written out, as ONNX has no such op.
+        """
         last, found = len(keys) - 1, torch.zeros_like(ids)
         for bit in reversed(range(last.bit_length())):
             probe = (found + (2**bit - 1)).clamp(max=last)
@@ -62,7 +69,7 @@ class _Rows(Module):
         return torch.where(keys.index_select(0, found) == ids, found, last)
 
     def forward(self, ids: Tensor) -> Tensor:
-        """Takes a vector, and gives rows in the type of sums."""
+        """Takes a vector of ids, and returns `[ids, width]` in the dtype for accumulating sums."""
         positions = ids if self.keys is None else self._search(self.keys, ids)
         rows, dtype = self.values.index_select(0, positions), sum_dtype(self.like.dtype)
         if self.scales is None:
@@ -75,14 +82,17 @@ class _Rows(Module):
 
 
 def _bag_of_each_entry(offsets: Tensor, count: Any) -> Tensor:
-    """`offsets` include the last."""
+    """Returns the bag of each of `count` entries. `offsets` must include the last offset."""
     is_valid = (offsets[1:] >= offsets[:-1]).all() & (offsets[0] == 0) & (offsets[-1] == count)
     ends = offsets[1:] + _zero_if(is_valid)
     return ends.new_zeros(count + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
 
 
 def _pool(rows: _Rows, bags: Bags, num_ids: int | None, first_row: int = 0) -> Tensor:
-    """Ids must be below `num_ids`, unless that is None. `padding_idx` may be any key."""
+    """Pools the bags' rows. Ids must be below `num_ids`, unless that is None.
+
+    `bags.padding_idx` may be any key, even a negative one.
+    """
     ids = bags.ids.reshape(-1).long()
     checked = ids if num_ids is None else ids + _zero_if((ids >= 0) & (ids < num_ids))
     values = rows(checked + first_row if first_row else checked)
@@ -123,17 +133,17 @@ class TorchOpsBag(Table):
 
 
 class TorchOpsEmbedding(UnpooledTable, TorchOpsBag):
-    """The same for a table that gives a row for each id."""
+    """A `TorchOpsBag` for a table that does not pool, but returns a row for each id."""
 
 
 class TorchOpsStack(Stack):
-    """It pools feature by feature."""
+    """A stack on torch's own ops, which pools its features one by one."""
 
     def __init__(self, like: CompactStack) -> None:
         super().__init__(like._slices, like.features)
         hashed = [table for _, table in like.tables.items()]
         self.matrices: Any = torch.nn.ModuleList(map(TorchOpsBag, (*like.matrices, *hashed)))
-        self._has_keys = False  # that admit new ones
+        self._has_keys = False  # no table here admits new keys
 
     def _pool_features(self, features: list[Bags]) -> Tensor:
         pooled = []
@@ -174,7 +184,7 @@ class TorchOpsStack(Stack):
 
 
 def _entries_of(feature: int, features: int, offsets: Tensor, count: Any) -> tuple[Tensor, Tensor]:
-    """One feature's positions in a stack's input, and its offsets among those."""
+    """Returns the positions of one feature's ids in a stack's input, and its offsets into them."""
     bags = offsets.shape[0] - 1
     is_whole = offsets.new_full([], bags) % features == 0
     is_valid = is_whole & (offsets[0] == 0) & (offsets[-1] == count)
@@ -186,10 +196,11 @@ def _entries_of(feature: int, features: int, offsets: Tensor, count: Any) -> tup
 
 
 def to_torch(model: torch.nn.Module) -> Any:
-    """A copy of ``model`` whose tables use only torch's own ops, for ``torch.onnx.export``.
+    """Returns a copy of ``model`` whose tables use only torch's ops, for ``torch.onnx.export``.
 
-    It takes every kind of table, compacted or quantised too. It only reads, and is in evaluation
-    mode. An id or an offset that is out of range is an index error, in ONNX Runtime too.
+    Every kind of table is converted, compacted and quantised ones too. The copy is in evaluation
+    mode, and never changes its tables. An id or an offset that is out of range causes an index
+    error, in ONNX Runtime too.
 
     >>> table = tsg.nn.HashEmbeddingBag.from_items(torch.tensor([2**60]), torch.tensor([[3.0]]))
     >>> tsg.serving.to_torch(table)(torch.tensor([[2**60, 5]])).tolist()
