@@ -13,14 +13,18 @@ from ..features._cells import as_text, plain_name
 from ..features._plan import Use
 from .recipe import Recipe
 
-_FEWEST_NUMBERS = 30  # distinct whole ones, below which a category loses little
+_FEWEST_NUMBERS = 30  # with fewer distinct whole numbers, a column loses little as a category
 _FEWEST_OF_A_LABEL = 10
-_LEAK = 0.05  # of the labels' variance, which one column leaves unexplained
+# A column leaks the label if it leaves less than this share of its variance unexplained.
+_LEAK = 0.05
 _SPREADSHEET_DAYS = 20_000, 80_000  # the years 1954 to 2119
 
 
 def require_known_times(recipe: Recipe, sample: Batch) -> None:
-    """One cell cannot tell a spreadsheet's count of days from Unix seconds, but a column can."""
+    """Refuses a time column that seems to hold a spreadsheet's day counts.
+
+    One cell could as well be Unix seconds, but the range of a whole column tells the two apart.
+    """
     for name in recipe.times:
         numbers = to_number(trimmed(as_text(name, sample[name], Use.ANY)))
         numbers, (first, last) = numbers[numbers.isfinite()], _SPREADSHEET_DAYS
@@ -51,8 +55,11 @@ def _looks_numeric(name: str, sample: Batch, decimal: str) -> bool:
 
 
 def _unexplained(ids: Ids, labels: Tensor) -> Tensor:
-    """For each feature: the squared error on the odd rows, if each is predicted by the click rate
-    that its ids have on the even ones, over the error of the overall rate."""
+    """Returns, for each feature, the share of the labels' variance that it leaves unexplained.
+
+    The click rate of each id is measured on the even rows, and predicts the odd rows. The result is
+    the squared error of those predictions, divided by that of the overall click rate.
+    """
     count, width = len(ids), len(ids.names)
     bags = torch.arange(count * width)
     bags = bags if ids.splits is None else bags.repeat_interleave(ids.splits.diff())

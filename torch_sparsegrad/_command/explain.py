@@ -17,7 +17,7 @@ from .passes import RANK
 from .predict import encoded_batches
 from .runs import load_served, open_for_scoring, read_record
 
-_MOST_DESCRIBED = 100  # occurrences of an id, of which the commonest value is shown
+_MOST_DESCRIBED = 100  # an id's commonest value is taken from this many of its occurrences
 
 
 class _Cells:
@@ -58,7 +58,7 @@ def _indexes_of(pairs: str) -> list[str]:
 
 
 def _describe(name: str, kind: Any, values: Counter[str]) -> tuple[str, str]:
-    """The column, and the value, of an id that has had these values."""
+    """Returns the column and the value to print for an id that has stood for these values."""
     commonest = values.most_common(1)[0][0]
     if isinstance(kind, Cross):
         return ",".join(kind.features), commonest

@@ -67,7 +67,8 @@ def plan_job(args: argparse.Namespace) -> Job:
         require_agreement(saved.recipe, recipe, args)
         if args.model not in (None, saved.model):
             raise ValueError(
-                f"--model: the checkpoint has {saved.model}, but this run has {args.model}"
+                f"--model: the checkpoint has {saved.model}, but this run has {args.model}. Leave "
+                "--model out, or train anew without --resume"
             )
         record, recipe = saved, saved.recipe
         record.label, record.weight = options.label, options.weight
@@ -81,7 +82,8 @@ def plan_job(args: argparse.Namespace) -> Job:
         encoder(test_sample)  # so that a test set that does not fit stops the run at once
     if args.group:
         Encoder({"group": Category(find_column(log, args.group, "--group"))})(test_sample)
-    if RANK == 0 and importlib.util.find_spec("matplotlib"):  # counting leaves Python idle
+    # Import matplotlib for the report now, as Python is idle while the rows are counted.
+    if RANK == 0 and importlib.util.find_spec("matplotlib"):
         threading.Thread(target=importlib.import_module, args=["matplotlib.figure"]).start()
     training, testing = _cut(data, test)
     say(f"Training on {data.title}: {log.count():,} examples, {len(ids.names) - 1} columns.")

@@ -15,7 +15,7 @@ _WIDTH, _HIDDEN = 8, 64
 
 
 class ZeroTable(EmbeddingBag):
-    """A row that no example uses stays zero, and `compact` drops it."""
+    """A table that starts at zero, so that `compact` drops the rows that no example has used."""
 
     def __init__(self, rows: int, width: int, device: str | None) -> None:
         options: Any = {"mode": "sum", "include_last_offset": True, "fused": True}
@@ -26,7 +26,7 @@ class ZeroTable(EmbeddingBag):
 
 
 def damped(ids: Ids) -> Ids:
-    """Beyond 2, a pair's weight grows as its logarithm. A raw count would swamp all the others."""
+    """Makes the ids' weights grow logarithmically beyond 2, as a raw count would swamp the rest."""
     weights = ids.weights
     if weights is None:
         return ids
@@ -46,7 +46,7 @@ class Wide(nn.Module):
 
 
 class WideAndDeep(Wide):
-    """Adds a network over an embedding of each feature. It takes those of lists last."""
+    """Adds to `Wide` a network over an embedding of each feature, with the list features last."""
 
     def __init__(self, recipe: Recipe, tables_on: str | None) -> None:
         is_list = recipe.is_list()
@@ -73,7 +73,10 @@ MODELS = {"wide": Wide, "wide-and-deep": WideAndDeep}
 
 
 def wide_optimizer(parameters: Any, l1: float = 0.0) -> optim.FTRL:
-    """It alone writes the weights, which start at zero, so it need not look for others'."""
+    """Returns FTRL for a linear model.
+
+    The weights start at zero and only FTRL writes them, so it needs no warm start.
+    """
     return optim.FTRL(parameters, lr=0.1, l1=l1, l2=1.0, warm_start=False)
 
 
@@ -88,7 +91,11 @@ def make_optimizers(model: Wide, l1: float) -> list[torch.optim.Optimizer]:
 def train_step(
     logits: Tensor, labels: Tensor, weights: Tensor, optimizers: Sequence[Any], ranks: int = 1
 ) -> Tensor:
-    """L1 is weighed against the summed loss. A mean over examples or ranks would strengthen it."""
+    """Runs backward and the optimizers, and returns this rank's summed loss.
+
+    FTRL weighs L1 against the summed loss, so a mean over examples or ranks would strengthen L1.
+    The factor `ranks` undoes the averaging of gradients over the ranks.
+    """
     loss = nn.functional.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
     (loss * ranks if ranks > 1 else loss).backward()
     for optimizer in optimizers:
@@ -98,9 +105,10 @@ def train_step(
 
 
 class Served(nn.Module):
-    """Takes the cells of `columns`, example by example, as bytes and their splits.
+    """An encoder and a model as one module, which is what a run saves for servers.
 
-    `header` and `separator` describe a whole row of the log, for a server that is given those.
+    It takes the cells of `columns`, example by example, as bytes and their splits. `header` and
+    `separator` describe a whole row of the log, for a server that is sent whole rows.
     """
 
     def __init__(

@@ -58,22 +58,30 @@ def _add_file_options(parser: argparse.ArgumentParser, needs_data: bool) -> None
     add("--data", nargs="+", action="extend", metavar="PATH", required=needs_data, help=about)
     about = "csv, parquet, jsonl, libsvm, libffm or vw (default: by each file's name)"
     add("--format", metavar="NAME", help=about)
-    _add_many(group, "--names", "COLUMN", "the columns of a file that has no header")
-    about = "default: whichever of tab, comma, semicolon and bar the header has"
+    _add_many(group, "--names", "COLUMN", "the column names of a file that has no header")
+    about = "the character between cells (default: the header's tab, comma, semicolon or bar)"
     add("--separator", metavar="CHARACTER", type=_character, help=about)
-    add("--encoding", metavar="NAME", help="of text that is not UTF-8 or UTF-16, such as cp1252")
+    about = "the encoding of text that is neither UTF-8 nor UTF-16, such as cp1252"
+    add("--encoding", metavar="NAME", help=about)
 
 
 def _add_column_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("columns", "A column that none of these names is a category.")
+    about = (
+        "Any other column is a category, unless Parquet or JSON stores it as fractions, times or "
+        "lists, or it is one of Criteo's counts I1, I2, ..."
+    )
+    group = parser.add_argument_group("columns", about)
     add = group.add_argument
-    add("--label", metavar="COLUMN", help="default: label")
-    add("--weight", metavar="COLUMN", help="each example's weight")
-    add("--group", metavar="COLUMN", help="also report the mean AUC within these, such as users")
-    _add_many(group, "--numeric", "COLUMN", "numbers, at any scale")
-    _add_many(group, "--time", "COLUMN", "times, of which it learns the hour and the weekday")
-    _add_many(group, "--list", "COLUMN=SEPARATOR", "several values a cell", _list_column)
-    _add_many(group, "--cross", "A,B", "their combinations are one more feature", _crossed_columns)
+    add("--label", metavar="COLUMN", help="the column of labels, such as 0 and 1 (default: label)")
+    add("--weight", metavar="COLUMN", help="the column with each example's weight")
+    about = "also report the mean AUC within the groups that this column defines, such as users"
+    add("--group", metavar="COLUMN", help=about)
+    _add_many(group, "--numeric", "COLUMN", "columns of numbers, at any scale")
+    _add_many(group, "--time", "COLUMN", "columns of times, whose hour and weekday become features")
+    about = "columns with several values in a cell, each with the text that separates them"
+    _add_many(group, "--list", "COLUMN=SEPARATOR", about, _list_column)
+    about = "columns whose combinations of values become one more feature"
+    _add_many(group, "--cross", "A,B", about, _crossed_columns)
     _add_many(group, "--ignore", "COLUMN", "columns to leave out")
     add("--decimal", choices=[".", ","], help="the decimal mark of the numeric columns")
 
@@ -81,24 +89,32 @@ def _add_column_options(parser: argparse.ArgumentParser) -> None:
 def _add_training_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     _add_many(parser, "--test", "PATH", "the test set (default: the last fifth of --data)")
-    add("--examples", type=_positive, help="without --data, those generated (default: 200000)")
-    add("--out", type=Path, default=Path("runs/click"), metavar="RUN", help="default: runs/click")
-    add("--model", choices=["wide-and-deep", "wide"], help="default: wide-and-deep")
-    add("--rows", type=_positive, help="the size of the hashed tables (default: 1048576)")
-    add("--device", default="cpu", choices=["cpu", "cuda"])
-    add("--batch-size", type=_positive, default=256, help="over all ranks (default: 256)")
-    add("--epochs", type=_positive, metavar="N", help="it keeps the best one (default: 1)")
-    about = "train on this share of the examples without a click, with more weight"
+    about = "the number of examples to generate if there is no --data (default: 200000)"
+    add("--examples", type=_positive, help=about)
+    about = "the folder for the model, its checkpoints and its report (default: runs/click)"
+    add("--out", type=Path, default=Path("runs/click"), metavar="RUN", help=about)
+    about = "the model to train; wide is logistic regression alone (default: wide-and-deep)"
+    add("--model", choices=["wide-and-deep", "wide"], help=about)
+    add("--rows", type=_positive, help="the number of rows in each table (default: 1048576)")
+    add("--device", default="cpu", choices=["cpu", "cuda"], help="where to train (default: cpu)")
+    about = "the number of examples in a step, over all ranks (default: 256)"
+    add("--batch-size", type=_positive, default=256, help=about)
+    about = "the number of passes; the one with the lowest test loss is kept (default: 1)"
+    add("--epochs", type=_positive, metavar="N", help=about)
+    about = "train on only this share of the examples without a click, weighted up (default: 1)"
     add("--keep-negatives", type=_share, default=1.0, metavar="RATE", help=about)
-    add("--l1", type=_strength, help="default: 1, or the checkpoint's")
-    about = "the strengths of the size chart; give none to skip it"
+    about = "the strength of the linear part's L1 penalty (default: 1, or the checkpoint's)"
+    add("--l1", type=_strength, help=about)
+    about = "the L1 strengths to try for the chart of size against AUC; give none to skip it"
     strengths = [0, 0.5, 1, 2, 4, 8, 16]
     add("--sweep", nargs="*", type=_strength, default=strengths, metavar="L1", help=about)
     about = "also compile model.tsg for a server, with rows in this type (default: float32)"
     types = ["float32", "float16", "bfloat16", "int8", "int4"]
     add("--package", nargs="?", const="float32", choices=types, help=about)
-    add("--checkpoint-every", type=_positive, default=10_000, metavar="STEPS")
-    add("--stop-after", type=_positive, metavar="EXAMPLES", help="end the training early")
+    about = "the number of steps between checkpoints (default: 10000)"
+    add("--checkpoint-every", type=_positive, default=10_000, metavar="STEPS", help=about)
+    about = "end the training after this many examples, counted over all epochs"
+    add("--stop-after", type=_positive, metavar="EXAMPLES", help=about)
     add("--resume", action="store_true", help="go on from the checkpoint in --out")
     add("--from-start", action="store_true", help="with --resume, start at the log's first row")
 
@@ -115,15 +131,17 @@ def _parser() -> argparse.ArgumentParser:
     _add_file_options(train, needs_data=False)
     _add_column_options(train)
     _add_training_options(train)
-    predict = add_command("predict", "write the probability of each row of a log, one a line")
+    predict = add_command("predict", "write each row's probability of a click, one a line")
     explain = add_command("explain", "list the linear part's largest weights, by column and value")
     for each in (predict, explain):
-        each.add_argument("run", type=Path, metavar="RUN", help="the --out of a training")
+        each.add_argument("run", type=Path, metavar="RUN", help="the folder that train wrote")
         _add_file_options(each, needs_data=True)
-    predict.add_argument("--out", type=Path, required=True, metavar="FILE")
-    explain.add_argument("--top", type=_positive, default=20, metavar="N", help="default: 20")
+    about = "the file to write the probabilities to"
+    predict.add_argument("--out", type=Path, required=True, metavar="FILE", help=about)
+    about = "the number of weights to list (default: 20)"
+    explain.add_argument("--top", type=_positive, default=20, metavar="N", help=about)
     add_command("library", "print the path of the library that a C++ program links")
-    add_command("cuda-library", "the same for the CUDA kernels")
+    add_command("cuda-library", "print the path of the library with the CUDA kernels")
     add_command("cmake-dir", "print the folder in which CMake finds the C++ server")
     add_command("torch-root", "print torch's folder, which has its headers and libraries")
     return parser

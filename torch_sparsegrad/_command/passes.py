@@ -40,11 +40,14 @@ class Step(NamedTuple):
 
 
 class Passes:
-    """Reading on from where the last pass ended costs nothing, and going back reopens the log."""
+    """Runs passes over ranges of a log's rows.
+
+    A pass that starts where the last one ended costs no seeking. Any other start reopens the log.
+    """
 
     def __init__(self, log: Log) -> None:
         self.log = log
-        self._position: int | None = None  # of the cursor, unless a pass is under way
+        self._position: int | None = None  # the cursor's row, or None while a pass is under way
         self._cursor = Cursor(())
 
     @property
@@ -56,7 +59,10 @@ class Passes:
         return f"the log {name}" + (f" and {count - 1:,} more files" if count > 1 else "")
 
     def identity(self) -> str:
-        """Tells the log that a checkpoint was trained on from another, whatever their names."""
+        """Returns a signature of the log's contents, which does not depend on its files' names.
+
+        A checkpoint records it, so that `--resume` can tell whether it is given the same log.
+        """
         if isinstance(self.log.files[0], Generated):
             return self.title
         checksum = 0
@@ -70,7 +76,7 @@ class Passes:
         )
 
     def sample(self) -> Batch:
-        """The first rows, by which kinds and medians are chosen."""
+        """Returns the log's first rows, from which the columns' kinds and medians are chosen."""
         if not (rows := Cursor(self.log.blocks()).take(_SAMPLED_ROWS)):
             raise ValueError(f"{self.title} has 0 examples")
         return self.log.batch(rows)
@@ -78,7 +84,7 @@ class Passes:
     def _encoded(
         self, encoder: Encoder, cursor: Cursor, size: int, rank: int, ranks: int, group: str | None
     ) -> Iterator[list[Step]]:
-        """Many batches at a time, as each call of the encoder costs some Python."""
+        """Yields lists of steps. Many are encoded at once, to spread the encoder's Python cost."""
         grouper = group and Encoder({"group": Category(group)})
         while rows := cursor.take_batches(size):
             own = self.log.batch(
@@ -112,7 +118,11 @@ class Passes:
         epoch: int = 0,
         group: str | None = None,
     ) -> Iterator[Step]:
-        """If it `is_shared`, each rank gets its part of every batch of `size` examples."""
+        """Yields these rows in encoded batches of `size`, under a progress bar named `purpose`.
+
+        With `is_shared`, each rank gets only its part of every batch. `negatives` is the share of
+        the examples without a click to keep, and `group` the column for `Step.groups`.
+        """
         if not rows:
             return
         if self._position != rows.start:

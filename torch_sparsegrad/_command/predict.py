@@ -26,7 +26,10 @@ def encoded_batches(purpose: str, log: Log, encoder: Encoder) -> Iterator[tuple[
 
 @contextlib.contextmanager
 def _written_whole(path: Path) -> Iterator[IO[bytes]]:
-    """A file that stops short would pass for the predictions of a shorter log."""
+    """Opens a file that appears at `path` only once it is complete, unless `path` is a stream.
+
+    A file that stopped short would pass for the predictions of a shorter log.
+    """
     is_stream = path.exists() and not path.is_file()
     target = path if is_stream else path.resolve()
     draft = path if is_stream else target.with_name(f".unfinished-{target.name}")
@@ -47,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
     record = read_record(args.run)
     log, model = open_for_scoring(record, args), load_served(args.run, record)
     if any(Path(file.path).resolve() == args.out.resolve() for file in log.files):
-        raise ValueError(f"--out is {args.out}, which is one of the log's files")
+        raise ValueError(f"--out is {args.out}, which is one of the log's files; name another")
     no_header = pyarrow.csv.WriteOptions(include_header=False)
     with _written_whole(args.out) as file:
         for _, ids in encoded_batches("predicting", log, record.recipe.encoder()):

@@ -1,4 +1,4 @@
-"""How a run makes ids of a log's columns. Its checkpoint records that."""
+"""The recipe by which a run makes ids of a log's columns, and which its checkpoint records."""
 
 import argparse
 import dataclasses
@@ -17,7 +17,7 @@ from ..features._arrow import LISTS, decoded
 from ..features._cells import END_OF_ITEM, plain_name
 from ..features._kinds import Bias, Kind
 
-_COUNT = re.compile(r"I\d+")  # Criteo's
+_COUNT = re.compile(r"I\d+")  # the names of Criteo's count columns
 
 
 class _VerbatimCategory(Category):
@@ -30,20 +30,27 @@ class _UngroupedNumber(Number):
 
 @dataclasses.dataclass
 class Recipe:
-    """Columns go by their names in upper case. One that no other field names is a category."""
+    """The kind of each of a log's columns, which go by their names in upper case.
+
+    A column that is not in `medians`, `lists` or `times` is a category, unless `has_pairs` is set.
+    """
 
     columns: list[str]
-    medians: dict[str, float]  # of the numeric ones
-    lists: dict[str, str]  # their separators
+    medians: dict[str, float]  # the median of each numeric column
+    lists: dict[str, str]  # the separator of each column of lists
     times: list[str]
     crosses: list[list[str]]
     rows: int
     decimal: str
-    has_pairs: bool  # in its only column
-    is_verbatim: bool = False  # whether each spelling has its own id, and pairs their raw values
+    has_pairs: bool  # whether the only column holds index:value pairs
+    # Whether each spelling of a value has its own id, and the values of pairs are not damped.
+    is_verbatim: bool = False
 
     def features(self, ungrouped: tuple[str, ...] = ()) -> dict[str, Kind]:
-        """The names of those that are no columns have lower-case letters, and so cannot clash."""
+        """Returns the encoder's features, by name.
+
+        A feature that is not named after a column has lower-case letters, so its name cannot clash.
+        """
         category = _VerbatimCategory if self.is_verbatim else Category
         features: dict[str, Kind] = {}
         for name in self.columns:
@@ -62,21 +69,21 @@ class Recipe:
         return features | {"bias": Bias()}
 
     def encoder(self, ungrouped: tuple[str, ...] = ()) -> Encoder:
-        """In the `ungrouped` columns it refuses a number such as 1.250."""
+        """Returns the encoder. In the `ungrouped` columns it refuses a number such as 1.250."""
         encoder = Encoder(self.features(ungrouped), self.rows)
         for name, median in self.medians.items():
             encoder._fitted_values(name).fill_(median)
         return encoder
 
     def is_list(self) -> list[bool]:
-        """For each feature, whether it may have any number of ids in a row."""
+        """Returns, for each feature, whether an example may have any number of its ids."""
         return [
             isinstance(kind, Pairs) or bool(self.lists.keys() & getattr(kind, "features", [name]))
             for name, kind in self.features().items()
         ]
 
     def kind_of(self, column: str) -> str:
-        """In words."""
+        """Returns the column's kind in words, for the user."""
         if column in self.lists:
             separator = self.lists[column]
             return "list" if separator == END_OF_ITEM else f"list, split at {separator!r}"
@@ -97,7 +104,11 @@ def find_column(log: Log, name: str, option: str) -> str:
 
 
 def may_group_digits(log: Log, recipe: Recipe, args: argparse.Namespace) -> tuple[str, ...]:
-    """Semicolons come of locales that write a thousand as 1.000, and counts are whole."""
+    """Returns the numeric columns in which the dot of 1.250 could separate thousands.
+
+    Files with semicolons come from locales that write a thousand as 1.000. Criteo's counts are
+    whole numbers, so a dot in them is doubtful in any text file.
+    """
     if args.decimal or recipe.decimal == "," or isinstance(log.first, (Parquet, JsonLines)):
         return ()
     has_semicolons = log.first.separator() == ";"
@@ -105,7 +116,10 @@ def may_group_digits(log: Log, recipe: Recipe, args: argparse.Namespace) -> tupl
 
 
 def _kind_by_type(values: Any) -> str | None:
-    """Whole floats stay a category, as that is what ids become in a column with a null."""
+    """Returns the role that a typed column has by default, or None for a category.
+
+    Whole floats stay a category, because integer ids become floats in a column with a null.
+    """
     if isinstance(values.type, LISTS):
         return "numeric" if _kind_by_type(pc.list_flatten(values)) == "numeric" else "list"
     kind = (values := decoded(values)).type
@@ -116,7 +130,7 @@ def _kind_by_type(values: Any) -> str | None:
 
 
 def _given_roles(log: Log, args: argparse.Namespace) -> dict[str, str]:
-    """By column, the option that names it."""
+    """Returns, for each column that an option names, that option."""
     label, weight = log.first.label_and_weight()
     named = [("label", label), ("weight", weight)]
     named += [
@@ -135,7 +149,7 @@ def _given_roles(log: Log, args: argparse.Namespace) -> dict[str, str]:
 
 
 def choose_recipe(log: Log, sample: Batch, args: argparse.Namespace) -> Recipe:
-    """From the options, and for the other columns from their types. It has no medians yet."""
+    """Returns the recipe that the options and the columns' types give, with medians of 0."""
     has_pairs = isinstance(log.first, Tokens)
     if has_pairs and any((args.numeric, args.time, args.ignore, args.list, args.cross)):
         raise ValueError(
@@ -165,7 +179,7 @@ def fit_medians(recipe: Recipe, sample: Batch) -> None:
 
 
 def require_agreement(saved: Recipe, new: Recipe, args: argparse.Namespace) -> None:
-    """An option that is left out follows the checkpoint, and one that is given must agree."""
+    """Raises if an option differs from the checkpoint's recipe. An omitted option follows it."""
 
     def given(option: str) -> set[str]:
         return {
@@ -187,4 +201,7 @@ def require_agreement(saved: Recipe, new: Recipe, args: argparse.Namespace) -> N
     }
     for option, (was, now) in comparisons.items():
         if was != now:
-            raise ValueError(f"{option}: the checkpoint has {was}, but this run has {now}")
+            raise ValueError(
+                f"{option}: the checkpoint has {was}, but this run has {now}. Make them agree, or "
+                "train anew without --resume"
+            )

@@ -28,19 +28,19 @@ _FORMAT = 1
 
 @dataclasses.dataclass
 class Record:
-    """A checkpoint's `extra`."""
+    """What a run's checkpoint stores as `extra`: the run's settings and its progress."""
 
     recipe: Recipe
     model: str
     label: str | None
     weight: str | None
-    names: list[str] | None  # of a log without a header
-    log: str = ""  # its identity
+    names: list[str] | None  # the column names of a log without a header
+    log: str = ""  # the log's `Passes.identity`
     epochs: int = 1
     epoch: int = 0
     seen: int = 0  # rows of the log, in this epoch
     curve: list[tuple[int, float]] = dataclasses.field(default_factory=list)
-    best: tuple[int, float] | None = None  # of several epochs, with its test loss
+    best: tuple[int, float] | None = None  # if there are several epochs, the best and its test loss
 
     def as_extra(self) -> dict[str, Any]:
         return {"format": _FORMAT, **dataclasses.asdict(self)}
@@ -53,7 +53,10 @@ def read_record(run: Path) -> Record:
     except RuntimeError as error:
         raise ValueError(str(error)) from None
     if not isinstance(extra, dict) or "seen" not in extra:
-        raise ValueError(f"{run / LATEST} is a checkpoint, but not one of this command")
+        raise ValueError(
+            f"{run / LATEST} is a checkpoint, but not one of this command; name a folder that "
+            "train has written"
+        )
     fields = dict(extra) if "format" in extra else upgrade_run(run, extra, tables)
     if fields.pop("format", _FORMAT) > _FORMAT:
         raise ValueError(f"{run} is a run of a later release; upgrade torch_sparsegrad")
@@ -61,14 +64,14 @@ def read_record(run: Path) -> Record:
 
 
 def load_served(run: Path, record: Record, dtype: str | None = None) -> Any:
-    """The model of the best epoch, compacted."""
+    """Returns the run's model, compacted, from its best epoch if it had several."""
     with torch.device("meta"):
         outline = MODELS[record.model](record.recipe, "meta")
     return load_for_serving(run / (BEST if record.best else LATEST), outline, dtype=dtype)
 
 
 def open_for_scoring(record: Record, args: argparse.Namespace) -> Log:
-    """A log that has the run's columns, with or without its labels."""
+    """Opens the log of `--data`, which must have the run's columns but need not have labels."""
     given = args.format, args.names or record.names, args.separator, args.encoding
     needed, checks_text = record.recipe.columns, not record.recipe.is_verbatim
     label = None if record.recipe.has_pairs else record.label
@@ -86,9 +89,9 @@ def save_package(model: Served, run: Path) -> None:
 
 
 def save_served(model: Served, run: Path) -> str:
-    """As TorchScript, which examples/serve loads, or by torch.export if torch has none.
+    """Saves the model as TorchScript for examples/serve, or by torch.export if torch lacks that.
 
-    Returns the file's name. A server that reads it meanwhile gets the old one or the new one.
+    Returns the file's name. A server that reads the file meanwhile gets the old one or the new one.
     """
     name = "model.pt" if hasattr(torch.jit, "script") else "model.pt2"
     draft = run / f"unfinished-{name}"

@@ -81,7 +81,7 @@ class _Trainer:
         )
 
     def _train_to(self, end: int) -> None:
-        """Up to this row, in the record's epoch."""
+        """Trains from `record.seen` up to row `end` of the log, within the current epoch."""
         record, size = self.record, len(self.job.training.rows)
         begin = plotted = record.seen
         start, sums = time.perf_counter(), torch.zeros(2, device=self.args.device)
@@ -132,7 +132,9 @@ class _Trainer:
 def run(args: argparse.Namespace) -> None:
     if args.device == "cuda":
         if not torch.cuda.is_available():
-            raise ValueError(f"--device is cuda, but torch {torch.__version__} sees no GPU")
+            raise ValueError(
+                f"--device is cuda, but torch {torch.__version__} sees no GPU; pass --device cpu"
+            )
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     existing = next(each for each in (args.out, *args.out.absolute().parents) if each.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
