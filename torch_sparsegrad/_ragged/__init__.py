@@ -1,1 +1,1 @@
-"""Ragged tensors. Below the class, one is its flat values and a list of row splits."""
+"""Ragged tensors. The helpers here take one as `Parts`: flat values and a list of row splits."""

@@ -1,6 +1,6 @@
-"""Reductions across rows: along a dimension that has ragged ones inside it.
+"""Reductions across rows: along a dimension that has ragged dimensions inside it.
 
-The rows are laid over each other, so that values at the same position within them meet.
+The rows are laid over each other, and the values at the same position within them are combined.
 """
 
 from collections.abc import Callable
@@ -13,8 +13,11 @@ from .layout import Parts, arange, even_splits, rows_below, splits_from_lengths
 
 
 def _overlay(values: Tensor, splits: list[Tensor], dim: int) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """An order of the values that makes runs of those that meet, the runs' splits, and the
-    splits of the result."""
+    """Works out which values are combined along `dim`.
+
+    Returns an order of the values in which each set to combine is a consecutive run, the splits of
+    those runs, and the row splits of the result.
+    """
     if dim == 0:
         outer = even_splits(1, splits[0].shape[0] - 1, values.device)
         order, runs, result = _overlay(values, [outer, *splits], 1)
@@ -43,7 +46,7 @@ def reduce_across(values: Tensor, splits: list[Tensor], dim: int, reduction: str
 def map_across(
     op: Callable[[Tensor, Tensor], Tensor], values: Tensor, splits: list[Tensor], dim: int
 ) -> Tensor:
-    """For an op that gives a result for each value of a row."""
+    """Applies `op`, which gives a result for each value of a row, across the rows along `dim`."""
     order, runs, _ = _overlay(values, splits, dim)
     back = torch.empty_like(order).scatter_(0, order, arange(order.shape[0], order))
     return ops.gather(op(ops.gather(values, order), runs), back)

@@ -13,7 +13,7 @@ from .tensor import MaybeRagged, RaggedTensor
 
 
 def _one_level(name: str, bags: MaybeRagged) -> RaggedTensor | None:
-    """None for a plain tensor."""
+    """Returns ragged or jagged bags as a RaggedTensor of rank 1, and None for a plain tensor."""
     if isinstance(bags, Tensor):
         return RaggedTensor.from_nested(bags) if bags.is_nested else None
     if not isinstance(bags, RaggedTensor):
@@ -26,15 +26,17 @@ def _one_level(name: str, bags: MaybeRagged) -> RaggedTensor | None:
 
 
 def plain_bags(given: Bags) -> Bags:
-    """The ids and weights of `given` are as a module's caller passed them."""
+    """Turns ragged or jagged ids and weights, as a caller passed them, into vectors and offsets."""
     ids = _one_level("input", given.ids)
     weights = None if given.weights is None else _one_level("per_sample_weights", given.weights)
     if ids is None:
         if weights is not None:
-            raise TypeError("per_sample_weights is ragged, but input is not")
+            raise TypeError(
+                "per_sample_weights is ragged, but input is not; make both ragged, or neither"
+            )
         return given
     if given.offsets is not None:
-        raise ValueError("offsets is given, but ragged input has its own")
+        raise ValueError("offsets is given, but ragged input has its own; leave offsets out")
     splits, flat_weights = ids.row_splits, given.weights
     if weights is not None:
         splits, flat_weights = common_splits(splits, weights.row_splits), weights.flat_values

@@ -12,9 +12,9 @@ from .levels import Levels, parts_of
 
 
 def _aligned(reference: Parts, operand: Parts) -> Parts:
-    """The operand's values, to go with the reference's, and the splits that the two share.
+    """Returns the operand's values, lined up with the reference's, and the splits they share.
 
-    Dimensions are matched from the right, and one of size 1 stretches along a ragged one.
+    Dimensions are matched from the right, and a dimension of size 1 stretches along a ragged one.
     """
     (values, splits), (other, other_splits) = reference, operand
     missing = values.dim() + len(splits) - other.dim() - len(other_splits)
@@ -41,7 +41,7 @@ def _aligned(reference: Parts, operand: Parts) -> Parts:
 
 
 def _as_operand(given: Any) -> Any:
-    """NumPy's scalars and arrays become what they are beside a Tensor."""
+    """Converts a NumPy scalar to a Python number, and a NumPy array to a Tensor."""
     if isinstance(given, (int, float, Tensor, Levels)) or not hasattr(given, "__array_interface__"):
         return given
     return given.item() if given.ndim == 0 else torch.as_tensor(given)
@@ -54,7 +54,7 @@ def is_operand(given: Any) -> bool:
 def elementwise(
     function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
-    """Calls it on flat values that line up. One argument at least is ragged."""
+    """Calls `function` on the arguments' flat values, broadcast. At least one must be ragged."""
     given = [_as_operand(each) for each in (*arguments, *keywords.values())]
     deepest = next(each for each in given if isinstance(each, Levels))
     for each in given:

@@ -12,7 +12,10 @@ from .layout import Parts, common_type, splits_from_lengths
 
 
 def parts_of_lists(rows: Sequence[Any], ragged_rank: int | None, dtype: Any, device: Any) -> Parts:
-    """Every level of lists is ragged, up to `ragged_rank`. Tensors may stand for lists."""
+    """Returns the values and splits of nested lists, in which tensors may stand for lists.
+
+    Every level of lists is ragged, up to `ragged_rank`.
+    """
 
     def has_length(item: Any) -> bool:
         return isinstance(item, (list, tuple, range)) or getattr(item, "ndim", 0) > 0
@@ -43,7 +46,7 @@ def parts_of_lists(rows: Sequence[Any], ragged_rank: int | None, dtype: Any, dev
 
 
 def _in_one_type(tensors: list[Tensor], dtype: Any) -> list[Tensor]:
-    """Each goes straight to it: an int64 would lose digits on its way through float32."""
+    """Casts each tensor straight to one dtype, as an int64 would lose digits through float32."""
     dtype = dtype or common_type(tensors)
     return [each.to(dtype) for each in tensors]
 

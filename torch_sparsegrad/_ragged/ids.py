@@ -13,12 +13,16 @@ Arrays = tuple[Tensor, Tensor | None, Tensor | None]  # ids, offsets and weights
 class Ids:
     """The ids of a batch's features, as `Encoder` returns them.
 
-    ``ids[name]`` is one feature's, as a RaggedTensor. A stack or a collection takes the whole, and
-    reads its own features by name. A bag takes the whole as one bag an example.
+    ``ids[name]`` is one feature's ids, as a RaggedTensor with a row for each example. A stack or a
+    collection takes the whole object, and reads its own features by name. An `nn.EmbeddingBag`
+    takes it too, and pools all the ids of an example as one bag.
 
-    ``values`` has the ids, example by example and feature by feature. ``splits`` has a bag for each
-    example and feature, or is None if each has one id. ``weights`` is None unless there are
-    `Pairs`.
+    Args:
+        values: A vector of all ids, example by example, and within an example feature by feature.
+        splits: The ``examples * features + 1`` bounds in ``values`` of each example's features, or
+            None if every feature has exactly one id in each example.
+        weights: A vector with a weight for each id, or None if no feature is `Pairs`.
+        names: The features' names, in their order.
     """
 
     def __init__(
@@ -33,7 +37,7 @@ class Ids:
         return self._num_examples()
 
     def _num_examples(self) -> int:
-        """`len` would make a size that an exporter leaves open into a constant."""
+        """Returns the batch size. Unlike `len`, this keeps a dynamic size dynamic in an export."""
         splits = self.splits
         return (self.values.shape[0] if splits is None else splits.shape[0] - 1) // len(self.names)
 
@@ -41,7 +45,7 @@ class Ids:
         return name in self.names
 
     def keys(self) -> list[str]:
-        """The features' names."""
+        """Returns the features' names."""
         return list(self.names)
 
     def __getitem__(self, name: str) -> RaggedTensor:
@@ -51,13 +55,13 @@ class Ids:
         return RaggedTensor(values.reshape(-1), [splits], False)
 
     def weights_of(self, name: str) -> RaggedTensor:
-        """The weights of one feature's ids. They are ones, unless it is or crosses `Pairs`."""
+        """Returns weights shaped like ``ids[name]``: ones, unless it is or crosses `Pairs`."""
         ids, weights = self[name], self._by_feature([name])[2]
         ones = torch.ones_like(ids.flat_values, dtype=torch.float32)
         return ids.with_flat_values(ones if weights is None else weights)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Ids":
-        """The same on another device."""
+        """Returns these ids on ``device``."""
         splits, weights = self.splits, self.weights
         return Ids(
             self.values.to(device, non_blocking=non_blocking),
@@ -67,7 +71,7 @@ class Ids:
         )
 
     def _examples(self, begin: int, end: int) -> "Ids":
-        """Some consecutive examples, whose ids are a view."""
+        """Returns the examples from `begin` to `end`, whose ids are a view of these."""
         splits, weights, count = self.splits, self.weights, len(self.names)
         if splits is None:
             return Ids(self.values[begin * count : end * count], None, None, self.names)
@@ -77,14 +81,14 @@ class Ids:
         return Ids(self.values[first:last], splits - first, own_weights, self.names)
 
     def _by_example(self) -> Arrays:
-        """The ids, offsets and weights for a bag. The offsets include the last."""
+        """Returns ids, offsets and weights with one bag an example. Offsets include the last."""
         splits = self.splits
         if splits is None:
             return self.values.view(-1, len(self.names)), None, None
         return self.values, splits[:: len(self.names)], self.weights
 
     def _by_feature(self, names: list[str]) -> Arrays:
-        """The ids, offsets and weights of these features, for a stack."""
+        """Returns the ids, offsets and weights of these features, in the layout a stack takes."""
         splits, weights, count = self.splits, self.weights, len(self.names)
         if splits is None and names == self.names:
             return self.values.view(-1, count), None, None
@@ -103,10 +107,11 @@ class Ids:
 
 
 def require_alone(offsets: bool, weights: bool) -> None:
-    """The flags say which of a module's other arguments were given beside `Ids`."""
+    """Raises if a module was given offsets or weights beside `Ids`, as the two flags say."""
     if offsets or weights:
         raise ValueError(
-            "offsets or per_sample_weights is given, but an encoder's ids have their own"
+            "offsets or per_sample_weights is given, but an encoder's ids have their own; pass "
+            "the ids alone"
         )
 
 

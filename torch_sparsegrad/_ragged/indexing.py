@@ -17,7 +17,10 @@ _last = threading.local()  # `length_query` is the `_call_site` of this thread's
 
 
 def _call_site(rt: object) -> tuple[int, int, int] | None:
-    """The Python instruction that has called the method of `rt` which calls our caller."""
+    """Identifies the Python instruction that invoked `rt`'s `__len__` or `__getitem__`.
+
+    The frames are counted, so that method must call this through exactly one other function.
+    """
     frame = sys._getframe(2).f_back
     return None if frame is None else (id(rt), id(frame), frame.f_lasti)
 
@@ -51,7 +54,7 @@ def _as_position(key: Any) -> int:
 
 
 def _is_position(key: Any) -> bool:
-    """An int of any library, and not an array of them."""
+    """Returns whether `key` is one integer, of any library, and not an array of integers."""
     if isinstance(key, slice):  # the compiler cannot ask a slice for an attribute
         return False
     return hasattr(key, "__index__") and getattr(key, "ndim", 0) == 0
@@ -72,7 +75,7 @@ def _of_ints(part: slice) -> slice:
 
 class Indexing(Levels):
     def __iter__(self) -> Iterator[Any]:
-        # One split, as the gradient of each separate slice would be as large as the whole.
+        # Split once, as the gradient of each separate slice would be as large as the whole tensor.
         bounds = self.nested_row_splits[0].tolist()
         levels = []
         for splits in self.nested_row_splits[1:]:

@@ -9,7 +9,7 @@ from .layout import Parts, common_splits, common_type, deepen, take_rows
 
 
 def alike(parts: Sequence[Parts], least_rank: int) -> list[Parts]:
-    """With one ragged rank and one type."""
+    """Brings the tensors to one dtype and one ragged rank, which is at least `least_rank`."""
     if len(parts) == 0:
         raise ValueError("tensors is empty")
     rank = max(least_rank, *(len(splits) for _, splits in parts))

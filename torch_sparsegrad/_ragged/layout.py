@@ -1,4 +1,4 @@
-"""Checking and rearranging the levels of a ragged tensor. The first part also scripts."""
+"""Checks and rearranges a ragged tensor's levels. The functions up to `pad` also script."""
 
 import functools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ Parts = tuple[Tensor, list[Tensor]]
 
 
 def rows_below(values: Tensor, splits: list[Tensor], level: int) -> int:
-    """What the splits of `level` count."""
+    """Returns the number of items that the splits of `level` divide into rows."""
     return values.shape[0] if level + 1 == len(splits) else splits[level + 1].shape[0] - 1
 
 
@@ -46,7 +46,7 @@ def pad(
     if side not in ["left", "right"]:
         raise ValueError(f"side is '{side}', but must be 'left' or 'right'")
     if cut and length is not None and len(splits) > 1 and not torch.jit.is_scripting():
-        # What is cut must not set the lengths of the levels inside.
+        # Truncate first, so that the dropped items do not set the lengths of the inner levels.
         kept = slice(-length, None) if side == "left" and length > 0 else slice(max(length, 0))
         values, splits = slice_each_row(values, splits, kept)
     for level in range(len(splits) - 1, -1, -1):
@@ -56,7 +56,10 @@ def pad(
 
 
 def require_counts(name: str, lengths: Tensor) -> Tensor:
-    """The splits would be refused too, but in words that the caller has not used."""
+    """Returns `lengths`, or raises if any is negative.
+
+    The check of the splits would catch that too, but its error would not name this argument.
+    """
     readable = (
         not torch.compiler.is_compiling() and not torch.jit.is_tracing() and not lengths.is_meta
     )
@@ -67,7 +70,10 @@ def require_counts(name: str, lengths: Tensor) -> Tensor:
 
 
 def common_type(tensors: Sequence[Tensor]) -> torch.dtype:
-    """An empty tensor has no say: `torch.tensor([])` is float32, whatever it was meant to hold."""
+    """Returns the promoted dtype of the tensors that are not empty, or of all if all are empty.
+
+    An empty tensor has no say, as `torch.tensor([])` is float32 whatever it was meant to hold.
+    """
     dtypes = [each.dtype for each in tensors]
     if all(dtype == dtypes[0] for dtype in dtypes):
         return dtypes[0]
@@ -108,7 +114,7 @@ def take_from_each_row(values: Tensor, splits: list[Tensor], index: int) -> Part
 
 
 def narrow_rows(values: Tensor, splits: list[Tensor], begin: int, end: int) -> Parts:
-    """Rows `begin` to `end`, with values that are a view."""
+    """Returns the rows from `begin` to `end`, whose values are a view."""
     narrowed = []
     for row_splits in splits:
         window = row_splits[begin : end + 1]
@@ -124,7 +130,8 @@ def slice_each_row(values: Tensor, splits: list[Tensor], part: slice) -> Parts:
         return slice_each_row(*flip(values, splits, 1), slice(start, stop, -step))
     if step == 0:
         raise ValueError("the step within ragged rows is 0")
-    lengths, step = splits[0].diff(), min(step, MAX_IDS)  # no row is longer, and it fits int32
+    # No row is longer than MAX_IDS, which fits int32.
+    lengths, step = splits[0].diff(), min(step, MAX_IDS)
 
     def bound(value: int) -> Tensor:
         if value < 0:
@@ -161,7 +168,10 @@ def flip(values: Tensor, splits: list[Tensor], dim: int) -> Parts:
 
 
 def keep_masked(given: Parts, mask: Parts) -> Parts:
-    """The mask's dimensions are the leading ones. Dense ones among them become ragged."""
+    """Keeps the items for which `mask` is true.
+
+    The mask covers the leading dimensions. Any dense dimension among those becomes ragged.
+    """
     if mask[0].dtype != torch.bool:
         raise IndexError(f"a ragged index is {mask[0].dtype}, but must be a mask of torch.bool")
     rank, dims = len(mask[1]) + mask[0].dim() - 1, len(given[1]) + given[0].dim()

@@ -1,4 +1,4 @@
-"""What every part of RaggedTensor builds on. TorchScript skips the methods of a base class."""
+"""The base class of RaggedTensor's mixins. TorchScript skips the methods of a base class."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -20,12 +20,12 @@ class Levels:
 
     @classmethod
     def _wrap(cls, values: Tensor, splits: list[Tensor]) -> Any:
-        """For parts that need no check. Ragged rank 0 gives the plain tensor."""
+        """Builds a ragged tensor without checks. With no splits, it returns the plain `values`."""
         return cls(values, splits, False) if splits else values
 
 
 def parts_of(tensor: Tensor | Levels) -> Parts:
-    """A plain tensor is one of ragged rank 0."""
+    """Returns the flat values and the splits. A plain tensor has ragged rank 0, and no splits."""
     if isinstance(tensor, Levels):
         return tensor.flat_values, tensor.nested_row_splits
     if not isinstance(tensor, Tensor):
@@ -41,5 +41,5 @@ def as_index(index: Any, values: Any) -> Tensor:
 
 
 def typed_if_empty(values: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Lists with no value in them give floats, whatever they were meant to hold."""
+    """Casts an empty float tensor to `dtype`, as lists with no values convert to floats."""
     return values.to(dtype) if values.is_floating_point() and values.numel() == 0 else values

@@ -32,7 +32,7 @@ def _binary(function: Method) -> Method:
 
 
 def _refuse_parameter(values: Tensor) -> None:
-    """For `a += b`, which here is meant as an update of that tensor."""
+    """Refuses `a += b` on a parameter's values, which would leave the parameter unchanged."""
     owner = base_of(values)
     is_updated = owner.requires_grad and owner.is_leaf and not torch.is_grad_enabled()
     if isinstance(owner, torch.nn.Parameter) or is_updated:
@@ -44,7 +44,10 @@ def _refuse_parameter(values: Tensor) -> None:
 
 
 def _three_forms(function: Method) -> tuple[Method, Method, Method]:
-    """`a + b`, `b + a` and `a += b`. The last gives `a` new values, and writes to no tensor."""
+    """Returns the methods for `a + b`, `b + a` and `a += b`, for any binary operator.
+
+    The augmented form gives `a` new values, and writes to no existing tensor.
+    """
     plain = _binary(function)
 
     def augmented(self: Levels, other: Any) -> Any:

@@ -26,7 +26,11 @@ class PythonOnly(Operators, Indexing):
         device: torch.device | str | None = None,
         ragged_rank: int | None = None,
     ) -> Self:
-        """From nested lists, or a list of tensors. Levels past ``ragged_rank`` are dense."""
+        """Builds a RaggedTensor from nested lists, or from a list of tensors.
+
+        ``dtype`` and ``device`` are those of the values. By default every level of lists is ragged;
+        levels past ``ragged_rank`` are dense.
+        """
         return cls(*parts_of_lists(rows, ragged_rank, dtype, device))
 
     @classmethod
@@ -36,7 +40,11 @@ class PythonOnly(Operators, Indexing):
         lengths: Tensor | Sequence[int] | None = None,
         padding_value: float | None = None,
     ) -> Self:
-        """Keeps ``lengths[i]`` values of row ``i``, or drops its trailing ``padding_value``."""
+        """Builds a RaggedTensor from a ``[rows, length, ...]`` tensor, without its padding.
+
+        Row ``i`` keeps its first ``lengths[i]`` values. Alternatively, each row drops its trailing
+        values that equal ``padding_value``. With neither argument, the rows stay whole.
+        """
         if padded.dim() < 2:
             raise ValueError(f"padded has shape {list(padded.shape)}, but needs 2 dimensions")
         if lengths is not None and padding_value is not None:
@@ -56,7 +64,7 @@ class PythonOnly(Operators, Indexing):
 
     @classmethod
     def from_nested(cls, nested: Tensor) -> Self:
-        """From a jagged ``torch.nested`` tensor, sharing its memory."""
+        """Converts a jagged ``torch.nested`` tensor, sharing memory unless its rows have gaps."""
         if not isinstance(nested, Tensor) or nested.layout != torch.jagged:
             found = getattr(nested, "layout", type(nested).__name__)
             raise TypeError(f"nested must have the layout torch.jagged, but has {found}")
@@ -77,16 +85,16 @@ class PythonOnly(Operators, Indexing):
 
     @classmethod
     def stack(cls, tensors: Sequence[Self | Tensor]) -> Self:
-        """One level deeper, with a row for each. Plain tensors may differ in length."""
+        """Stacks the tensors as the rows of a new outer level. They may differ in length."""
         return cls._wrap(*joining.stack(joining.alike(list(map(parts_of, tensors)), least_rank=0)))
 
     def value_rowids(self) -> Tensor:
-        """The row of each of ``values``."""
+        """Returns a vector with the row that each item of ``values`` is in."""
         splits = self.nested_row_splits[0]
         return self._for_each_value(layout.arange(splits.shape[0] - 1, splits))
 
     def positions(self) -> Self:
-        """The place of each of ``values`` in its row, from 0."""
+        """Returns the position of each item of ``values`` in its row, from 0, in the same rows."""
         splits = self.nested_row_splits[0]
         starts = self._for_each_value(splits[:-1])
         return self._wrap(layout.arange(starts.shape[0], splits) - starts, [splits])
@@ -96,7 +104,7 @@ class PythonOnly(Operators, Indexing):
         return ops.ragged_expand(by_row, splits[0], layout.rows_below(values, splits, 0))
 
     def cumsum(self, dim: int) -> Self:
-        """Running sums along ``dim``. Integers and flags give int64, as in torch."""
+        """Returns the running sums along ``dim``. Integers and bools give int64, as in torch."""
         (values, splits), dim = parts_of(self), self._axis(dim)
         if dim > len(splits):
             return self._wrap(values.cumsum(dim - len(splits)), splits)
@@ -116,14 +124,14 @@ class PythonOnly(Operators, Indexing):
         return self._wrap(*parts)
 
     def to_list(self) -> list[Any]:
-        """Nested Python lists."""
+        """Returns the values as nested Python lists."""
         rows = self.flat_values.tolist()
         for splits in reversed(self.nested_row_splits):
             rows = [rows[begin:end] for begin, end in pairwise(splits.tolist())]
         return rows
 
     def to_nested(self) -> Tensor:
-        """A jagged ``torch.nested`` tensor that shares this one's memory."""
+        """Returns a jagged ``torch.nested`` view of this tensor, whose ragged rank must be 1."""
         if len(self.nested_row_splits) != 1:
             raise ValueError(
                 f"the ragged rank is {len(self.nested_row_splits)}, but torch.nested has 1 level"
@@ -131,31 +139,31 @@ class PythonOnly(Operators, Indexing):
         return torch.nested.nested_tensor_from_jagged(self.flat_values, self.nested_row_splits[0])
 
     def map_flat_values(self, function: Callable[[Tensor], Tensor]) -> Self:
-        """Applies a function that keeps the first dimension, such as a layer or ``torch.exp``."""
+        """Applies ``function``, such as a layer, to ``flat_values``, whose length it must keep."""
         return self.with_flat_values(function(self.flat_values))  # type: ignore[attr-defined]
 
     def sigmoid(self) -> Self:
-        """As ``torch.sigmoid``. ``torch.nn.functional.sigmoid`` calls this."""
+        """Returns the sigmoid of each value. ``torch.nn.functional.sigmoid`` calls this."""
         return self.map_flat_values(torch.sigmoid)
 
     def tanh(self) -> Self:
-        """Likewise."""
+        """Returns the tanh of each value. ``torch.nn.functional.tanh`` calls this."""
         return self.map_flat_values(torch.tanh)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """As ``Tensor.to``. The splits follow the device and keep their type."""
+        """Converts the values as ``Tensor.to`` does. The splits move too, but keep their dtype."""
         values = self.flat_values.to(*args, **kwargs)
         non_blocking = kwargs.get("non_blocking", False)
         splits = [s.to(values.device, non_blocking=non_blocking) for s in self.nested_row_splits]
         return self._wrap(values, splits)
 
     def pin_memory(self) -> Self:
-        """A copy in pinned memory. ``DataLoader(pin_memory=True)`` calls this."""
+        """Returns a copy in pinned memory. ``DataLoader(pin_memory=True)`` calls this."""
         splits = [level.pin_memory() for level in self.nested_row_splits]
         return self._wrap(self.flat_values.pin_memory(), splits)
 
     def detach(self) -> Self:
-        """The same values, outside autograd."""
+        """Returns the same rows, with values that are detached from autograd."""
         return self.map_flat_values(Tensor.detach)
 
     def __repr__(self) -> str:

@@ -27,11 +27,15 @@ _NARROW_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int3
 class RaggedTensor(PythonOnly):
     """A tensor whose rows differ in length, at any number of levels.
 
-    It holds ``flat_values`` and ``nested_row_splits``, outermost first. Row ``i`` of a level is
-    items ``splits[i]:splits[i + 1]`` of the level below. Everything is differentiable in the
-    values. Operators, comparisons, elementwise functions of torch, and layers that act on the last
-    dimension work as on a Tensor. So does indexing, also within rows (``rt[:, -5:]``,
-    ``rt[:, -1]``) and by a ragged mask.
+    Everything is differentiable in the values. Operators, comparisons, elementwise functions of
+    torch, and layers that act on the last dimension work as on a Tensor. So does indexing, also
+    within rows (``rt[:, -5:]``, ``rt[:, -1]``) and by a ragged mask.
+
+    Args:
+        flat_values: All values, with shape ``[count, ...]``. Any further dimensions are dense.
+        nested_row_splits: A vector of ``rows + 1`` splits for each ragged level, outermost first.
+            Row ``i`` of a level is the items ``splits[i]:splits[i + 1]`` of the level below.
+        validate: Whether to check the splits against each other and the values.
 
     >>> rt = tsg.RaggedTensor.from_list([[1.0, 2.0], [], [3.0]])
     >>> rt.mean(1).tolist()
@@ -54,14 +58,17 @@ class RaggedTensor(PythonOnly):
 
     @staticmethod
     def from_nested_row_splits(flat_values: Tensor, splits: list[Tensor]) -> "RaggedTensor":
-        """From the values and each level's splits, outermost first."""
+        """Builds a RaggedTensor from its flat values and each level's splits, outermost first."""
         if not torch.jit.is_scripting():
             splits = [as_index(level, flat_values) for level in splits]
         return RaggedTensor(flat_values, splits, True)
 
     @staticmethod
     def from_row_splits(values: MaybeRagged, row_splits: Tensor) -> "RaggedTensor":
-        """Row ``i`` is ``values[row_splits[i]:row_splits[i + 1]]``. ``values`` may be ragged."""
+        """Builds a RaggedTensor whose row ``i`` is ``values[row_splits[i]:row_splits[i + 1]]``.
+
+        ``values`` may itself be ragged.
+        """
         if not torch.jit.is_scripting():
             flat_values, inner = parts_of(values)
             return RaggedTensor(flat_values, [as_index(row_splits, values), *inner], True)
@@ -69,7 +76,7 @@ class RaggedTensor(PythonOnly):
 
     @staticmethod
     def from_row_lengths(values: MaybeRagged, row_lengths: Tensor) -> "RaggedTensor":
-        """Row ``i`` is the next ``row_lengths[i]`` values."""
+        """Builds a RaggedTensor whose row ``i`` is the next ``row_lengths[i]`` of ``values``."""
         if not torch.jit.is_scripting():
             row_lengths = require_counts("row_lengths", as_index(row_lengths, values))
         return RaggedTensor.from_row_splits(values, splits_from_lengths(row_lengths))
@@ -78,7 +85,10 @@ class RaggedTensor(PythonOnly):
     def from_value_rowids(
         values: MaybeRagged, value_rowids: Tensor, nrows: int | None = None
     ) -> "RaggedTensor":
-        """Value ``j`` is in row ``value_rowids[j]``. The ids are sorted."""
+        """Builds a RaggedTensor that has ``values[j]`` in row ``value_rowids[j]``.
+
+        The row ids must be sorted. ``nrows`` is the number of rows, by default the last id plus 1.
+        """
         if not torch.jit.is_scripting():
             value_rowids = as_index(value_rowids, values)
         splits = ops.ragged_row_splits(value_rowids, nrows)
@@ -121,11 +131,11 @@ class RaggedTensor(PythonOnly):
         return self.nested_row_splits[0].shape[0] - 1
 
     def row_lengths(self) -> Tensor:
-        """The length of each outermost row."""
+        """Returns a vector with the length of each outermost row."""
         return self.nested_row_splits[0].diff()
 
     def with_flat_values(self, values: Tensor) -> "RaggedTensor":
-        """The same rows over other values, whose dense dimensions may differ."""
+        """Returns the same rows over other flat values, whose dense dimensions may differ."""
         if values.dim() == 0 or values.shape[0] != self.flat_values.shape[0]:
             raise ValueError(
                 f"values has shape {list(values.shape)}, but must have "
@@ -140,9 +150,11 @@ class RaggedTensor(PythonOnly):
         side: str = "right",
         truncate: bool = False,
     ) -> Tensor:
-        """A dense tensor, each level as long as its longest row. ``length`` fixes dimension 1.
+        """Returns a dense tensor, with each level padded with ``padding_value`` to its longest row.
 
-        A longer row is refused, or with ``truncate`` cut. ``"left"`` pads and cuts at the start.
+        ``length`` fixes the size of dimension 1 instead. A longer row is then refused, or cut if
+        ``truncate`` is set. ``side`` says where rows are padded and cut: ``"right"`` at the end, or
+        ``"left"`` at the start.
         """
         padding = torch.full([], padding_value, dtype=self.dtype, device=self.device)
         return pad(self.flat_values, self.nested_row_splits, padding, length, side, truncate)
@@ -152,19 +164,25 @@ class RaggedTensor(PythonOnly):
         return self._reduce(dim, "sum")
 
     def mean(self, dim: int) -> MaybeRagged:
-        """The mean of the values that are present. An empty row gives 0."""
+        """Returns the mean of the values that are present along ``dim``. An empty row gives 0."""
         return self._reduce(dim, "mean")
 
     def max(self, dim: int) -> MaybeRagged:
-        """The maxima, without their positions. An empty row gives 0; ties share the gradient."""
+        """Returns the maxima along ``dim``, without their positions.
+
+        An empty row gives 0. Tied values share the gradient.
+        """
         return self._reduce(dim, "max")
 
     def min(self, dim: int) -> MaybeRagged:
-        """The minima, likewise."""
+        """Returns the minima along ``dim``, without their positions.
+
+        An empty row gives 0. Tied values share the gradient.
+        """
         return self._reduce(dim, "min")
 
     def softmax(self, dim: int) -> "RaggedTensor":
-        """The softmax of the values that are present along ``dim``."""
+        """Returns the softmax of the values that are present along ``dim``."""
         dim = self._axis(dim)
         values, splits = self.flat_values, self.nested_row_splits
         if dim > len(splits):

@@ -39,7 +39,7 @@ def _where(*arguments: Any, **keywords: Any) -> Any:
 def _on_last(
     count: int, function: Callable[..., Tensor], input: Any, *rest: Any, **named: Any
 ) -> Any:
-    """For a function that acts on the last `count` dimensions, which must be dense."""
+    """Applies a function that acts on the last `count` dimensions, which must be dense."""
     if not isinstance(input, Levels) or any(
         isinstance(x, Levels) for x in (*rest, *named.values())
     ):
@@ -59,7 +59,7 @@ def _norm(
 
 
 def _along(function: Callable[..., Tensor], input: Any, dim: int, **named: Any) -> Any:
-    """For a function along one dense dimension."""
+    """Applies a function that acts along one dense dimension, `dim`."""
     count = input.flat_values.dim() + len(input.nested_row_splits) - input._axis(dim)
     return _on_last(count, function, input, dim=-count, **named)
 
@@ -78,7 +78,7 @@ def _on_ids(function: Callable[..., Tensor], input: Any, *rest: Any, **named: An
 
 
 def _rows_by_ids(table: Tensor, ids: Any) -> Any:
-    """`table[ids]`, and `table[ids, ...]` with slices for the other dimensions."""
+    """Handles `table[ids]` for ragged ids, also with slices for the table's other dimensions."""
     ids, *rest = ids if isinstance(ids, tuple) else (ids,)
     if not isinstance(ids, Levels) or not all(isinstance(e, slice) or e is ... for e in rest):
         return NotImplemented
@@ -100,7 +100,7 @@ def _stack(tensors: Any, dim: int = 0) -> Any:
 
 
 def _of_two(function: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Any:
-    """The other forms of `max` and `min` return positions."""
+    """Handles `max` and `min` of two tensors. Other forms are refused, as some return positions."""
     operands = [*arguments, *keywords.values()]
     if len(operands) != 2 or not all(isinstance(each, (Tensor, Levels)) for each in operands):
         return NotImplemented

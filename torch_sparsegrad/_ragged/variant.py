@@ -13,9 +13,10 @@ from .tensor import RaggedTensor
 
 
 def ragged_tensor_to_variant(rt: Tensor | RaggedTensor, batched_input: bool = True) -> list[Any]:
-    """One Tensor or RaggedTensor for each row, or ``[rt]`` if not ``batched_input``.
+    """Returns a list with a Tensor or RaggedTensor for each row of ``rt``.
 
-    Rows that a loss does not use get a zero gradient. A plain tensor has ragged rank 0.
+    If ``batched_input`` is False, the result is ``[rt]``. A plain tensor counts as having ragged
+    rank 0. Rows that a loss does not use get a zero gradient.
     """
     values, splits = parts_of(rt)
     if not batched_input:
@@ -35,10 +36,12 @@ def ragged_tensor_from_variant(
     batched_input: bool = True,
     ragged_rank: int | None = None,
 ) -> Any:
-    """The inverse of `ragged_tensor_to_variant`.
+    """Stacks ``parts`` as the rows of one tensor, which inverts `ragged_tensor_to_variant`.
 
-    ``ragged_rank`` is the result's: by default one more than the parts', while 0 stacks plain
-    tensors. No parts give no rows, of the default type and without dense dimensions.
+    ``ragged_rank`` is the result's ragged rank: by default one more than that of the parts, while 0
+    stacks plain tensors into a plain tensor. If ``batched_input`` is False, ``parts`` has one
+    entry, which is returned. An empty list gives no rows, of the default dtype and without dense
+    dimensions.
     """
     if not batched_input and len(parts) != 1:
         raise ValueError(f"parts has {len(parts)} entries, but must have 1 if not batched_input")
@@ -69,9 +72,13 @@ def ragged_tensor_to_variant_gradient(
     dense_values_shape: list[int],
     dtype: torch.dtype,
 ) -> Tensor:
-    """Joins the gradients of the parts' flat values, with zeros for each ``None``.
+    """Joins the gradients of the parts' flat values into the gradient of all flat values.
 
-    Part ``i`` owns rows ``row_splits[i]:row_splits[i + 1]`` of the *flat* values.
+    Args:
+        encoded_ragged_grad: The gradient of each part's flat values. ``None`` stands for zeros.
+        row_splits: Part ``i`` owns rows ``row_splits[i]:row_splits[i + 1]`` of the *flat* values.
+        dense_values_shape: The shape of the flat values, and so of the result.
+        dtype: The dtype of the result, which the given gradients must have too.
     """
     return ops.ragged_tensor_to_variant_gradient(
         encoded_ragged_grad, row_splits, dense_values_shape, dtype
@@ -79,7 +86,9 @@ def ragged_tensor_to_variant_gradient(
 
 
 def map_rows(fn: Callable[[Any], Any], rt: Tensor | RaggedTensor) -> Any:
-    """Calls ``fn`` on each row, and stacks the results: raggedly, unless they are scalars.
+    """Calls ``fn`` on each row of ``rt``, and stacks the results.
+
+    Scalar results give a plain vector, and any others a RaggedTensor.
 
     >>> rt = tsg.RaggedTensor.from_list([[1, 2], [], [3]])
     >>> tsg.map_rows(lambda row: row.cumsum(0), rt).to_list()
