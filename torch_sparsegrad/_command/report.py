@@ -1,9 +1,15 @@
-"""The end of a training: it tests the very model that it saves, and draws the charts."""
+"""The last stage of `train`: tests the compacted model, saves it, and draws the charts.
+
+matplotlib is optional, so only the functions that draw import it.
+"""
 
 import importlib.util
+import itertools
 import math
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -17,11 +23,15 @@ from .models import Served, ZeroTable, damped, train_step, wide_optimizer
 from .passes import on_device, say
 from .runs import PACKAGE, load_served, save_package, save_served
 
-Point = tuple[float, int, float]  # an L1 strength, the non-zero weights, and the test AUC
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Point = tuple[float, int, float]  # an L1 strength, the number of non-zero weights, and the test AUC
 
 
 def sweep_l1(job: Job) -> list[Point]:
-    """Trains one logistic regression for each strength, side by side, for one epoch."""
+    """Trains one logistic regression for each L1 strength, all in one pass over the log."""
     args, recipe = job.args, job.record.recipe
     tables = {f"l1_{i}": ZeroTable(recipe.rows, 1, "meta") for i in range(len(args.sweep))}
     stack = EmbeddingStack(tables, groups={name: name for name in tables})
@@ -54,30 +64,77 @@ def sweep_l1(job: Job) -> list[Point]:
     ]
 
 
+def _count_from_zero(axes: "Axes", largest: int) -> None:
+    """Starts the x axis at 0, with few enough ticks that labels such as 150M stay apart."""
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    end = max(largest, 1)
+    axes.set_xlim(-0.04 * end, 1.06 * end)
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def _explain_empty(axes: "Axes", reason: str) -> None:
+    axes.set(xticks=[], yticks=[])
+    axes.text(0.5, 0.5, reason, horizontalalignment="center", transform=axes.transAxes)
+
+
+def _draw_curve(axes: "Axes", curve: Sequence[tuple[int, float]]) -> None:
+    axes.set(title="Learning curve", xlabel="examples", ylabel="log loss, before training on them")
+    if not curve:
+        _explain_empty(axes, "Too few examples were trained on.")
+        return
+    seen, losses = zip(*curve, strict=True)
+    axes.plot(seen, losses, marker=".")
+    _count_from_zero(axes, max(seen))
+
+
+def _draw_sweep(axes: "Axes", sweep: Sequence[Point]) -> None:
+    """A legend names the strengths, because their points often lie too close for labels."""
+    from matplotlib.ticker import EngFormatter
+
+    axes.set(
+        title="Size against AUC, wide part alone", xlabel="non-zero weights", ylabel="test AUC"
+    )
+    points = sorted(point for point in sweep if not math.isnan(point[2]))
+    if not points:
+        _explain_empty(axes, "The AUC is undefined:\nall test examples have one label.")
+        return
+    _, counts, aucs = zip(*points, strict=True)
+    axes.plot(counts, aucs, color="lightgray")
+    for (l1, count, auc), marker in zip(points, itertools.cycle("os^Dv<>")):
+        axes.plot(count, auc, marker, label=f"{l1:g}")
+    columns = math.ceil(len(points) / 12)
+    axes.legend(title="L1", loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, frameon=False)
+    if max(counts) < 100 * max(min(counts), 1):
+        _count_from_zero(axes, max(counts))
+    else:
+        axes.set_xscale("symlog", linthresh=1)  # logarithmic, with a place for 0
+        axes.set_xlim(min(counts) / 2 - 0.5, 2 * max(counts))
+        axes.locator_params(axis="x", numticks=5)  # skips decades if there are many
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def make_figure(title: str, curve: Sequence[tuple[int, float]], sweep: Sequence[Point]) -> "Figure":
+    """Returns the learning curve and, if there is a sweep, the chart of size against AUC."""
+    from matplotlib.figure import Figure
+
+    inches = 12 if sweep else 6
+    figure = Figure(figsize=(inches, 4.5), dpi=120, layout="constrained")
+    figure.suptitle(textwrap.fill(title, 8 * inches), parse_math=False)
+    charts = figure.subplots(1, 2 if sweep else 1, squeeze=False)[0]
+    for axes in charts:
+        axes.ticklabel_format(axis="y", style="plain", useOffset=False)
+    _draw_curve(charts[0], curve)
+    if sweep:
+        _draw_sweep(charts[1], sweep)
+    return figure
+
+
 def draw(
     path: Path, title: str, curve: Sequence[tuple[int, float]], sweep: Sequence[Point]
 ) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
-
-    figure = Figure(figsize=(11 if sweep else 6, 4), layout="constrained")
-    figure.suptitle(title, parse_math=False)
-    learning, *others = figure.subplots(1, 2 if sweep else 1, squeeze=False)[0]
-    learning.plot([seen for seen, _ in curve], [loss for _, loss in curve])
-    learning.set(
-        title="Learning curve", xlabel="examples", ylabel="log loss, before training on them"
-    )
-    learning.xaxis.set_major_formatter(EngFormatter(sep=""))
-    for size in others:
-        size.plot([count for _, count, _ in sweep], [auc for _, _, auc in sweep], marker="o")
-        for l1, count, auc in sweep:
-            size.annotate(f"l1 = {l1:g}", (count, auc), (4, -12), textcoords="offset points")
-        size.set_xscale("symlog")
-        size.margins(0.12)
-        size.set(
-            title="Size against AUC, wide part alone", xlabel="non-zero weights", ylabel="test AUC"
-        )
-    figure.savefig(path, dpi=120)
+    make_figure(title, curve, sweep).savefig(path)
 
 
 def _describe_auc(job: Job, results: dict[str, float]) -> str:
@@ -90,6 +147,7 @@ def _describe_auc(job: Job, results: dict[str, float]) -> str:
 
 
 def report(job: Job, speed: float) -> None:
+    """Tests and saves the run's model, and prints the results. `speed` is in examples a second."""
     args, record, (passes, rows), log = job.args, job.record, job.testing, job.training.passes.log
     model, metrics = load_served(args.out, record), ClickMetrics()
     for step in passes.steps("testing", job.encoder, rows, group=args.group):
