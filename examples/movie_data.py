@@ -1,4 +1,4 @@
-"""Ratings and each movie's genres: from a MovieLens folder, or generated."""
+"""Reads users' ratings and movies' genres from a MovieLens folder, or generates them."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +11,13 @@ import torch_sparsegrad as tsg
 
 
 class Ratings(NamedTuple):
-    movies: tsg.RaggedTensor  # [users, (ratings)], oldest first
-    liked: tsg.RaggedTensor  # the same rows: 1 for four stars or more, else 0
-    genres: tsg.RaggedTensor  # [movies, (genres)]
+    movies: tsg.RaggedTensor  # [users, (ratings)]: the movies that each user rated, oldest first
+    liked: tsg.RaggedTensor  # shaped like `movies`: 1 for four stars or more, else 0
+    genres: tsg.RaggedTensor  # [movies, (genres)]: each movie's genre ids
 
 
 def _read_columns(folder: Path, stem: str, numeric: list[str], other: list[str]) -> list[Any]:
+    """Returns a NumPy array for each named column of `<stem>.csv`, the numeric ones first."""
     columns: dict[str, list[Any]] = {name: [] for name in numeric + other}
     for batch in tsg.data.read(folder / f"{stem}.csv*", 2**16):
         for name, parts in columns.items():
@@ -34,6 +35,7 @@ def _read_columns(folder: Path, stem: str, numeric: list[str], other: list[str])
 
 
 def _by_user(users: Tensor, movies: Tensor, liked: Tensor, genres: tsg.RaggedTensor) -> Ratings:
+    """Groups the ratings by user. `users` has each rating's user, and must be sorted."""
     histories = tsg.RaggedTensor.from_value_rowids(movies, users)
     return Ratings(histories, histories.with_flat_values(liked.long()), genres)
 
@@ -62,7 +64,7 @@ def read_movielens(folder: Path) -> Ratings:
 
 
 def generate_ratings(users: int = 600, movies: int = 2000, kinds: int = 18) -> Ratings:
-    """Each user has a taste for each genre, and histories have long-tailed lengths.
+    """Generates users who have a taste for each genre, and histories of long-tailed lengths.
 
     A user either goes on to a movie's sequel, which has the next number, or picks a popular one.
     """

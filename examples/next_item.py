@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 import torch_sparsegrad as tsg
 
-WINDOW = 50  # movies of a history that the model reads
-NEGATIVES = 512
+WINDOW = 50  # the model reads only this many of a user's latest movies
+NEGATIVES = 512  # random movies that are added to each step's candidates
 TOP = 10
 
 
@@ -24,7 +24,10 @@ class NextItemModel(nn.Module):
             nn.init.normal_(table.weight, std=0.05)
 
     def forward(self, movies: Tensor, lengths: Tensor, candidates: Tensor) -> Tensor:
-        """Scores, `[users, candidates]`. The histories lie end to end, oldest first, none empty."""
+        """Returns the scores, `[users, candidates]`.
+
+        `movies` has the users' histories end to end, each oldest first. No length may be 0.
+        """
         history = tsg.RaggedTensor.from_row_lengths(movies, lengths)
         age = history.positions().flip(1)
         recent = age < WINDOW
@@ -37,17 +40,19 @@ class NextItemModel(nn.Module):
 
 
 def _before(movies: tsg.RaggedTensor, users: Tensor, position: Tensor) -> tsg.RaggedTensor:
+    """Returns the first `position[i]` movies of the user `users[i]`."""
     rows = movies[users]
     return rows[rows.positions() < position[:, None]]
 
 
 def train(model: NextItemModel, known: tsg.RaggedTensor, steps: int) -> None:
-    """A softmax over the batch's next movies and some random ones."""
+    """Trains with a sampled softmax, over the batch's next movies and some random ones."""
     optimizer = tsg.optim.SparseAdam(model.parameters(), lr=0.005)
     position = known.positions().values
     count = model.target.num_embeddings
     (examples,) = position.nonzero(as_tuple=True)
-    # Each score is corrected for how often its movie is among the candidates.
+    # The logQ correction: a logit is lowered by the log of its movie's expected count among the
+    # candidates. Without it, popular movies would be penalised for being frequent negatives.
     frequency = torch.bincount(known.values[examples], minlength=count) / len(examples)
     model.train()
     for _ in range(steps if len(examples) else 0):
@@ -71,7 +76,7 @@ Scorer = Callable[[tsg.RaggedTensor], Tensor]
 
 @torch.no_grad()
 def hit_rate(score: Scorer, movies: tsg.RaggedTensor, users: Tensor, held_out: int) -> float:
-    """How often each held-out movie is in the top ten of all that the user has not yet rated."""
+    """Returns the share of held-out movies that rank in the top ten of the user's unrated ones."""
     hits = 0
     for batch in users.split(512):
         for back in range(1, held_out + 1):
@@ -84,6 +89,7 @@ def hit_rate(score: Scorer, movies: tsg.RaggedTensor, users: Tensor, held_out: i
 
 
 def report(movies: tsg.RaggedTensor, count: int, users: Tensor, held_out: int, steps: int) -> None:
+    """Trains a model of `count` movies, and prints its hit rate beside that of popularity."""
     known = movies[:, :-held_out]
     model = NextItemModel(count).to(movies.device)
     train(model, known, steps)

@@ -1,4 +1,4 @@
-"""`torch-sparsegrad train`, as a program. Without --data, it trains on a generated log."""
+"""Runs `torch-sparsegrad train` as a script. Without --data, it trains on a generated log."""
 
 import sys
 

@@ -1,7 +1,7 @@
 """The daily loop: train on a day, evict, save, and ship the day's changes to a served copy.
 
-Each day trains on its first four fifths. The served copy, which gets only the changes, scores
-the rest.
+The model trains on the first four fifths of each day's log. The served copy receives only the
+changed rows, and is tested on the last fifth.
 """
 
 import argparse
@@ -20,11 +20,13 @@ from safetensors.torch import load_file, save_file
 import torch_sparsegrad as tsg
 from torch_sparsegrad.features import Category, Cross, Encoder, Number
 
-Day = tuple[list[Any], Iterator[Any], Iterator[Any]]  # what it is, and its two sets of batches
+# A day's identity, its training batches and its test batches. The identity is the file's name and
+# size, the number of days in the file, and this day's index among them.
+Day = tuple[list[Any], Iterator[Any], Iterator[Any]]
 
 
 class DailyModel(torch.nn.Module):
-    """A row for each key that matters."""
+    """Sums the rows of an example's keys in a hash table, and maps the sum to a click's logit."""
 
     def __init__(self, encoder: Encoder, max_rows: int, min_count: int) -> None:
         super().__init__()
@@ -61,7 +63,10 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
 
 
 def generate_days(folder: Path, count: int, examples: int = 20_000) -> Iterator[Path]:
-    """In half of the ten columns, a tenth of the values give way to new ones each day."""
+    """Writes a CSV log for each day, and yields its path.
+
+    In five of the ten columns, new values replace a tenth of the old ones each day.
+    """
     random, column = np.random.default_rng(0), np.arange(10)
     for day in range(count):
         ranks = random.zipf(1.2, (examples, len(column))) % 100_000
@@ -75,12 +80,14 @@ def generate_days(folder: Path, count: int, examples: int = 20_000) -> Iterator[
 
 
 def choose_kinds(columns: list[str], args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the encoder's features. A column is a category unless an option says otherwise."""
     kinds: dict[str, Any] = {name.upper(): Category() for name in sorted(columns, key=str.upper)}
-    numeric = [*args.numeric, *(name for name in kinds if re.fullmatch(r"I\d+", name))]  # Criteo's
+    # Criteo's logs name their numeric columns I1 to I13.
+    numeric = [*args.numeric, *(name for name in kinds if re.fullmatch(r"I\d+", name))]
     kinds |= {name.upper(): Number(decimal=args.decimal) for name in numeric}
     for name, _, separator in (each.partition("=") for each in args.list):
         kinds[name.upper()] = Category(separator=separator)
-    if columns[-1] == "features":  # libsvm and its like
+    if columns[-1] == "features":  # the one column of libsvm, libffm and Vowpal Wabbit files
         kinds = {"FEATURES": tsg.features.Pairs(), args.label.upper(): None}
     for name in (args.label, *args.ignore):
         if kinds.pop(name.upper(), "absent") == "absent":
@@ -89,6 +96,7 @@ def choose_kinds(columns: list[str], args: argparse.Namespace) -> dict[str, Any]
 
 
 def read_days(path: Path, label: str, days: int) -> Iterator[Day]:
+    """Cuts one log into equal days. The days share a reader, so consume their batches in order."""
     examples = sum(map(len, tsg.data.read(path, 2**14, label=label)))
     if (size := min(256, examples // (5 * days))) == 0:
         raise ValueError(f"{path} has {examples} examples, too few for {days} day(s)")
@@ -101,9 +109,10 @@ def read_days(path: Path, label: str, days: int) -> Iterator[Day]:
 
 
 def untrained(days: Iterator[Day], trained: list[Any]) -> Iterator[Day]:
+    """Yields the days whose identity is not in `trained`, the checkpoint's list."""
     for place, training, testing in days:
         if place in trained:
-            sum(1 for _ in itertools.chain(training, testing))  # the next day follows these
+            sum(1 for _ in itertools.chain(training, testing))  # moves the reader past this day
         elif any(other[:2] == place[:2] and other[2] != place[2] for other in trained):
             raise ValueError("the checkpoint has cut this log into other days; give its --days")
         else:
@@ -111,7 +120,7 @@ def untrained(days: Iterator[Day], trained: list[Any]) -> Iterator[Day]:
 
 
 def move_aside(out: Path) -> None:
-    """A new run never overwrites a trained one."""
+    """Moves an earlier run's files to `out/earlier-N`, so that a new run cannot overwrite them."""
     names = "checkpoint", "day[0-9]*/", "report.png", "model.tsg"
     if parts := [part for name in names for part in out.glob(name)]:
         folder = next(f for n in itertools.count(1) if not (f := out / f"earlier-{n}").exists())
@@ -122,16 +131,26 @@ def move_aside(out: Path) -> None:
 
 def draw(path: Path, days: list[dict[str, Any]]) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    def whole_numbers() -> MaxNLocator:
+        return MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
 
     figure = Figure(figsize=(12, 3.5), layout="constrained")
     for axes, name in zip(figure.subplots(1, 3), days[0], strict=True):
-        axes.plot(range(1, len(days) + 1), [day[name] for day in days], marker="o")
+        axes.plot(range(1, len(days) + 1), [day[name] for day in days], marker=".")
         axes.set(title=name, xlabel="day")
+        axes.xaxis.set_major_locator(whole_numbers())
+        axes.ticklabel_format(style="plain", useOffset=False)
+        if isinstance(days[0][name], int):
+            axes.yaxis.set_major_locator(whole_numbers())
+            axes.yaxis.set_major_formatter("{x:,.0f}")
     figure.savefig(path, dpi=120)
 
 
 def run(args: argparse.Namespace, paths: list[Path], days_a_file: int) -> None:
-    logs = [tsg.data.read(path, 10_000, label=args.label) for path in paths]  # finds a wrong name
+    # Opening every log now reports a wrong path before any training.
+    logs = [tsg.data.read(path, 10_000, label=args.label) for path in paths]
     encoder = Encoder(choose_kinds(logs[0].columns, args))
     model = DailyModel(encoder, args.max_rows, args.min_count)
     optimizers = [
@@ -174,7 +193,7 @@ def run(args: argparse.Namespace, paths: list[Path], days_a_file: int) -> None:
         if args.package and len(state["days"]) == 1:
             tsg.serving.save(served, batch, args.out / "model.tsg")
 
-        tsg.nn.apply_changes(served, load_file(changes))  # what a server does
+        tsg.nn.apply_changes(served, load_file(changes))  # a server would make this call
         metrics = tsg.metrics.ClickMetrics()
         for batch in testing:
             metrics.update(served(batch), batch.labels, batch.weights)
@@ -185,7 +204,8 @@ def run(args: argparse.Namespace, paths: list[Path], days_a_file: int) -> None:
             metrics.compute()["log_loss"],
         )
         state["report"].append({"keys held": held, "bytes shipped": size, "test log loss": loss})
-        # Last, so that a run that stops before this trains the day again, to the same changes.
+        # The checkpoint is saved last. A run that stops earlier trains this day again when it
+        # resumes, and writes the same changes.
         tsg.distributed.save(args.out / "checkpoint", model, optimizers, extra=state)
         print(
             f"day {len(state['days'])}: {held:,} keys held, {len(evicted):,} evicted, "

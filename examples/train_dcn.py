@@ -1,8 +1,9 @@
-"""From daily Parquet files to a deep and cross network that takes raw rows.
+"""Trains a deep and cross network on daily Parquet files, and saves a model that scores raw rows.
 
     python examples/train_dcn.py 'logs/2024-01-*.parquet' logs/2024-02-01.parquet runs/dcn
 
-Add --resume to go on where it stopped, and into any days that have been added since.
+The arguments are the training files, the validation file and the output folder. With --resume,
+training continues from the checkpoint, and includes any days that have been added since.
 """
 
 import sys
@@ -23,7 +24,7 @@ class DCN(torch.nn.Module):
         tables = {name: tsg.nn.EmbeddingBag(rows, width, fused=True) for name in encoder.features}
         size = width * len(tables)
         for table in tables.values():
-            torch.nn.init.zeros_(table.weight)  # so that compact drops the rows that never train
+            torch.nn.init.zeros_(table.weight)  # tsg.nn.compact drops the rows that stay zero
         self.encoder, self.tables = encoder, tsg.nn.EmbeddingStack(tables)
         self.crosses = torch.nn.ModuleList(torch.nn.Linear(size, size) for _ in range(2))
         self.head = torch.nn.Sequential(
@@ -37,7 +38,7 @@ class DCN(torch.nn.Module):
         return self.head(crossed).squeeze(1)
 
     def forward(self, text: torch.Tensor, splits: torch.Tensor) -> torch.Tensor:
-        """What a server calls, with the cells of `encoder.columns`."""
+        """Returns click probabilities for raw rows, in the form that `encoder.pack` gives."""
         return self.logits(self.encoder(text, splits)).sigmoid()
 
 

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 
 import torch_sparsegrad as tsg
 
-HELD_OUT = 5  # each user's last ratings are the test
+HELD_OUT = 5  # this many of each user's last ratings are the test set
 
 
 class HistoryModel(nn.Module):
+    """Predicts whether a user likes a movie, from their ratings of movies with similar genres."""
+
     def __init__(self, movies: int, genres: int, width: int = 16) -> None:
         super().__init__()
         self.genres = nn.Parameter(0.5 * torch.randn(genres, width))
@@ -32,7 +34,11 @@ class HistoryModel(nn.Module):
         movie: Tensor,
         genres: tsg.RaggedTensor,
     ) -> Tensor:
-        """`history` is [users, (movies), (genres)]. Each user has a `movie`, with `genres`."""
+        """Returns the logit that each user likes their candidate, `movie`.
+
+        `history` is `[users, (movies), (genres)]`, and `liked` is `[users, (movies)]`. `genres` has
+        the candidates' genres, `[users, (genres)]`.
+        """
         seen = tsg.gather(self.genres, history).mean(2)  # [users, (movies), width]
         candidate = tsg.gather(self.genres, genres).mean(1)  # [users, width]
         attention = (seen * candidate[:, None]).sum(2).softmax(1)  # [users, (movies)]
@@ -43,10 +49,10 @@ class HistoryModel(nn.Module):
 def predict(
     model: HistoryModel, data: Ratings, users: Tensor, position: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The logit and the label of one rating of each user, given the ones before it."""
+    """Returns the logit and the label of each user's rating at `position`, given earlier ones."""
     first = data.movies.row_splits[users]
     earlier = tsg.RaggedTensor.from_row_lengths(first.repeat_interleave(position), position)
-    earlier += earlier.positions()  # places among all ratings
+    earlier += earlier.positions()  # indices into the flat vector of all users' ratings
     genres = data.genres[data.movies.values[earlier.values]]
     history = tsg.RaggedTensor.from_row_splits(genres, earlier.row_splits)
     movie = data.movies.values[first + position]
