@@ -43,8 +43,8 @@ def assert_ticks_are_readable(axes):
         assert len({label.get_text() for label in labels}) == len(labels) >= 2
         assert axis.get_offset_text().get_text() == ""
         for first, second in itertools.combinations(labels, 2):
-            # Labels that are less than a character apart read as one number.
-            box = first.get_window_extent().padded(10)
+            # Labels side by side need three characters (30 pixels) between them to read apart.
+            box = first.get_window_extent().padded(30 if axis is axes.xaxis else 5)
             assert not box.overlaps(second.get_window_extent()), (first, second)
 
 
