@@ -290,8 +290,8 @@ class Stack(Versioned, torch.nn.Module):
 
 
 def order_difference(saved: list[str] | None, own: list[str]) -> str | None:
-    """Returns an error message if the saved features differ from the stack's, or else None."""
-    if saved is None or saved == own:
+    """Returns an error message unless each saved feature keeps its place in the stack."""
+    if saved is None or saved == own[: len(saved)]:
         return None
     return (
         f"the features were saved as {saved}, but are {own} here, so the layers over the stack "
