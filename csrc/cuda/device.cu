@@ -7,7 +7,7 @@
 namespace tsg {
 namespace {
 
-// Bytes that travel as a kernel's argument.
+// A host-to-device copy whose bytes are a kernel argument, so that a CUDA graph can capture them.
 template <int kBytes>
 struct InlineBytes {
   static constexpr int kCapacity = kBytes;
@@ -22,11 +22,12 @@ struct InlineBytes {
   }
 };
 
-// Several jobs' small copies fit one launch.
+// The small size lets the copies of several jobs fit into one launch's arguments.
 using SmallInlineBytes = InlineBytes<256>;
 using LargeInlineBytes = InlineBytes<kArgumentBytes - 64>;
 
-// More bytes than this are no description of tables, and take too many launches.
+// A larger copy would take too many launches, so it uses cudaMemcpyAsync. Descriptions of tables
+// stay below this size.
 constexpr int64_t kMostByValue = 1 << 20;
 
 template <class Kind>
@@ -47,7 +48,7 @@ const Words& words_in(const std::shared_ptr<void>& item) {
   return *static_cast<const Words*>(item.get());
 }
 
-// Copies the words less `*base`. A null `from` gives zeros, and a null `base` is 0.
+// Sets `to[i] = from[i] - *base`. A null `from` or `base` counts as zeros.
 void copy_words(const Context& context, const int64_t* from, const int64_t* base, Words to) {
   for_each(context, to.count, [=] __device__(int64_t i) {
     to.data[i] = (from != nullptr ? from[i] : 0) - (base != nullptr ? *base : 0);
@@ -75,7 +76,8 @@ void scan_words(const Context& context, Words words) {
   });
 }
 
-// The vectors of several jobs are scanned end to end, and each then loses the sum of the earlier.
+// One scan serves all the jobs: their vectors are concatenated and scanned, and each job then
+// subtracts the total of the jobs before it.
 void start_scans(const Context& context, StepItems items) {
   if (items.size() == 1) {
     return scan_words(context, words_in(items[0]));
@@ -101,7 +103,7 @@ void check_cuda(cudaError_t status) {
   if (status == cudaSuccess) {
     return;
   }
-  // This library's runtime keeps its last error, which CUB would take for its next kernel's.
+  // Clears the CUDA runtime's last error, which CUB would otherwise blame on its next kernel.
   (void)cudaGetLastError();
   const char* cure =
       status != cudaErrorStreamCaptureUnsupported
@@ -151,7 +153,7 @@ void copy_to_host(const Context& context, void* host, const void* device, int64_
   }
 }
 
-// From pageable memory, the call returns only once the source may be freed.
+// For pageable memory, cudaMemcpyAsync returns only once the source may be freed.
 void copy_to_device(const Context& context, void* device, const void* host, int64_t bytes) {
   if (bytes > 0) {
     check_cuda(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream_of(context)));

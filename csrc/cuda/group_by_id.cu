@@ -1,5 +1,6 @@
-// A stable radix sort over only the bits in use. The number of groups stays on the device, so a
-// fused step never waits for it. The tables of one call are numbered end to end, and sorted once.
+// Groups entries by id with a stable radix sort over only the bits in use. The number of groups
+// stays on the device, so a fused step never waits for it. The tables of one call get consecutive
+// ranges of sort keys, and share one sort.
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
 #include <utility>
@@ -18,17 +19,18 @@ struct Grouping {
   DType dtype;
   int32_t* offsets;
   int32_t* entries;
-  void* gains;  // null if all are 1
+  void* gains;  // null if all gains are 1
   int64_t* distinct_ids;
   int64_t* live;
   int32_t* bag_of_entry;  // scratch for bags with weights, and otherwise null
-  int64_t first_key = 0;  // its place among those that are sorted together
+  // Where this table's keys and entries start, among the tables that share a sort.
+  int64_t first_key = 0;
   int64_t first_entry = 0;
 };
 
-// Writes each entry's key, and its bag. An entry that reads no row gets the key after its table's
-// last. The payload of the sort is the entry's bag, or its position if it has a weight to find
-// again.
+// Writes each entry's sort key and its bag. An entry that reads no row gets the key after its
+// table's last row, so it sorts last. The sort's payload is the entry's bag. With weights, the
+// payload is the entry's position instead, by which the weight is found after the sort.
 template <class Key>
 struct ListEntries {
   static constexpr int64_t kChunk = 256;  // a longer bag is filled by several groups of lanes
@@ -89,7 +91,7 @@ void count_groups(const Context& context, const Key* keys, int64_t count, int32_
   });
 }
 
-// The pointers are to the table's own part of the sorted entries.
+// Writes one table's result. The pointers are to that table's part of the sorted entries.
 template <class Key, class S>
 void write_groups(const Context& context, const Grouping& table, const Key* keys,
                   const int32_t* payloads, const int32_t* groups_before) {
@@ -151,7 +153,7 @@ void group_keys(const Context& context, const std::vector<Grouping>& tables, int
   });
 }
 
-// Sorts as many tables at a time as a position and a key can count.
+// Puts as many tables into each sort as fit without overflowing its positions or its keys.
 void start_groupings(const Context& context, StepItems items) {
   while (!items.empty()) {
     std::vector<Grouping> tables;

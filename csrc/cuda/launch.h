@@ -10,7 +10,7 @@ namespace tsg {
 
 using Stride = Strided<int>;
 
-// A warp.
+// The threads that work on one row together: on a GPU, a warp.
 struct Team {
   static constexpr unsigned kAllLanes = 0xffffffffU;
   static constexpr int kSize = kWarp;
@@ -66,7 +66,7 @@ struct Team {
   }
 };
 
-// Other warps run while one waits for memory.
+// A GPU needs no prefetch, as other warps run while one warp waits for memory.
 TSG_HOST_DEVICE inline void prefetch(const void* /*data*/, uint64_t /*bytes*/) {}
 
 TSG_HOST_DEVICE inline int64_t atomic_add([[maybe_unused]] int64_t* target,
@@ -76,7 +76,7 @@ TSG_HOST_DEVICE inline int64_t atomic_add([[maybe_unused]] int64_t* target,
       TSG_ON_DEVICE(atomicAdd(reinterpret_cast<Word*>(target), static_cast<Word>(value))));
 }
 
-// A GPU moves an aligned word whole.
+// A GPU loads and stores an aligned word atomically, so a volatile access is enough.
 TSG_HOST_DEVICE inline int64_t atomic_read(const int64_t* source) {
 #ifdef __CUDA_ARCH__
   return *static_cast<const volatile int64_t*>(source);
@@ -93,8 +93,8 @@ TSG_HOST_DEVICE inline void atomic_write(int64_t* target, int64_t value) {
 #endif
 }
 
-// Atomics on one word take turns, and reads do not, so it writes only if that would change the
-// word.
+// Atomics on one word are serialised and plain reads are not, so the atomic is issued only if it
+// would change the word.
 TSG_HOST_DEVICE inline void atomic_max(int64_t* target, int64_t value) {
   using Word = long long;
   if (atomic_read(target) < value) {
@@ -133,7 +133,7 @@ void for_each_lane(const Context& context, int64_t rows, int lane_bits, const Bo
   launch(context, rows << lane_bits, RowLanes<Body>{rows, live_rows, lane_bits, body});
 }
 
-// The fewest lanes that cover `columns`, up to a warp: narrow rows share one.
+// Returns log2 of the fewest lanes that cover `columns`, up to a warp. Narrow rows share a warp.
 inline int lane_bits_for(int64_t columns) {
   return bit_length(static_cast<uint64_t>(smaller<int64_t>(columns, kWarp) - 1));
 }

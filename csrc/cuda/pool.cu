@@ -5,11 +5,13 @@
 namespace tsg {
 namespace {
 
-// Short, so that a hot id is spread over many threads. At least as long as a row is wide, which
-// bounds the partial sums to one value an id.
+// Chunks are short, so that a hot id is spread over many threads. A chunk also has at least as many
+// ids as a row has columns, which bounds the partial sums to one value for each id.
 constexpr int64_t kMinChunkSize = 64;
 
-// to_fold[window] becomes the number of partial sums from there on that blocks must add up.
+// Sums each bag's chunks after its first into the partial sums. For a bag with more than
+// kMaxSerialChunks of them, `to_fold` gets their number at the window where they start, for
+// FoldChunks. All other windows get 0.
 template <class T, int kPack>
 void sum_later_chunks(const Context& context, const Pooling& pooling, int64_t windows,
                       int32_t* to_fold) {
@@ -44,8 +46,8 @@ __device__ S* block_scratch() {
 #endif
 }
 
-// A block takes up to a warp's width of columns of one very long bag. Its threads share out the
-// bag's partial sums, and leave the total in the first of them.
+// Adds up the partial sums of very long bags. A block takes up to 32 columns of one bag. Its
+// threads divide the bag's partial sums among them, and leave the total in the first partial sum.
 template <class S>
 struct FoldChunks {
   S* partial_sums;
@@ -132,7 +134,8 @@ void write_rows(const Context& context, const Pooling& pooling, const Matrix& ou
   });
 }
 
-// Adding in place would take atomics, and give other bits in each run.
+// The entries are sorted by bag first. Adding them to the output directly would take atomics, and
+// give different bits in each run.
 void pool_unordered(const Context& context, const Matrix& source, const Bags& bags,
                     const Matrix& out) {
   const auto ids = context.scratch<int64_t>(bags.num_ids);

@@ -42,7 +42,8 @@ void submit_step(const Context& context, Step step) {
   }
 }
 
-// The job with the most steps left chooses the kind, so one that has fewer waits to join it.
+// Pops and merges the jobs' next steps of one kind. The job with the most steps left chooses the
+// kind, so that a job with fewer steps waits until it can share a launch.
 Step take_next(std::vector<Steps>& jobs) {
   const Steps& longest = *std::ranges::max_element(jobs, {}, &Steps::size);
   Step merged{longest.empty() ? nullptr : longest.front().start, {}};

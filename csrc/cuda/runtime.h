@@ -1,5 +1,5 @@
-// Starting a kernel. Every kernel is a function object that strides over its work, so no size is
-// limited by the grid's. One launch runs several objects of a type, such as one for each table.
+// Launches kernels. Every kernel is a function object with a grid-stride loop, so the grid limits
+// no size. One launch runs several objects of the same type, such as one for each table.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -22,8 +22,8 @@ namespace tsg {
 inline constexpr int kWarp = 32;
 inline constexpr int kBlockThreads = 128;
 
-// What every CUDA version lets a kernel take by value. A graph captures these bytes, and they need
-// no copy from the host's memory.
+// The most bytes of kernel arguments that every CUDA version allows. A CUDA graph captures the
+// arguments, and they need no separate copy from host memory.
 inline constexpr size_t kArgumentBytes = 4096;
 
 // Throws unless the call has succeeded.
@@ -32,8 +32,9 @@ void check_cuda(cudaError_t status);
 // How many blocks of this kernel the current device holds at once, given its registers.
 int64_t resident_blocks(const void* kernel);
 
-// The bodies of one launch. Their blocks are numbered end to end, and the grid's take them in turn.
-// The bodies are bytes, as a lambda can be neither assigned nor left unconstructed.
+// The function objects of one launch. Their blocks are numbered consecutively, and the grid's
+// blocks stride over those numbers. The objects are stored as bytes, because a lambda can be
+// neither assigned nor left unconstructed.
 template <class Body>
 struct Batch {
   static constexpr int kCapacity = (kArgumentBytes - 32) / (sizeof(Body) + sizeof(int32_t));
@@ -44,7 +45,8 @@ struct Batch {
   alignas(Body) char bodies[kCapacity][sizeof(Body)];
 };
 
-// Without a least number of blocks, ptxas spills registers to fit more of them.
+// The launch bounds give a minimum of one block. Without it, ptxas spills registers to fit more
+// blocks on a multiprocessor.
 template <class Body>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     run_kernel(const __grid_constant__ Batch<Body> batch) {
@@ -85,7 +87,8 @@ struct Launch {
   }
 };
 
-// Calls `body(thread, threads)` on each thread of some whole blocks, of up to `wanted` threads.
+// Calls `body(thread, threads)` on each of `wanted` threads, rounded up to whole blocks. There are
+// fewer threads if the device cannot hold that many at once, so `body` must stride over its work.
 template <class Body>
 void launch(const Context& context, int64_t wanted, const Body& body) {
   if (wanted > 0) {

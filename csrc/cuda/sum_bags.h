@@ -36,7 +36,8 @@ __device__ Pack<T, kPack>& pack_at(const Matrix& matrix, int64_t row, int64_t pa
 template <class T, int kPack>
 using Loaded = Pack<std::conditional_t<kIsQuantized<T>, float, T>, kPack>;
 
-// From a row that is aligned for wide packs.
+// Loads kWidePack columns, and decodes them if they are quantised. The row must be aligned for
+// that.
 template <class T>
 __device__ Loaded<T, kWidePack> load_wide_pack(const uint8_t* row, int64_t pack) {
   if constexpr (!kIsQuantized<T>) {
@@ -115,8 +116,8 @@ struct BagSummer {
     return *reinterpret_cast<Sums*>(partial_sums + window * source.width + pack * kPack);
   }
 
-  // For 32-bit ids without weights, in aligned rows. It holds all that it needs in registers, and
-  // tests nothing but the ids. It gives the bits of the general loop.
+  // The fast path, for 32-bit ids without weights, in aligned rows. The loop keeps its operands in
+  // registers, and branches only on the ids. Its result has the same bits as the general loop's.
   __device__ Sums sum_common_entries(int64_t begin, int count, int64_t pack) const {
     const int32_t* next_ids = static_cast<const int32_t*>(bags.ids.data) + begin;
     const auto* first_row = static_cast<const uint8_t*>(source.data);
@@ -144,7 +145,7 @@ struct BagSummer {
     return sums;
   }
 
-  // The entries are at most one chunk.
+  // Sums one pack of the rows of the entries [begin, end), which span at most one chunk.
   __device__ Sums sum_entries(int64_t begin, int64_t end, int64_t pack) const {
     if constexpr (kPack == kWidePack && !std::is_same_v<T, double>) {
       if (is_common) {

@@ -43,7 +43,8 @@ struct UpdateSink {
     return total;
   }
 
-  // One thread calls this for the row. Returns the row's factor.
+  // Updates the row's per-row state from `total`, the sum of its measures, and returns the row's
+  // factor. Only one thread may call this for a row.
   __device__ S settle(int64_t row, S total) const {
     S state[kMaxSlots] = {};
     for (int slot = kElementSlots; slot < kSlots; ++slot) {
@@ -88,9 +89,10 @@ __device__ S sum_over_lanes(S value, int lane_bits) {
   return value;
 }
 
-// As `pool_into`, for a rule that reduces its rows. The lanes of a row add up their measures, so a
-// warp stays together even where some of its rows lie past the end. A lane keeps the sums of its
-// first pack, which up to a width of 32 packs are all that it has, and forms the others twice.
+// Like `pool_into`, for a rule that reduces over each row. The lanes of a row add up their measures
+// by shuffles, so the whole warp must run even where some of its rows lie past the end. A lane
+// keeps the sums of its first pack, which is its only pack up to a width of 32 packs. Any further
+// packs are summed twice: to measure, and to update.
 template <class Source, int kPack, class Sink>
 void reduce_into(const Context& context, const Pooling& pooling, const Sink& sink) {
   const int64_t packs = pooling.source.width / kPack;

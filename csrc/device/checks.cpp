@@ -25,7 +25,8 @@ void copy_and_find_outside(const Context& context, const Id* values, int64_t cou
   });
 }
 
-// Even offsets are in order, so that search is skipped if `uneven` points to a 0.
+// Raises `*found` to the distance from the first violation to the end of `values`. Evenly spaced
+// offsets are in order, so the search for disorder is skipped if `uneven` points to a 0.
 template <class Id>
 void find_violation(const Context& context, Demand kind, const Id* values, int64_t count,
                     int64_t lowest, int64_t limit, int64_t* found, const int64_t* uneven) {
@@ -43,7 +44,7 @@ void find_violation(const Context& context, Demand kind, const Id* values, int64
   const int64_t highest = is_offsets ? limit : limit - 1;
   const int64_t highest_first = is_offsets ? 0 : highest;
   const int64_t lowest_last = kind == Demand::kOffsetsWithLast ? limit : 0;
-  // The ends are checked apart, which leaves a loop that vectorises.
+  // The first and last values are checked separately, so that this loop vectorises.
   find_first(
       context, count - 1, found,
       [=] TSG_HOST_DEVICE(int64_t i) {
@@ -77,7 +78,7 @@ void record_violation(const Context& context, const Finding& subject, Indices va
   });
 }
 
-// After a violation, a bad id reads no row.
+// If the check has failed, replaces each bad id in `copy` by kAbsentId, which reads no row.
 void repair_ids(const Context& context, Indices values, int64_t lowest, int64_t limit, Indices copy,
                 const int64_t* violation) {
   for_each(context, values.size, [=] TSG_HOST_DEVICE(int64_t i) {
@@ -87,7 +88,7 @@ void repair_ids(const Context& context, Indices values, int64_t lowest, int64_t 
   });
 }
 
-// After a violation, the last bag has all the ids.
+// Copies the offsets. If their check has failed, the copy puts all the ids into the last bag.
 void repair_offsets(const Context& context, const Bags& bags, int32_t* copy,
                     const int64_t* violation) {
   const Indices given = bags.offsets;
@@ -154,7 +155,8 @@ void Checks::ask_if_increasing(Indices values, bool* answer) {
   add(Demand::kIncreasing, "", values, INT64_MAX, "").answer = answer;
 }
 
-// For each check: its first violation, and its first uneven offset, both counted from the end.
+// Returns two words for each check: its first violation, and its first unevenly spaced offset. Each
+// is a distance from the end of the values, or 0 if there is none.
 Scratch<int64_t> Checks::search() const {
   auto found = zeroed<int64_t>(*context_, 2 * std::ssize(pending_));
   for_each_job(
@@ -205,7 +207,8 @@ void Checks::run() {
 }
 
 void Checks::start(Fault* fault) {
-  // No offsets could put ids into no bags, so that failure is certain, and is raised at once.
+  // Ids without any bag fail whatever the offsets are, and cannot be repaired, so they raise at
+  // once.
   if (std::ranges::any_of(bags_, [](const Bags& b) { return b.num_bags == 0 && b.num_ids > 0; })) {
     return run();
   }

@@ -17,15 +17,15 @@ class Checks {
   // Every value lies in [0, limit). `limit_name` says what the limit counts.
   void in_range(Name name, Indices values, int64_t limit, const char* limit_name);
 
-  // The same for the ids of bags that this keeps. Where their padding id is kSkippedId, one may
-  // also be that or kAbsentId. `copy`, if present, is filled in the same pass, and becomes their
-  // ids.
+  // Like `in_range`, for the ids of bags that `keep` or `bag_offsets` has returned. If the bags'
+  // padding id is kSkippedId, an id may also be kSkippedId or kAbsentId. `copy`, if present, is
+  // filled in the same pass, and replaces the bags' ids.
   void bag_ids(Name name, Bags& kept, int64_t num_rows, Indices copy = {});
 
-  // The table that later checks are for, by which a deferred error is traced to its module.
+  // Sets the table that later checks belong to, so that a deferred error can name its module.
   void concern(const void* table) { table_ = table; }
 
-  // In range, and no value is below the one before it.
+  // Every value lies in [0, limit), and no value is below the one before it.
   void sorted_in_range(Name name, Indices values, int64_t limit, const char* limit_name);
 
   // The values start at 0, never decrease and stay within `total`. With `include_last_offset`
@@ -33,21 +33,22 @@ class Checks {
   void offsets(Name name, Indices values, int64_t total, const char* total_name,
                bool include_last_offset);
 
-  // A copy that lives as long as this.
+  // Returns a copy of `bags` that lives as long as this object.
   Bags& keep(const Bags& bags) { return bags_.emplace_back(bags); }
 
   // Keeps `bags`, and checks its offsets, if it has any. If run() finds that the bags all have one
   // size, the copy gets that size in place of its offsets, which the kernels then need not read.
   Bags& bag_offsets(Name name, const Bags& bags, bool include_last_offset);
 
-  // A question, not a demand: run() sets `answer` to whether the values strictly increase.
+  // Makes run() set `answer` to whether the values strictly increase. This check never throws.
   void ask_if_increasing(Indices values, bool* answer);
 
   // Throws for the first check that fails, naming the position and the value.
   void run();
 
-  // Does not wait. The first failure goes into `fault`, and the kept bags get ids and offsets that
-  // are safe to use whatever the verdict. Questions stay unanswered. All checks are of kept bags.
+  // Starts the checks without waiting for the device. The first failure goes into `fault`, and the
+  // kept bags get ids and offsets that are safe to use even after a failure. `ask_if_increasing`
+  // gets no answer. Every other pending check must be on kept bags.
   void start(Fault* fault);
 
   // `start` inside tsg.deferred_errors on a GPU, and otherwise `run`.

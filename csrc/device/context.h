@@ -26,7 +26,7 @@ class Context {
     return std::static_pointer_cast<T[]>(allocate(count, sizeof(T)));
   }
 
-  // On a CPU, any thread may call it.
+  // Returns uninitialised memory on the call's device. On a CPU, any thread may allocate.
   std::shared_ptr<void> allocate(int64_t count, int64_t element_bytes) const {
     auto memory = obtain(count, element_bytes);
     if (keeper != nullptr) {
@@ -37,7 +37,7 @@ class Context {
 
   virtual int64_t num_threads() const = 0;
 
-  // Calls `worker` on each of up to `count` threads, and on one at least, with the thread's number.
+  // Calls `worker(thread_number)` on up to `count` threads, and on at least one.
   virtual void run_workers(int64_t count, const std::function<void(int64_t)>& worker) const = 0;
 
   // The CUDA stream.
@@ -47,7 +47,8 @@ class Context {
   // null.
   virtual Fault* status() const { return nullptr; }
 
-  // While set, it shares all new memory: a GPU starts a job's kernels after the job has returned.
+  // While set, this list also owns every new allocation. A GPU starts a job's kernels after the job
+  // has returned, so the job's scratch memory must outlive the job.
   mutable std::vector<std::shared_ptr<void>>* keeper = nullptr;
 
  private:

@@ -13,12 +13,13 @@ bool waits_to_read();
 
 void zero_bytes(const Context& context, void* data, int64_t bytes);
 
-// On CUDA this waits for the stream. It is the only call that does.
+// On CUDA this waits for the stream. Every wait in the kernels goes through this function.
 void copy_to_host(const Context& context, void* host, const void* device, int64_t bytes);
 
 void copy_to_device(const Context& context, void* device, const void* host, int64_t bytes);
 
-// The same for a few bytes, such as a description of tables. A CUDA graph can capture it.
+// Like `copy_to_device`, for a few bytes such as a description of tables. A CUDA graph can capture
+// this copy.
 void send_to_device(const Context& context, void* device, const void* host, int64_t bytes);
 
 template <class T>
@@ -53,8 +54,9 @@ inline std::vector<int64_t> download(const Context& context, Indices values) {
 // Replaces each value by the sum of those before it.
 void exclusive_scan(const Context& context, int64_t* values, int64_t count);
 
-// Runs independent jobs, such as one for each table. A CPU gives small ones a thread each, and
-// large ones all the threads in turn. `work` estimates the elements that a job touches.
+// Runs independent jobs, such as one for each table. A CPU gives each small job one thread, and
+// runs the large jobs one after another on all threads. `work` estimates the elements that a job
+// touches.
 //
 // A GPU launches the jobs' kernels together, after the last job has returned. So a job must not
 // read from the device, and the tensors that it uses must outlive the call.
@@ -62,7 +64,7 @@ void for_each_job(const Context& context, int64_t count,
                   const std::function<int64_t(int64_t)>& work,
                   const std::function<void(int64_t)>& job);
 
-// The same, but the jobs are called in order, on this thread.
+// Like `for_each_job`, but the jobs are called in order, on the calling thread.
 void for_each_part(const Context& context, int64_t count, const std::function<void(int64_t)>& job);
 
 }  // namespace tsg

@@ -1,4 +1,4 @@
-// Several small reads from the device to the host, for all of which a GPU is waited for once.
+// Batches small reads from the device, so that the host waits for a GPU only once.
 #pragma once
 
 #include "device/block_copy.h"
@@ -9,8 +9,8 @@ class HostReads {
  public:
   explicit HostReads(const Context& context) : context_(&context) {}
 
-  // `host` holds the values after `finish`. The kernels that write them must have been started, and
-  // both arrays must live until then.
+  // Queues a read, which is in `host` after `finish`. The kernels that write `device` must have
+  // been started, and both arrays must live until `finish`.
   template <class T>
   void add(T* host, const T* device, int64_t count = 1) {
     static_assert(sizeof(T) % sizeof(int64_t) == 0);

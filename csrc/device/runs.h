@@ -6,9 +6,9 @@
 
 namespace tsg {
 
-// Calls `body(begin, end, team)` on runs of at most `kLongest` entries. A GPU's have one entry for
-// each lane, as it needs many warps to hide the time that memory takes. `work` estimates the
-// elements that all of them touch.
+// Calls `body(begin, end, team)` on runs of at most `kLongest` entries. On a GPU a run has one
+// entry for each lane, because hiding memory latency takes many warps. `work` estimates the
+// elements that all the runs touch.
 template <int64_t kLongest, class Body>
 void for_each_run(const Context& context, int64_t count, int64_t work, const Body& body) {
   constexpr int64_t kLength = Team::kSize == 1 || kLongest < Team::kSize ? kLongest : Team::kSize;
