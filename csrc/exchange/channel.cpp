@@ -10,7 +10,8 @@
 namespace tsg {
 namespace {
 
-// A message is a header, an entry for each payload, the rows that ride, and zeros.
+// A message is a header, an entry for each payload, the rows of the inline payloads, and zero
+// padding.
 struct MessageHeader {
   int64_t tag;
   int64_t has_failed;
@@ -45,7 +46,8 @@ std::vector<int64_t> with_headers(std::vector<int64_t> rooms) {
   return rooms;
 }
 
-// The start of each message, on the host. It has the header and, as a rule, all the entries.
+// Copies the start of each message to the host: its header and up to 32 entries, which is usually
+// all of them.
 std::vector<std::vector<char>> read_starts(const Context& context, const char* messages,
                                            const std::vector<int64_t>& sizes) {
   constexpr int64_t kLongest = kHeaderBytes + 32 * kEntryBytes;
@@ -75,7 +77,8 @@ void take_entries(const std::vector<MessageEntry>& entries, const char* rows, in
     const Payload first{entry.label,     entry.type,      entry.width,
                         entry.row_bytes, Payload::kRides, std::vector<int64_t>(ranks)};
     Payload& payload = arrived.try_emplace(entry.label, first).first->second;
-    payload.way = larger(payload.way, Payload::Way(entry.way));  // if one rank's follows, all do
+    // If any rank sends this payload in a separate collective, all ranks must.
+    payload.way = larger(payload.way, Payload::Way(entry.way));
     payload.counts[rank] = entry.rows;
     payload.pieces.push_back({nullptr, rows, entry.riding_bytes()});
     rows += entry.riding_bytes();
@@ -115,7 +118,8 @@ std::vector<int64_t> Channel::received_bytes() const {
   return with_headers(their_room_);
 }
 
-// Learns from this meeting. It leaves a little to spare, and forgets a large size slowly.
+// Records the sizes that this meeting needs, and returns the predicted sizes for the next meeting.
+// A prediction has 1/16 to spare, and shrinks by at most 1/64 each time.
 Channel::Rooms Channel::predict_next_room() {
   if (payloads_.empty()) {
     expected_.erase(recent_tags_);

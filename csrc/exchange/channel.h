@@ -1,9 +1,10 @@
 // The messages with which the ranks of one process group open each exchange.
 //
-// A collective's sizes must be agreed before it starts, even between ranks that are out of step. So
-// each message says how long the sender's next one will be: as long as the one that came after
-// these two kinds of meeting last time. Small payloads ride in the message. If they lack room, all
-// ranks meet again with enough. A large one is only announced, and gets a collective of its own.
+// A *meeting* is one all-to-all of these messages. A collective's sizes must be agreed before it
+// starts, even between ranks that are out of step. So each message announces the size of the
+// sender's next message, predicted from what followed the same two tags before. Small payloads
+// *ride* inline in the message. If they do not fit, all ranks meet again with enough room. A large
+// payload is only announced, and *follows* in a collective of its own.
 #pragma once
 
 #include <array>
@@ -14,25 +15,26 @@
 
 namespace tsg {
 
-// Some rows for each of the other ranks, or from them, in the order of the ranks.
+// Rows that are sent to the other ranks or received from them, in rank order.
 struct Payload {
-  // How it travels. A payload on a device that another backend serves cannot ride.
+  // How the payload travels. It cannot ride if its device uses another backend than the messages.
   enum Way : uint8_t { kRides, kFollowsOnCpu, kFollowsOnGpu };
 
   int64_t label;
-  int64_t type;   // the caller's code for it
+  int64_t type;   // the caller's code for the element type
   int64_t width;  // negative for a vector
   int64_t row_bytes;
   Way way;
-  std::vector<int64_t> counts;         // for each rank, with 0 for this one
-  const char* data = nullptr;          // of one that is sent
-  std::vector<BlockCopy> pieces = {};  // of one that has ridden in: bytes, with `to` still null
+  std::vector<int64_t> counts;  // for each rank, with 0 for this one
+  const char* data = nullptr;   // the rows, when sending
+  // When received inline: each rank's bytes in the messages, with `to` still null.
+  std::vector<BlockCopy> pieces = {};
 };
 
 class Channel {
  public:
   static constexpr int kNotes = 3;
-  // Past this, copying and padding cost more than another collective.
+  // For a larger payload, copying and padding cost more than another collective.
   static constexpr int64_t kMostRidingBytes = 1 << 20;
 
   enum Verdict : uint8_t { kAgreed, kDisagreed, kMeetAgain };
@@ -74,7 +76,7 @@ class Channel {
   Rooms their_room_;
   std::pair<int64_t, int64_t> recent_tags_;
   std::map<std::pair<int64_t, int64_t>, Rooms> expected_;
-  // Of the meeting under way.
+  // The state of the current meeting.
   Greeting greeting_ = {};
   std::vector<Payload> payloads_;
   Rooms needed_;
@@ -83,7 +85,7 @@ class Channel {
   bool is_repeated_ = false;
 };
 
-// Copies these bytes on the device.
+// Runs the copies on the device. Their `elements` count bytes.
 void copy_bytes(const Context& context, const std::vector<BlockCopy>& copies);
 
 }  // namespace tsg

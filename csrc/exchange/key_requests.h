@@ -8,14 +8,15 @@
 
 namespace tsg {
 
-// Numbers one feature's keys as the ids of a sharded table: `shards` times the number of the key's
-// first entry, plus its owner. Entries are numbered from `first`, and padding becomes kSkippedId.
-// `requests` gets one for each number, of which only a key's first has a count.
+// Turns one feature's keys into ids that a Route can take. Entries are numbered from `first`. A
+// key's id is `shards` times the number of its first entry, plus its owner, and padding becomes
+// kSkippedId. `requests` gets a request for each entry, of which only a key's first has a valid
+// count.
 void number_keys(const Context& context, const HashIndex& index, const KeyColumn& keys,
                  int64_t first, int64_t table, int64_t* ids, int64_t* requests);
 
-// Copies the requests that have these numbers. If a number `may_repeat`, only one copy gets its
-// count, which `requests` loses.
+// Copies the requests with the given `numbers` to `out`. If a number `may_repeat`, only one copy
+// gets the count, which is then cleared in `requests`, so that no occurrence is counted twice.
 void take_requests(const Context& context, int64_t* requests, int64_t size, Indices numbers,
                    bool may_repeat, int64_t* out);
 
@@ -25,12 +26,14 @@ struct RequestRun {
   KeyColumn keys;
 };
 
-// The runs of some requests. An asker's requests come feature by feature, so there are few.
+// Splits requests into runs for one table each. A rank sends its requests feature by feature, so
+// there are few runs.
 class RequestRuns {
  public:
   RequestRuns(const Context& context, const int64_t* requests, int64_t size, HostReads& reads);
 
-  // Call it once `reads` is finished. Only a very long list makes a GPU wait again.
+  // Returns the runs in order, once `reads` is finished. Only a very long list waits for a GPU
+  // again.
   std::vector<RequestRun> list() const;
 
  private:
@@ -40,7 +43,7 @@ class RequestRuns {
   std::vector<int64_t> first_;  // the host's copy of the start of `found_`
 };
 
-// What each rank tells all others of a table, so that they see alike whether it may fill up.
+// What each rank tells all others about a table, so that they agree on whether it may fill up.
 struct TableReport {
   int64_t held;
   int64_t entries;  // of this rank's input, or -1 if no feature reads the table
@@ -57,8 +60,8 @@ struct ReportSource {
 void write_reports(const Context& context, const std::vector<ReportSource>& sources, int64_t copies,
                    TableReport* reports);
 
-// Writes each request's key among all the tables' rows, or kAbsentId. `rows` is at the positions of
-// the requests' keys, and `first_keys` is on the device.
+// Writes each request's row, numbered across all the tables, or kAbsentId. `rows[2 * j]` is request
+// j's row in its own table. `first_keys`, on the device, has the number of each table's first row.
 void keys_of_rows(const Context& context, const int64_t* requests, const int32_t* rows,
                   const int64_t* first_keys, Indices keys);
 

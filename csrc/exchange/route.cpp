@@ -1,4 +1,4 @@
-// The forward half of a Route. route_gradient.cpp has the other.
+// The forward pass of a Route. route_gradient.cpp has the backward pass.
 #include "exchange/route.h"
 
 #include <bit>
@@ -14,11 +14,12 @@ namespace {
 struct OwnerSort {
   Bags bags;
   const int64_t* live_ids;  // how many of the ids there are, if only the device knows yet
-  int64_t* cursors;         // at this one's first bag, in the first owner's row
-  int64_t units;            // the length of those rows
+  int64_t* cursors;         // the first owner's cursor for the first of `bags`
+  int64_t units;            // the number of cursors that each owner has
   Place place;
 
-  // Calls `body(entry, owner, key, position)`, and moves the cursor on from that position.
+  // Calls `body(entry, owner, key, position)` for each entry. `position` is the value of the cursor
+  // for that owner and bag, which is then incremented.
   template <class Body>
   void run(const Context& context, const Body& body) const {
     const OwnerSort whole = *this;
@@ -67,8 +68,8 @@ struct PlaceKey {
   }
 };
 
-// For each owner, where its rows' keys start and where its bags' do. Then where the last ones end,
-// and the other words.
+// Reads, in one wait: for each owner, where the keys of its row queries and of its bag queries
+// start; then the total number of keys; then `other_words`.
 std::vector<int64_t> read_bounds(const Context& context, const int64_t* cursors, int64_t shards,
                                  int64_t units, int64_t chunks, Indices other_words) {
   const int64_t own = 2 * shards + 1;
@@ -149,7 +150,8 @@ Route::Route(const Context& context, RoutedBags by_row, RoutedBags by_bag, int64
     groups_ = group_by_id(context, entries, num_rows, dtype, sections);
   }
   chunks_ = single_entry_bags(groups_.bags.num_bags, groups_.distinct_ids);
-  // One thread sorts a chunk, so a GPU takes short ones, as far as their cursors stay few.
+  // One thread sorts a chunk, so a GPU takes short chunks. Each chunk needs a cursor for each
+  // shard, so chunks grow with the number of shards.
   chunks_.bag_size =
       waits_to_read() ? larger<int64_t>(1, shards_ / 8) : larger<int64_t>(256, 4 * shards_);
   chunks_.num_bags = divide_up(chunks_.num_ids, chunks_.bag_size);
@@ -162,7 +164,7 @@ void Route::cut_bags(const Context& context) {
   if (!waits_to_read() || pieces_.num_bags == 0) {
     return;
   }
-  // Longer pieces need fewer cursors, so they grow once there are enough to fill a card.
+  // Longer pieces need fewer cursors, so pieces grow once there are enough of them to fill a GPU.
   const int64_t length = larger(chunks_.bag_size, smaller<int64_t>(pieces_.num_ids >> 17, 16));
   cuts_.bits = bit_length(uint64_t(length)) - 1;
   pieces_.num_bags += pieces_.num_ids >> cuts_.bits;

@@ -4,8 +4,8 @@
 // which are bags of that owner's rows, and pools the answers. A query is one distinct row, or, for
 // long bags, all that the owner has of one bag. Backward sends a gradient for each query.
 //
-// The owners come in the order of their ranks, but with this rank last. The others' share of any
-// array is then one piece, which a collective takes as it is.
+// The owners come in rank order, but with this rank last. The other ranks' share of any array is
+// then contiguous, so a collective takes it without a copy.
 #pragma once
 
 #include "lookup/group_by_id.h"
@@ -20,8 +20,9 @@ struct RoutedBags {
   std::vector<std::shared_ptr<void>> memory;
 };
 
-// Whether to ask for a feature's bags in place of its rows. That takes a row for each bag and
-// shard, so it pays only if the distinct ids are likely to be more. docs/sharding.md has figures.
+// Whether the owners should pool a feature's bags, instead of sending its distinct rows. Pooling
+// sends a row for each bag and shard, so it pays only if there are likely to be more distinct ids
+// than that. docs/sharding.md has figures.
 inline bool pools_at_owners(int64_t ids, int64_t bags, int64_t table_rows, int64_t shards) {
   return shards > 1 && ids > 3 * shards * bags && table_rows >= 4 * shards * bags;
 }
@@ -37,7 +38,7 @@ struct BagPieces {
   Bags whole;
   int bits = 62;
 
-  // Also valid for the number of bags.
+  // Returns the bag's first piece. For `bag == whole.num_bags`, returns the number of pieces.
   TSG_HOST_DEVICE int64_t first_piece(int64_t bag) const {
     return bag + (whole.begin(bag) >> bits);
   }
@@ -52,8 +53,9 @@ class Route {
     int64_t bag_query;
   };
 
-  // `by_bag` has no weights. Ids are below `num_rows`. On CUDA this waits for the stream, once, and
-  // so it also reads `other_words` from the device for the caller.
+  // `by_row` has the bags whose rows this rank fetches, and `by_bag` the bags that the owners pool,
+  // which have no weights. Ids are below `num_rows`. On CUDA this waits for the stream once, and
+  // reads `other_words` from the device in the same wait, to save the caller another.
   Route(const Context& context, RoutedBags by_row, RoutedBags by_bag, int64_t num_rows, Place place,
         DType dtype, Indices other_words = {});
 
@@ -65,20 +67,21 @@ class Route {
   int64_t num_queries() const { return num_queries_; }
   int64_t num_keys() const { return num_keys_; }
 
-  // Call this once, before the rest. Keys are rows of their shards. `lengths` may be absent.
+  // Writes each query's keys, which are row numbers within the owner's shard, and its length,
+  // unless `lengths` is absent. Call this once, before any of the methods below.
   void write_queries(const Context& context, Indices keys, Indices lengths);
 
   // In all that follows, `out` and `grad` are contiguous, and stand for the joined output.
   void pool(const Context& context, const Matrix& answers, const Matrix& out) const;
 
-  // `scale` times the gradient of each query, in the sum type.
+  // Writes `scale` times the gradient of each query to `sums`, in the sum type.
   void sum(const Context& context, const Matrix& grad, double scale, const Matrix& sums) const;
 
-  // Sets the device's word to whether those sums are not finite, or may cease to be at their
-  // owners.
+  // Sets `*may_overflow`, on the device, to whether any of `sums` is not finite, or is large enough
+  // to overflow when its owner adds up the ranks' gradients.
   void find_overflow(const Context& context, const Matrix& sums, int64_t* may_overflow) const;
 
-  // Makes absent the keys that no used bag has. `used` has a flag for each row of the output.
+  // Replaces by kAbsentId each key that no used bag reads. `used` has a flag for each output row.
   void drop_unused(const Context& context, const bool* used, Indices keys) const;
 
   // Writes the gradient of each weight of `by_row` to that weight's place in the input.
@@ -99,10 +102,11 @@ class Route {
   int64_t shards_;
   DType dtype_;
   Groups groups_;   // of by_row_'s entries, by their positions
-  Bags chunks_;     // runs of its distinct ids
+  Bags chunks_;     // runs of by_row_'s distinct ids
   BagPieces cuts_;  // of by_bag_
   Bags pieces_;
-  // For each owner and each unit, a chunk and then a piece: where its keys start, or later end.
+  // A cursor for each owner and unit, where the units are the chunks and then the pieces. A cursor
+  // is at the start of its unit's keys until `write_queries` moves it to their end.
   Scratch<int64_t> cursors_;
   Scratch<Firsts> firsts_;  // for each owner
   Scratch<int32_t> query_of_group_;

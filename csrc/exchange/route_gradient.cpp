@@ -43,7 +43,7 @@ struct WriteGain {
   }
 };
 
-// A value for each entry, as `write` gives it, in the order of the groups.
+// Returns the value that `write` gives each entry, reordered as the entries of `groups` are.
 template <class T, class Write>
 Scratch<T> by_group(const Context& context, const Bags& bags, const Bags& groups, Write write) {
   const auto of_entries = context.scratch<T>(bags.num_ids);
@@ -56,7 +56,8 @@ Scratch<T> by_group(const Context& context, const Bags& bags, const Bags& groups
   return result;
 }
 
-// Makes the entries of `groups` rows of the term's gradient, and returns their memory.
+// Replaces each entry of `groups` by the row of the term's gradient that the entry reads. Returns
+// the memory of the new ids.
 std::shared_ptr<void> point_at_rows(const Context& context, const Term& term, Bags& groups) {
   const auto as = [&]<class Id>(WriteRow<Id> write) -> std::shared_ptr<void> {
     const auto rows = by_group<Id>(context, term.bags, groups, write);
@@ -67,7 +68,8 @@ std::shared_ptr<void> point_at_rows(const Context& context, const Term& term, Ba
                                  : as(WriteRow<int32_t>{term.grad_rows, nullptr});
 }
 
-// Gives each of `queries` the factor `scale`, times that of the one of `bags` that it is a part of.
+// Sets each query's scale to `scale` times the scale of the bag in `bags` that the query is part
+// of. Returns the memory of the scales, or null if none are needed.
 template <class S>
 std::shared_ptr<void> scale_queries(const Context& context, Bags& queries, S scale,
                                     const Bags& bags) {

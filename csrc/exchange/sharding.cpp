@@ -24,7 +24,7 @@ void fill_normal_rows_as(const Context& context, const Matrix& shard, uint64_t s
   });
 }
 
-// Where a feature's values go, in the arrays for all. One that no feature needs is null.
+// Where one feature's values go in the joined arrays. An array that no feature needs is null.
 template <class S>
 struct FeaturePlace {
   int64_t first_bag;
@@ -93,7 +93,7 @@ Scratch<Row> rows_of_keys(const Context& context, const std::vector<KeyRange>& r
   return memory;
 }
 
-// They stay within the keys, whatever the lengths are.
+// Turns lengths into offsets, clamped to [0, total] so that bad lengths cannot reach past the keys.
 Scratch<int64_t> offsets_of(const Context& context, Indices lengths, int64_t total) {
   const auto memory = context.scratch<int64_t>(lengths.size);
   int64_t* offsets = memory.get();
@@ -113,7 +113,7 @@ bool has_negative(const Context& context, const Id* ids, int64_t count) {
   return found != 0;
 }
 
-// Each key is a row, or skipped.
+// Returns the queries as bags of row numbers. A key that names no row is skipped.
 template <class Row>
 Bags bags_over(const Context& context, const std::vector<KeyRange>& ranges, Indices keys,
                Indices lengths, std::vector<std::shared_ptr<void>>& memory) {

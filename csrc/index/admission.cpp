@@ -11,7 +11,8 @@
 namespace tsg {
 namespace {
 
-// `counts` may be null.
+// Lists the request's entries that have no row: each one's key, the address to which its row goes,
+// and, unless `counts` is null, its count.
 void list_absent(const Context& context, const KeyRequest& request, int64_t* keys, int32_t** rows,
                  int64_t* counts) {
   Selection absent(context, request.keys.size);
@@ -35,13 +36,13 @@ void mark_first_entries(const Context& context, int64_t* firsts, int64_t size) {
   for_each(context, size, [=] TSG_HOST_DEVICE(int64_t j) { firsts[j] = firsts[j] == j ? 1 : 0; });
 }
 
-// Keys as unsigned numbers of the same order.
+// Maps keys to unsigned numbers, preserving their order.
 TSG_HOST_DEVICE uint64_t rank_of(int64_t key) {
   return uint64_t(key) ^ uint64_t { 1 } << 63;
 }
 
-// Marks the `room` smallest of the `*count` keys, and adds up the others' counts in `*refused`. A
-// table fills up in one step of many, so one team finds the limit, bit by bit.
+// Marks the `room` smallest of the `*count` keys, and adds the other keys' counts to `*refused`. A
+// table fills up in few steps, so a single team is enough to find the threshold, bit by bit.
 void mark_smallest(const Context& context, const int64_t* keys, const int64_t* counts,
                    const int64_t* count, int64_t bound, int64_t room, int64_t* marks,
                    int64_t* refused) {
@@ -92,8 +93,8 @@ struct Granted {
   TSG_HOST_DEVICE int64_t keys() const { return count != nullptr && stands() ? *count : 0; }
 };
 
-// The lowest free rows go first. A free row that is out of range counts as the last row. The rest
-// of the `size` slots in `added` are left free.
+// Fills `added` with the granted keys and their rows, taking the lowest free rows first. A damaged
+// entry of the free list is clamped to the last row. The rest of the `size` slots are left free.
 void choose_rows(const Context& context, const HashIndex& index, const int64_t* keys,
                  Granted granted, int64_t size, KeySlot* added) {
   const int64_t* free_rows = index.free_rows();

@@ -1,7 +1,7 @@
 // One call's lookup of keys in hash tables: probing, counting, admission and new rows.
 //
-// It changes all its tables or none. Probing and counting write as they go, since a second pass
-// would slow every lookup, and keep what they overwrote if the call may yet be refused.
+// A call changes all its tables or none. Probing and counting write as they go, since a second pass
+// would slow every lookup. If the call may still be refused, they save what they overwrite.
 //
 // On a GPU, the host learns only how many entries lack a row. That number bounds the distinct new
 // keys, so it sizes the arrays, and the exact counts stay on the device.
@@ -21,11 +21,11 @@ struct HashTable {
   };
 
   HashIndex index;
-  // The rest is for a training lookup.
+  // The remaining fields are for a training lookup.
   bool admits = false;
   int64_t* counters = nullptr;
-  Matrix weight = {};             // its own rows, from the first
-  std::vector<State> state = {};  // of the optimizers, which starts anew with each key
+  Matrix weight = {};             // this table's rows of its matrix
+  std::vector<State> state = {};  // optimizer state, reset for each new key's row
   int64_t quota = INT64_MAX;      // the most keys to admit, if other shards share the room
 };
 
@@ -34,9 +34,10 @@ struct KeyRequest {
   int64_t table;
   KeyColumn keys;
   int32_t* rows;  // gets each key's row, at the key's position
-  // By position, in its low half: how often each key has occurred. Null means once.
+  // The low 32 bits at a key's position say how often the key has occurred. Null means once each.
   const int64_t* counts = nullptr;
-  // How many of the keys have no row. If every request knows that, a GPU is not waited for.
+  // How many of the keys have no row, if known. If every request gives this, probing need not wait
+  // for a GPU.
   std::optional<int64_t> absent = {};
 };
 
@@ -52,7 +53,7 @@ class Admission {
   // On CUDA this waits for the stream.
   Indices new_keys(int64_t table) const;
 
-  // One of `undo` and `commit` follows the constructor.
+  // Call exactly one of `undo` and `commit` after the constructor.
   void undo() { restore(nullptr); }
 
   // If a table is full, this undoes the call, and throws. Inside tsg.deferred_errors, a call that
@@ -63,7 +64,7 @@ class Admission {
   bool is_complete(int64_t table) const;
 
  private:
-  // What one table has for the entries without a row.
+  // One table's working state for its entries that have no row.
   struct Newcomers {
     std::vector<int64_t> requests;
     int64_t entries = 0;  // of all its requests
@@ -76,15 +77,16 @@ class Admission {
     int64_t num_counted = 0;
     Scratch<int64_t> counted;
     Scratch<int64_t> counts_before;
-    Selection chosen;  // the last one that `keys` went through, which has their exact number
-    int64_t size = 0;  // at least that number
+    Selection chosen;  // the last selection applied to `keys`; has their exact number
+    int64_t size = 0;  // an upper bound on that number, known to the host
     Scratch<int64_t> keys;
     Scratch<int64_t> counts;
-    // `chosen` and `keys` before some were left out. A GPU reads them after that job has returned.
+    // `chosen` and `keys` as they were before `leave_out_largest`. They are kept alive because a
+    // GPU reads them after that job has returned.
     Selection wanting;
     Scratch<int64_t> wanting_keys;
     int64_t refused = 0;            // entries that the host knows to have found no room
-    Scratch<int64_t> more_refused;  // those that the device has counted, if any
+    Scratch<int64_t> more_refused;  // such entries that the device has counted, or null
     Scratch<KeySlot> added;
     Scratch<KeySlot> old_slots;  // if the slots must grow
   };

@@ -7,8 +7,8 @@
 namespace tsg {
 namespace {
 
-// A sum of products, each of 32 bits with an odd number of 64. So no change of one float32 is
-// missed.
+// One term of a row's checksum: an element's bits times an odd 64-bit factor. An odd factor is
+// invertible, so any change to a single float32 changes the sum.
 template <class Bits>
 TSG_HOST_DEVICE uint64_t product(Bits bits, uint64_t factor) {
   const uint64_t value = Bits(bits << 1) == 0 ? 0 : bits;

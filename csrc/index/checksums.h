@@ -12,8 +12,9 @@ struct RowIds {
   int64_t step;
 };
 
-// Each depends on the row's id and values, and is 0 for a row of zeros of either sign. Shipped
-// changes carry their sums, so they are frozen. `table` has contiguous rows of floats.
+// Writes a checksum of each row's id and values, which is 0 for a row of zeros of either sign.
+// Shipped changes carry sums of these checksums, so the formula is frozen. `table` has contiguous
+// rows of floats.
 void row_checksums(const Context& context, const Matrix& table, RowIds ids, int64_t* out);
 
 }  // namespace tsg

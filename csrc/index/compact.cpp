@@ -7,7 +7,8 @@
 namespace tsg {
 namespace {
 
-// A padding id gets the position stored_rows, and one that is missed gets 0.
+// Writes each id's stored row. A padding id gets `stored_rows`. An id that cannot be located gets
+// row 0, and sets `*missed`.
 void locate_all(const Context& context, const CompactIndex& index, const Bags& bags,
                 int32_t* positions, int64_t* missed) {
   for_each(context, bags.num_ids, [=] TSG_HOST_DEVICE(int64_t j) {

@@ -7,8 +7,9 @@
 
 namespace tsg {
 
-// The lookup, for bags whose ids alone are unchecked. If an id is out of range or the index is
-// damaged, it reads nothing out of bounds, and sets `*missed`, which is on the device.
+// Pools the bags, whose offsets must have been checked, but whose ids need not be. If an id is out
+// of range or the index is damaged, this reads nothing out of bounds, and sets `*missed` on the
+// device.
 void pool_compact(const Context& context, const CompactIndex& index, const Matrix& rows, Bags bags,
                   const Matrix& out, int64_t* missed, Indices targets = {});
 

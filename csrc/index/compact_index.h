@@ -20,7 +20,8 @@ struct [[gnu::may_alias]] CompactWord {
   uint32_t marks;  // which of 32 things are present, from the highest bit down
   uint32_t end;    // one past the position of the last of them in the level below
 
-  // No branch: whether an id is present cannot be predicted.
+  // Returns the position of `thing` in the level below, or 0 if it is absent. The code has no
+  // branch, because whether an id is present cannot be predicted.
   TSG_HOST_DEVICE uint32_t position_below(uint64_t thing) const {
     const uint32_t from_here = marks << (thing % kMarksPerWord);
 #ifdef __CUDA_ARCH__
@@ -39,7 +40,7 @@ struct CompactIndex {
   uint64_t fine_words;
   uint64_t stored_rows;
 
-  // Past the end of `fine`, a word whose ids all lie past any stored row.
+  // For a position past the end of `fine`, returns a word whose ids all lie past any stored row.
   TSG_HOST_DEVICE CompactWord fine_word(uint64_t position) const {
     if (position >= fine_words) [[unlikely]] {
       return {.marks = ~0U, .end = 0};

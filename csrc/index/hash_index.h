@@ -1,8 +1,9 @@
 // A hash table's index: which key has which row, and which rows are free.
 //
-// It is one vector of int64 words, of a fixed size: the facts, room for the slots of a full table,
-// and the free rows. Only the slots and free rows in use are touched. Exported models hold this
-// layout, so it is frozen. torch_sparsegrad/_tables/hash_index.py writes the settings.
+// The index is one int64 vector of a fixed size: a header (IndexFacts), room for the slots of a
+// full table, and the list of free rows. Only the slots and free rows in use are touched. Exported
+// models hold this layout, so it is frozen. torch_sparsegrad/_tables/hash_index.py writes the
+// settings.
 #pragma once
 
 #include <bit>
@@ -17,7 +18,8 @@ inline constexpr int64_t kFewestSlots = 16;
 inline constexpr int64_t kLastTime = INT32_MAX;  // a slot has 31 bits for its key's time
 
 struct IndexFacts {
-  // No arithmetic in floating point leaves this word as it is, so it shows an averaged index.
+  // This value does not survive floating-point arithmetic, so it detects an index that has been
+  // averaged, as by AveragedModel.
   static constexpr int64_t kSeal = 0x7473672d68617301;
 
   int64_t seal;
@@ -33,10 +35,10 @@ struct IndexFacts {
   // What lookups change.
   int64_t num_slots;     // at most half of them are in use
   int64_t end;           // no row from here on has a key
-  int64_t num_free;      // rows below `end` that have none
+  int64_t num_free;      // rows below `end` that have no key
   int64_t now;           // the count of training lookups
   int64_t refused;       // entries whose keys found no room
-  int64_t renumberings;  // how often Python has taken rows from their keys
+  int64_t renumberings;  // evictions and loads, which give rows to other keys
 
   int64_t room() const { return max_rows - end + num_free; }
 
@@ -78,7 +80,8 @@ struct HashIndex {
   KeySlots slots() const {
     return {reinterpret_cast<KeySlot*>(words + kFactWords), uint64_t(facts.num_slots - 1)};
   }
-  // They are taken from the end. In a table that trains they descend, so that is the lowest.
+  // The list of free rows, which are taken from its end. In a table that trains the list descends,
+  // so the lowest row is reused first.
   int64_t* free_rows() const { return words + kFactWords + 2 * slots_for(facts.max_rows); }
   std::optional<int64_t> padding_key() const {
     return facts.has_padding != 0 ? std::optional(facts.padding_key) : std::nullopt;
@@ -92,10 +95,11 @@ struct HashIndex {
   // For each row below `end`: its key, and when that was last seen, which is -1 for a free row.
   void list_keys(const Context& context, int64_t* keys, int64_t* last_seen) const;
 
-  // These become all its keys. They are distinct, and their rows ascend.
+  // Replaces all the index's keys. `keys` must be distinct, and `rows` must ascend.
   void replace_keys(const Context& context, Indices keys, Indices rows, Indices last_seen);
 
-  // Makes room on the clock. Ages of more than half its range become equal.
+  // Subtracts half the clock's range from all times, so that `now` cannot overflow. Keys that were
+  // last seen in the first half all get the time 0.
   void turn_clock_back(const Context& context);
 };
 

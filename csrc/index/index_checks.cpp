@@ -23,7 +23,7 @@ TSG_HOST_DEVICE bool has_values(const Matrix& weight, int64_t row) {
 void check_hash_table(const Context& context, Name name, const int64_t* words, const Matrix& weight,
                       int64_t renumberings, Fault* fault) {
   const int64_t most_slots = slots_for(weight.rows);
-  // The host prints these, so the kernel must pass on the host's addresses of them.
+  // The host formats the error, so the kernel must record the host addresses of these strings.
   const char* spoiled = kIndexIsSpoiled;
   const char* mixed =
       " is the index of a hash table that has evicted or loaded keys since this table was its "

@@ -6,7 +6,7 @@
 
 namespace tsg {
 
-// Follows the name of an index that is not sound, in an error.
+// The error message for a damaged index, to follow the index's name.
 inline constexpr const char* kIndexIsSpoiled =
     " is a hash table's index that has been overwritten or averaged. Copy a hash table's buffers, "
     "as AveragedModel does with use_buffers=False, and then load the table again";

@@ -9,8 +9,8 @@
 namespace tsg {
 namespace {
 
-// Fills a set of the keys. Each cell ends up with the distance from its key's first entry to the
-// end of the entries, whichever thread came first. `cell_of` gets each entry's cell.
+// Builds a hash set of the batch's keys. Each cell ends up with `keys.size - j` for its key's first
+// entry j, in whatever order the threads run. `cell_of` gets each entry's cell.
 struct FillKeySet {
   KeyColumn keys;
   int64_t* cells;

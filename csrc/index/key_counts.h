@@ -13,12 +13,13 @@ void find_first_entries(const Context& context, const KeyColumn& keys, const int
 inline constexpr int64_t kWordsPerCounterLine = 8;
 inline constexpr int kCountersPerKey = 3;
 
-// Counts that may be too high, but never too low. A key's counters share one cache line.
+// A count-min sketch: a count may be too high, but never too low. A key's counters share one cache
+// line.
 struct Counters {
   int64_t* words;
   int64_t lines;   // of all shards together
-  int64_t shards;  // `words` has every such line
-  int64_t enough;  // they stop here
+  int64_t shards;  // `words` has one line in every `shards`
+  int64_t enough;  // the count at which a counter saturates
 };
 
 // The shard that holds a key's line of counters, and so the key. Without any `lines`, the key's
@@ -35,7 +36,7 @@ TSG_HOST_DEVICE inline int64_t owner_of(int64_t key, int64_t lines, int64_t shar
 void count_keys(const Context& context, Counters counters, const int64_t* keys,
                 const int64_t* counts, int64_t size, int64_t* has_enough, int64_t* before);
 
-// Takes back `count_keys`, unless `only_if` points to a 0 on the device.
+// Undoes `count_keys`, unless `only_if` points to a 0 on the device.
 void restore_counts(const Context& context, Counters counters, const int64_t* keys, int64_t size,
                     const int64_t* before, const int64_t* only_if);
 

@@ -30,13 +30,14 @@ struct FindRows {
     if (seen_before != nullptr) {
       seen_before[j] = static_cast<int32_t>(place >> 32);
     }
-    if (now != 0 && place >> 32 != now) {  // a hot key's line stays shared
+    // Skipping a redundant write lets cores go on sharing a hot key's cache line.
+    if (now != 0 && place >> 32 != now) {
       atomic_write(&slot->place, now << 32 | (row + 1));
     }
     return row;
   }
 
-  // `rows` first holds the homes, so that later ones can be fetched early.
+  // `rows` first holds each key's home slot, so that the slots of later keys can be prefetched.
   TSG_HOST_DEVICE void operator()(int64_t begin, int64_t end, Team team) const {
     for (const int64_t j : team.share(begin, end)) {
       rows[j * step] = static_cast<int32_t>(index.home(keys[j * step]));
@@ -76,7 +77,8 @@ void find_rows(const Context& context, const Probe& probe, const KeyColumn& keys
   });
 }
 
-// An entry found either its key's old time, or the new one that an earlier entry had written.
+// An entry saw either its key's old time, or the new time that another entry had already written.
+// Only the entries that saw the old time restore it.
 void restore_times(const Context& context, const Probe& probe, const KeyColumn& keys,
                    const int32_t* rows, const int64_t* only_if) {
   const KeySlots index = probe.index;

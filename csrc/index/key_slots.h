@@ -9,8 +9,8 @@
 
 namespace tsg {
 
-// A key lies in the first slot from its home on that was free. Exported models hold this layout and
-// `home`, so both are frozen.
+// Linear probing: a key is in the first slot, from its `home` on, that was free when it was
+// inserted. Exported models depend on this layout and on `home`, so both are frozen.
 struct KeySlot {
   int64_t key;
   int64_t place;  // the low half: 1 + its row, or 0 if free; the high half: when it was last seen
@@ -25,7 +25,7 @@ struct KeySlot {
 
 struct KeySlots {
   KeySlot* slots;
-  uint64_t mask;  // one less than their number, which is at most 2^32
+  uint64_t mask;  // one less than the number of slots, which is at most 2^32
 
   TSG_HOST_DEVICE uint32_t home(int64_t key) const { return uint32_t(scramble(key) & mask); }
 };
@@ -42,8 +42,8 @@ struct KeyColumn {
   TSG_HOST_DEVICE int64_t operator[](int64_t j) const { return keys[position(j)]; }
 };
 
-// Entries that one team takes, how far ahead it fetches, and one entry's work for sharing out. The
-// distance is a whole number of warps, so that a lane reads its own writes.
+// The entries that one team probes, how many entries ahead it prefetches, and the estimated work of
+// one probe. kProbeAhead is a multiple of the warp size, so that a lane reads only its own writes.
 inline constexpr int64_t kProbeRun = 2048;
 inline constexpr int64_t kProbeAhead = 32;
 inline constexpr int64_t kProbeWork = 8;
@@ -69,8 +69,8 @@ void restore_times(const Context& context, const Probe& probe, const KeyColumn& 
 // Copies the keys' rows to the same positions of a wider vector.
 void widen_rows(const Context& context, const KeyColumn& keys, const int32_t* rows, int64_t* out);
 
-// Adds the keys of `added`, which are distinct and new. Free slots among them are passed over.
-// Without a free slot in `index` a key is left out, so the caller makes room.
+// Inserts the keys of `added`, which must be distinct and new. Free slots in `added` are skipped.
+// The caller must make room, because a key that finds no free slot in `index` is dropped.
 void insert_keys(const Context& context, KeySlots index, const KeySlot* added, int64_t count);
 
 }  // namespace tsg

@@ -7,7 +7,8 @@
 namespace tsg {
 namespace {
 
-// The index has not been checked yet, so whatever its facts say, this stays within its words.
+// Returns the key's row, kAbsentId or kSkippedId. The index may not have been checked yet, so the
+// probe stays within the index's memory whatever its facts say.
 TSG_HOST_DEVICE int64_t row_in(const FeatureIndex& index, int64_t key) {
   const IndexFacts& facts = *reinterpret_cast<const IndexFacts*>(index.words);
   if (facts.seal != IndexFacts::kSeal) {
@@ -22,7 +23,8 @@ TSG_HOST_DEVICE int64_t row_in(const FeatureIndex& index, int64_t key) {
   return slot != nullptr && slot->row() < index.max_rows ? slot->row() : kAbsentId;
 }
 
-// It counts the entries feature by feature, also in a matrix, so most runs lie in one feature.
+// Entries are numbered feature by feature, even if the input is a matrix, so that most runs lie
+// within one feature.
 struct ReadKeys {
   StackInput input;
   int64_t features;
@@ -30,7 +32,7 @@ struct ReadKeys {
   int32_t* rows;
   int64_t* absent;
 
-  // `features`, for an entry after the last bag.
+  // Returns the feature of entry j, or `features` for an entry after the last bag.
   TSG_HOST_DEVICE int64_t feature_of(int64_t j) const {
     if (input.by_sample) {
       return j / input.batch;

@@ -19,7 +19,7 @@ class Selection {
   // The number of values that stay, on the device.
   const int64_t* count() const { return marks() + size_; }
 
-  // At least that number. It is exact on a CPU, where reading it costs nothing.
+  // An upper bound on `*count()` that the host knows. It is exact on a CPU, where reading is free.
   int64_t bound() const { return bound_; }
 
   // Returns the values that stay, and then zeros up to `bound`.

@@ -144,7 +144,8 @@ void fill_tail(const Context& context, const Span* last, const Bags& bags) {
   });
 }
 
-// Fills in those of the arrays that `bags` has.
+// Writes each bag's place in the output to `cells`, and also its offset and mode, if `bags` has
+// those arrays.
 void place_bags(const Context& context, const Pieces& pieces, const Bags& bags, Indices cells,
                 int64_t cell_stride, int64_t row_step) {
   auto* modes = const_cast<Mode*>(bags.modes);
@@ -182,7 +183,8 @@ void place_cells(const Context& context, const Span* spans, int64_t features, in
   });
 }
 
-// Gives each entry the value at its place in the input, or without `from` that place itself.
+// Reorders `from` from the input's order into the stacked order. If `from` is null, writes each
+// entry's position in the input.
 template <class S>
 void reorder(const Context& context, const Pieces& pieces, const S* from, S* to) {
   const int64_t total = pieces.input.bags.num_ids;
@@ -232,7 +234,8 @@ StackedBags::StackedBags(const Context& context, const StackLayout& layout, cons
   for (const StackFeature& feature : layout.features) {
     column_divisor_ = std::gcd(column_divisor_, int64_t{feature.column});
   }
-  // With a stride that divides the distance between any two, each bag's cells are a row.
+  // The row stride divides the distance between any two bags' places in `joined`, so each bag's
+  // columns can be addressed as one row.
   term_.grad = joined;
   term_.grad.width = layout.width;
   term_.grad.row_stride = larger<int64_t>(std::gcd(column_divisor_, joined.row_stride), 1);

@@ -8,11 +8,11 @@
 
 namespace tsg {
 
-// Small, as a GPU gets them among a kernel's arguments.
+// One feature of a stack. The struct is kept small, because a GPU gets it as a kernel argument.
 struct StackFeature {
   const char* name;   // see `lasting`
   int32_t position;   // among the features of the input
-  int32_t column;     // its first in the output
+  int32_t column;     // its first column in the output
   int64_t first_row;  // of its table in the matrix
   int64_t rows;
   int64_t padding_id;  // or kNoPadding, or kHasHoles
@@ -27,26 +27,27 @@ struct StackLayout {
   std::vector<StackFeature> features;  // by their tables' first rows
 };
 
-// The bags of the first feature, then those of the second. Their offsets are safe to use.
+// A stack's input: all bags of the first feature, then those of the second, and so on. The offsets
+// have been checked or repaired.
 struct StackInput {
   Bags bags;
   int64_t batch = 0;
   bool by_sample = false;  // the ids are instead a matrix, with a column for each feature
-  bool may_wait = true;    // to learn how many of the ids a matrix reads
+  bool may_wait = true;    // whether to wait for a GPU to learn how many ids a matrix reads
   bool has_holes = true;   // false if the features with kHasHoles are known to have none
 };
 
 // Where the entries of each of the input's features begin, and where the last one's end.
 std::vector<int64_t> feature_starts(const Context& context, const StackInput& input,
                                     int64_t features);
-// The same, on the device.
+// Like `feature_starts`, but writes to `starts` on the device, without a wait.
 void write_feature_starts(const Context& context, const StackInput& input, int64_t features,
                           int64_t* starts);
 
 class StackedBags {
  public:
-  // An id that is outside its own table reads no row, and goes into `fault`, if any, as one of
-  // `table`. `joined` is the output or its gradient, of which only the strides are used.
+  // An id outside its own table reads no row. Unless `fault` is null, the id is recorded there as
+  // an error of `table`. `joined` is the output or its gradient, whose values are not read.
   StackedBags(const Context& context, const StackLayout& layout, const StackInput& input,
               const Matrix& joined, Fault* fault, const void* table = nullptr);
 
@@ -54,12 +55,13 @@ class StackedBags {
   // Unless the input `may_wait`, skipped ids may follow the last bag.
   const Term& term() const { return term_; }
 
-  // The same for another matrix of that shape, such as the output's gradient. Unlike the rest, it
-  // may be called after the constructor's call has ended. `memory` may come to own some of it.
+  // Like `term`, for another matrix of the shape of `joined`, such as the output's gradient. This
+  // is the one method that may be called after the constructing op has returned. Arrays that it
+  // allocates are added to `memory`.
   Term term_in(const Context& context, const Matrix& joined,
                std::vector<std::shared_ptr<void>>& memory) const;
 
-  // The way back: each entry's place in the input.
+  // Writes each entry's position in the input.
   void write_input_positions(int32_t* out) const;
 
   // Where a feature's entries are, in the input and among the bags.
@@ -92,7 +94,7 @@ class StackedBags {
   std::vector<std::shared_ptr<void>> memory_;
 };
 
-// Lays the bags of several features end to end. They have been checked.
+// Concatenates the bags of several features, which must have been checked.
 void join_bags(const Context& context, std::span<const Bags> features, Indices ids,
                Indices offsets);
 

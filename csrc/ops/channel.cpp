@@ -35,10 +35,10 @@ Tensor make_channel(int64_t rank, int64_t size) {
   return Handles<Channel>::give(std::make_shared<Channel>(rank, size));
 }
 
-// `greeting` has the tag, whether this rank has failed, and the notes. `described` has each
-// payload's label, the way in which it follows if it cannot ride, whether it may ride, and its
-// counts. One that may not has no rows here. Returns the messages, room for the others', and the
-// sizes of both.
+// Packs this rank's messages. `greeting` has the tag, whether this rank has failed, and the notes.
+// `described` has, for each payload: its label, its Payload::Way if it does not ride, whether it
+// may ride, and its counts. A payload that may not ride has no rows in `values`. Returns the
+// messages, a buffer for the other ranks' messages, and the sizes of both by rank.
 std::tuple<Tensor, Tensor, Numbers, Numbers> write_messages(
     const Tensor& handle, const Tensor& like, const Numbers& greeting,
     const OptionalTensor& last_note, const Tensors& values, const Numbers& described) {
@@ -74,8 +74,8 @@ std::tuple<Tensor, Tensor, Numbers, Numbers> write_messages(
           channel.sent_bytes(), channel.received_bytes()};
 }
 
-// Returns the verdict, each rank's notes, the payloads, and for each its label, way and counts. One
-// that follows has no rows yet.
+// Unpacks the received messages. Returns the verdict, each rank's notes, the payloads, and each
+// payload's label, way and counts. A payload that follows in its own collective has no rows yet.
 std::tuple<int64_t, Numbers, Tensors, Numbers> read_messages(const Tensor& handle,
                                                              const Tensor& messages) {
   Channel& channel = Handles<Channel>::find("channel", handle);
@@ -139,8 +139,8 @@ Numbers bytes_by_rank(const Call& call, const Tensors& parts, const Numbers& cou
   return sizes;
 }
 
-// Several tensors' rows as the one buffer of a collective, with its sizes. Without `fills`, it is
-// only the room for such a buffer.
+// Packs several tensors' rows into one buffer for a collective, and returns it with its bytes for
+// each rank. Without `fills`, the buffer is left uninitialised, to receive into.
 std::tuple<Tensor, Numbers> join_rows(const Tensors& parts, const Numbers& counts, bool fills) {
   require(!parts.empty(), "parts is empty");
   const Call call({"parts", 0}, parts[0]);
@@ -188,7 +188,8 @@ void implement_channel(Library& library) {
 
 }  // namespace
 
-// Each device's library has its own, as Python chooses the device that the messages are made on.
+// Each device's library has its own copy of these ops, because Python chooses the device on which
+// the messages are packed.
 TSG_DEVICE_SERVICES(define_channel, implement_channel)
 
 }  // namespace tsg

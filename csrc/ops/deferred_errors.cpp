@@ -17,7 +17,8 @@ constexpr int64_t kStatusWords = divide_up(sizeof(Fault), sizeof(int64_t));
 std::atomic<bool> deferring{false};
 std::mutex mutex;
 
-// By device. They are never freed, as a CUDA graph may hold their addresses.
+// Each device's fault record. The records are never freed, as a CUDA graph may hold their
+// addresses.
 std::map<int32_t, Tensor>& statuses() {
   static auto* const all = new std::map<int32_t, Tensor>;
   return *all;
@@ -41,7 +42,7 @@ std::vector<Tensor> list_statuses() {
   return all;
 }
 
-// Takes the host's copy of a status that is set.
+// Throws the error in `copy`, the host's copy of a record that holds a fault.
 void raise_fault(const Tensor& copy) {
   require_type("copy", copy, ScalarType::Long);
   require_shape("copy", copy, {kStatusWords});

@@ -5,7 +5,7 @@
 
 namespace tsg {
 
-// See Context::status. `device` is the index of the call's.
+// Implements Context::status. `device` is the index of the call's device.
 Fault* deferred_status(const Call& call, int32_t device);
 
 }  // namespace tsg

@@ -11,7 +11,7 @@ std::shared_mutex& index_mutex() {
   return mutex;
 }
 
-// It is read and written where it lies.
+// Returns the tensor's own memory. Kernels write to it, so a contiguous copy would not do.
 int64_t* words_in_place(Call& call, Name name, const Tensor& words) {
   call.require_usable(name, words);
   require_type(name, words, ScalarType::Long);

@@ -21,15 +21,16 @@ class IndexLock {
   std::unique_lock<std::shared_mutex> writing_;
 };
 
-// Checks each index, and reads its facts. It takes every `step`th tensor. Hold an IndexLock.
-// The reads that `along` holds are completed in the same wait.
+// Checks every `step`th tensor of `indexes` as an index, and reads its facts. The caller must hold
+// an IndexLock. Any reads in `along` are completed in the same wait.
 std::vector<HashTable> read_indexes(Call& call, const Tensors& indexes, int64_t step = 1,
                                     HostReads* along = nullptr);
 
-// The words of an index, of which this checks only what the host can see.
+// Returns an index's memory. Checks its device, type and size, but not its contents.
 int64_t* words_of_index(Call& call, Name name, const Tensor& index);
 
-// A table's matrix, its first row there, and the renumberings that Python has made of its index.
+// `places` has three numbers for each table: its matrix, its first row in that matrix, and how
+// often Python has renumbered its index.
 inline constexpr int64_t kPlaceFields = 3;
 
 struct HashArguments {
@@ -43,16 +44,16 @@ struct HashArguments {
   bool trains() const { return std::ranges::find(admits, true) != admits.end(); }
 };
 
-// The tables of one call, which it has to itself if it may change any.
+// The hash tables of one call. This holds the IndexLock, exclusively if any table trains.
 class HashTables {
  public:
-  // It does not wait. What is wrong with the contents of a table goes into `log`.
+  // Does not wait for the device. Faults in a table's contents are recorded in `log`.
   HashTables(Call& call, const HashArguments& arguments, FaultLog& log);
 
   // Raises what `log` holds, and fills in the tables' facts. `log` must not be deferred.
   void read_facts(FaultLog& log);
 
-  // Call it once the admission is committed.
+  // Completes the writes to the weights and states. Call this after the admission is committed.
   void finish() const { writes_.finish(); }
 
   std::vector<HashTable> tables;

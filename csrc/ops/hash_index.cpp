@@ -12,7 +12,7 @@ T* data_of(const Tensor& made) {
   return static_cast<T*>(made.mutable_data_ptr());
 }
 
-// For a bare array of slots.
+// Looks keys up in a bare array of slots, which has no IndexFacts before it.
 Tensor rows_of_keys(const Tensor& slots, const Tensor& keys, std::optional<int64_t> padding_key) {
   Call call("the table", slots);
   require_type("slots", slots, ScalarType::Long);

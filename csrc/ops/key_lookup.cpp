@@ -6,8 +6,9 @@
 namespace tsg {
 namespace {
 
-// A first pass over the keys on a GPU. It is all that a reading lookup needs. A training one learns
-// from it how many keys lack a row, in the same wait that brings the verdict and the tables' facts.
+// A read-only first pass over the keys on a GPU, which is all that a lookup needs unless it trains.
+// A training lookup learns from this pass how many keys lack a row, in the same wait that brings
+// the results of the checks and the tables' facts.
 class FirstPass {
  public:
   FirstPass(const Context& context, std::span<const HashTable> tables,

@@ -36,8 +36,9 @@ std::vector<RequestRun> checked(const RequestRuns& found, size_t tables) {
   return runs;
 }
 
-// Returns the input's numbers, their requests, and the entries that each table has, as TableReport
-// counts them. It raises whatever the tables themselves would raise at their owners.
+// Returns the input as ids for a route (see number_keys), a request for each entry, and each
+// table's number of entries, as TableReport counts them. Checks the tables too, so that their
+// errors are raised before any exchange.
 std::tuple<Tensor, Tensor, Counts> number(const Tensors& matrices, const Tensors& indexes,
                                           const Counts& places, const std::vector<bool>& admits,
                                           const Tensors& states, const std::vector<double>& starts,
@@ -77,8 +78,8 @@ std::tuple<Tensor, Tensor, Counts> number(const Tensors& matrices, const Tensors
   return {numbers, requests, entries};
 }
 
-// The requests for each of `numbers`, which are a route's keys, and this rank's report, `copies`
-// times.
+// Returns the requests for each tensor of `numbers`, which hold a route's keys, and `copies` copies
+// of this rank's TableReports.
 std::tuple<Tensors, Tensor> list_requests(const Tensor& requests, const Tensors& numbers,
                                           bool may_repeat, const Tensors& indexes,
                                           const std::vector<bool>& admits, const Counts& entries,
@@ -127,9 +128,10 @@ int64_t count_absent(Call& call, const std::vector<HashTable>& tables,
   return read_value(call, absent.get());
 }
 
-// `reports` has a row for each rank, and `max_rows` is over all ranks. All but the last result are
-// the same on every rank: the tables on whose conduct the ranks disagree, those that some feature
-// reads, and those that may fill up. The last counts the requests that those have no row for here.
+// `reports` has a row for each rank, and `max_rows` is over all ranks. Returns three lists of
+// tables, which are the same on every rank: tables on whose TableReport::conduct the ranks
+// disagree, tables that some feature reads, and tables that may fill up. The fourth result counts
+// this rank's requests that have no row in a table that may fill up.
 std::tuple<Counts, Counts, Counts, int64_t> survey(const Tensors& indexes, const Counts& max_rows,
                                                    const Tensors& reports,
                                                    const Tensors& requests) {
@@ -218,7 +220,8 @@ std::tuple<Tensors, Tensors> resolve(const Tensors& matrices, const Tensors& ind
       columns.push_back({run.table, run.keys, rows[i].get(), words[i] + 1});
     }
   }
-  for (const int64_t t : read) {  // its clock goes on, even if this rank has got none of its keys
+  // A table's clock advances even if this rank has received none of its keys.
+  for (const int64_t t : read) {
     require_count("a table that is read", t, std::ssize(admits) - 1);
     columns.push_back({t, {}, nullptr});
   }

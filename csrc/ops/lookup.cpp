@@ -11,7 +11,7 @@
 namespace tsg {
 namespace {
 
-// What the two forms of a plan share.
+// The state and helpers that FeatureLookup and StackLookup share.
 class PlanRun {
  public:
   explicit PlanRun(const LookupArguments& arguments)
@@ -47,7 +47,7 @@ class PlanRun {
     return rows;
   }
 
-  // It lasts as long as the call, or as the bags that are kept.
+  // Allocates an array that lives as long as the kept bags, or as the call if no bags are kept.
   template <class T>
   T* array(int64_t count) {
     auto& owner = given_.kept != nullptr ? given_.kept->memory : memory_;
@@ -166,7 +166,8 @@ class FeatureLookup : PlanRun {
     }
   }
 
-  // The caller may refill the offsets and weights before the backward pass, through NumPy too.
+  // Keeps a feature's bags for the backward pass. The offsets and weights are copied, because the
+  // caller may overwrite them before then, even through NumPy.
   void keep(int64_t i) {
     const Matrix& table = parts_[i].table;
     Bags bags = *parts_[i].bags;

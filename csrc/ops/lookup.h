@@ -6,7 +6,8 @@
 
 namespace tsg {
 
-// Writes the sums of one matrix's bags to the places of `term`, for rows that are stored otherwise.
+// Pools one matrix's bags into the places that `term` gives. It replaces the ordinary pooling for
+// rows in another form, such as compacted or quantised rows.
 using PoolStored = std::function<void(const Call& call, int64_t matrix, const Term& term)>;
 
 struct LookupArguments {
@@ -22,7 +23,8 @@ struct LookupArguments {
   PoolStored pool_stored = nullptr;
 };
 
-// Each feature's result, or the stack's one. Nothing changes unless all the input is good.
+// Returns each feature's result, or a stack's single result. Nothing changes unless all the input
+// is valid.
 Tensors look_up(const LookupArguments& arguments);
 
 }  // namespace tsg

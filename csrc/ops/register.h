@@ -87,7 +87,8 @@ struct Kernel<kFunction> {
 
 }  // namespace boxing
 
-// A private op gives a word that users know as `name_in_errors`, or "" if it adds one itself.
+// Registers kFunction as the kernel of the op `name`, and prefixes its errors with that name. A
+// private op passes a name that users know as `name_in_errors`, or "" if it adds its own prefix.
 template <auto kFunction, class Library>
 void implement(Library& library, const char* name, const char* name_in_errors = nullptr) {
   boxing::Kernel<kFunction>::name = name_in_errors != nullptr ? name_in_errors : name;

@@ -1,10 +1,11 @@
 // The asking side of a sharded lookup. torch_sparsegrad/distributed does the exchange.
 //
-// Each _route op checks its input whole, so that once it has passed on every rank, the lookup can
-// fail on none. It returns a handle, the queries' keys and lengths, room for their answers, and
-// sizes. Keys, lengths and answers each come as the other ranks' share and this rank's, and the
-// answers then as a whole. The sizes are the queries for each other rank, the keys for each, and
-// the rows of each result. `like` has the table's width, type and device.
+// Each _route op checks all its input, so that once the op has passed on every rank, the lookup
+// cannot fail on any. The op returns a handle, the queries' keys and lengths, a buffer for their
+// answers, and sizes. Keys, lengths and answers each come as two tensors, the other ranks' share
+// and this rank's, and the answers also as a whole. The sizes are the number of queries for each
+// other rank, the number of keys for each, and the rows of each result. `like` has the table's
+// width, type and device.
 #include <algorithm>
 
 #include "core/limits.h"
@@ -45,7 +46,7 @@ struct Held {
   Shape answers() const { return {route.num_queries(), empty.size(1)}; }
 };
 
-// What the three ops share.
+// The state and steps that the three _route ops share.
 class Router {
  public:
   Router(Name name, const Tensor& like, Place place)
@@ -58,8 +59,9 @@ class Router {
     rows.row_stride = larger<int64_t>(rows.width, 1);
   }
 
-  // Raises whatever is in `log`. A GPU learns of that in the route's one wait, along with any
-  // `starts` of a stack's features, which the route's other words then have from the second on.
+  // Builds the Route, and raises any fault in `log`. A GPU reads the fault count in the route's one
+  // wait. If `starts` is given, the same wait reads where that input's features start, into the
+  // route's `other_words` from position 1 on.
   Route route(RoutedBags by_row, RoutedBags by_bag, int64_t num_rows,
               const StackInput* starts = nullptr, int64_t features = 0) {
     if (!waits_to_read()) {
@@ -107,7 +109,7 @@ class Router {
 
   Call call;
   FaultLog log{call, /*may_defer=*/false};
-  Matrix rows;  // none yet, but as the table's
+  Matrix rows;  // an empty matrix of the table's width and type
 
  private:
   Place place_;
@@ -164,7 +166,8 @@ Routed route_features(const Tensor& like, const std::vector<int64_t>& table_rows
                        first_ids.back(), may_pool, {num_bags, router.rows.width}, num_ids, parts);
 }
 
-// For each of the layout's features, given where the entries of each of the input's start.
+// Returns whether the owners should pool each of the layout's features. `starts` has the first
+// entry of each of the input's features.
 std::vector<bool> pooled_at_owners(const StackLayout& layout, const int64_t* starts, int64_t batch,
                                    int64_t shards) {
   std::vector<bool> pooled;
@@ -217,8 +220,9 @@ Routed route_stack(const Tensor& like, int64_t num_rows, const Tensor& handle, i
     const std::vector<int64_t> starts = feature_starts(call, input, layout->num_inputs);
     return finish(route_with(pooled_at_owners(*layout, starts.data(), input.batch, shards)));
   }
-  // The choice needs the features' sizes, for which a GPU would wait. So it tries the last call's
-  // choice, learns the sizes along with the route's own, and starts again if that was wrong.
+  // Choosing which features the owners pool needs the features' sizes, and reading those would cost
+  // a GPU a wait. So this tries the last call's choice, reads the sizes in the route's own wait,
+  // and routes again if the choice was wrong.
   std::vector<bool>& last = plan.last_pooled[matrix];
   last.resize(layout->features.size());
   Route route = route_with(last);
@@ -226,7 +230,7 @@ Routed route_stack(const Tensor& like, int64_t num_rows, const Tensor& handle, i
   return finish(right == last ? std::move(route) : route_with(last = right));
 }
 
-// A replica is a shard. The entries stay in their order.
+// Routes CSR input, with each replica as one shard. The entries stay in their order.
 Routed route_csr(const Tensor& like, const Tensor& pointers, const Tensor& samples,
                  const Tensor& tokens, const Tensor& gains, int64_t minibatches, int64_t input_size,
                  int64_t table_rows, int64_t cores, int64_t replicas, int64_t rank) {
@@ -257,7 +261,8 @@ Tensor pool_answers(const Tensors& routes, const Tensors& answers) {
   return out;
 }
 
-// The sums come as the other ranks' share and this rank's.
+// Returns each query's gradient, as the other ranks' share and this rank's, and a flag for whether
+// the gradients may overflow.
 std::tuple<Tensors, Tensor> sum_queries(const Tensor& route, const Tensor& grad, double scale) {
   const Held& held = Handles<Held>::find("route", route);
   Call call = held.call();
@@ -270,7 +275,8 @@ std::tuple<Tensors, Tensor> sum_queries(const Tensor& route, const Tensor& grad,
   return {shares_of(sums, held.route.queries().back()), may_overflow};
 }
 
-// For a route of features, whose output has a row for each bag.
+// Returns a copy of `keys` with kAbsentId for each key that no `used` bag reads. The route must
+// come from route_features, whose output has a row for each bag.
 Tensors drop_unused_keys(const Tensor& route, const Tensors& keys, const Tensor& used) {
   const Held& held = Handles<Held>::find("route", route);
   Call call = held.call();
@@ -291,7 +297,8 @@ Tensors drop_unused_keys(const Tensor& route, const Tensors& keys, const Tensor&
   return shares_of(result, own.size);
 }
 
-// A value for each id of the input, which is 0 for the features of a stack's other matrices.
+// Returns the gradient of each id's weight, which is 0 for the features of a stack's other
+// matrices.
 Tensor routed_weights_grad(const Tensor& route, const Tensor& grad, const Tensor& answers) {
   const Held& held = Handles<Held>::find("route", route);
   Call call = held.call();
