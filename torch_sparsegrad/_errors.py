@@ -1,4 +1,4 @@
-"""Lets a GPU run ahead of the verdict on its input."""
+"""Defers the errors of input checks, so that the host need not wait for a GPU."""
 
 import contextlib
 import gc
@@ -48,7 +48,7 @@ def _nest(change: int) -> int:
 
 
 def _prepare_statuses() -> None:
-    """Making a device's status waits, which a first lookup would otherwise have to do."""
+    """Creates the fault record of each device with a table, to spare its first lookup that wait."""
     known = {status.device for _, status in deferral.statuses()}
     for device in {weight.device for weight in tables_by_weight()} - known:
         if device.type == "cuda" and deferral.is_capturing():
@@ -85,7 +85,10 @@ def _raise(raise_fault: Callable[[Tensor], None], copy: Tensor) -> None:
 
 
 def _describe(address: int) -> str:
-    """A table does not know its name, so this finds its path in the largest model that has it."""
+    """Returns an error's prefix, which names the table whose weight is at `address`.
+
+    A table does not know its name, so this finds its path in the largest model that contains it.
+    """
     tables = [t for weight, t in tables_by_weight().items() if _address_of(weight) == address]
     if not tables:
         return ""

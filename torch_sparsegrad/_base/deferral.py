@@ -8,11 +8,11 @@ from torch import Tensor
 from .library import device_services
 
 _HAS_CUDA = "cuda" in device_services
-depth = 0  # of the blocks that are open
+depth = 0  # the number of open `deferred_errors` blocks
 
 
 def statuses() -> list[tuple[Any, Tensor]]:
-    """Each device's record of its first fault, after the ops of the library that keeps it."""
+    """Returns each device's fault record, as pairs of its library's ops and the record."""
     return [(each, status) for each in device_services.values() for status in each.statuses()]
 
 
@@ -30,7 +30,7 @@ def _finish(status: Tensor) -> None:
 
 
 def read(status: Tensor) -> Tensor:
-    """A copy on the host, once every stream of the device has finished."""
+    """Waits for every stream of the record's device, and returns a copy on the host."""
     _finish(status)
     return torch.empty_like(status, device="cpu", pin_memory=status.is_cuda).copy_(status)
 
@@ -42,5 +42,8 @@ def clear(status: Tensor) -> None:
 
 
 def has_fault_beside(device: torch.device) -> bool:
-    """A kernel sees its own device's status alone, so this waits for any others'."""
+    """Returns whether a device other than `device` has recorded a fault.
+
+    A kernel sees only its own device's record, so the host must wait to read the others.
+    """
     return any(read(status)[0] != 0 for _, status in statuses() if status.device != device)

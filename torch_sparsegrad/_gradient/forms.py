@@ -39,7 +39,7 @@ def _numbering(table: Tensor) -> tuple[Reservation, int] | None:
 
 
 def form_of(weight: Tensor, table: Any) -> Form:
-    """Only a leaf can take a gradient that is not dense."""
+    """Returns the form of `weight`'s gradient, which is dense unless `weight` is a leaf."""
     sparse = table.sparse and weight.is_leaf
     numbering = _numbering(weight) if vars(weight) else None
     return Form(weight.shape, weight.dtype, sparse, table.fused, False, numbering)
@@ -54,7 +54,11 @@ def require_same_numbering(form: Form) -> None:
 
 
 def table_gradient(form: Form, terms: Sequence[Term], are_copies: bool = False) -> Tensor:
-    """A deferred gradient keeps the terms, so nobody else may write to their bags."""
+    """Returns the sum of `terms` as a gradient of the given form.
+
+    A deferred gradient keeps the terms, so nothing else may write to their bags. Their `grad`
+    tensors are copied, unless `are_copies` says that they are private already.
+    """
     shape, dtype, sparse, fused, traced, numbering = form
     if numbering:
         require_same_numbering(form)
@@ -77,7 +81,7 @@ def _may_be_differentiated() -> bool:
 
 
 def _copies(terms: Sequence[Term]) -> list[Term]:
-    """A result's gradient may also be another parameter's, or the caller's own buffer."""
+    """Copies each term's `grad`, which may also be a parameter's gradient or a user's buffer."""
     return [Term(private_copy(grad), bags) for grad, bags in terms]
 
 
@@ -88,7 +92,7 @@ def _defer(form: Form, copies: Sequence[Term]) -> Tensor:
 def gradients_of_lookups(
     forms: Sequence[Form], terms: Sequence[Sequence[Term]]
 ) -> list[Tensor | None]:
-    """For the tables of one call. One without terms has no gradient."""
+    """Returns a gradient for each table of one call, or None for a table without terms."""
     copy_together = not _may_be_differentiated()
     tables = [
         (form, own, copy_together and form.sparse and form.fused and not form.traced)
@@ -138,7 +142,7 @@ class TracedGradient(DeferredGradient):
         return self.of(ledger, self.shape, self.dtype, self.device, self.ends_sparse)
 
     def _stable_hash_for_caching(self) -> str:
-        """The compiler's cache asks this of the anchor. Change it when the traced code changes."""
+        """Returns `_ANCHOR`'s key in the compiler's cache. Change it with the traced code."""
         return "torch_sparsegrad anchor 5"
 
     def __tensor_flatten__(self) -> tuple[list[str], _Facts]:
@@ -176,8 +180,8 @@ _ANCHOR = TracedGradient.of(
     torch.device("cpu"),
 )
 
-# The ops' schemas are frozen without `fused`, and a traced table does not know if it is a leaf. So
-# an op of its own, just before the lookup, leaves both here for it.
+# The ops' frozen schemas have no `fused`, and a traced table does not know whether it is a leaf. So
+# the op `mark` runs just before the lookup, and leaves both facts here for `announced_form`.
 _announced = WeakTensorKeyDictionary()
 
 

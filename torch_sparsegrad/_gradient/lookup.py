@@ -60,11 +60,14 @@ class Lookup:
         return gradients_of_lookups(self.forms, terms)
 
     def needed_for_weights(self, learned: Sequence[bool]) -> set[int]:
-        """Only the weights' gradient reads a matrix. Unsaved, one may change before backward."""
+        """Returns the matrices to save, given which results have weights that need gradients.
+
+        Only the weights' gradient reads a matrix. An unsaved matrix may change before backward.
+        """
         return {matrix for matrix, result in self.parts if learned[result]}
 
     def record(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The results, whose backward pass gives each matrix a gradient of its form."""
+        """Runs the lookup under autograd. Backward gives each matrix a gradient of its form."""
         try:
             return record(self, *matrices, *self.weights)
         except RuntimeError as error:
@@ -72,7 +75,7 @@ class Lookup:
 
 
 class _Lookup(torch.autograd.Function):
-    """Its inputs are the matrices, and then each result's weights."""
+    """Runs a `Lookup`. The tensor inputs are the matrices, and then each result's weights."""
 
     @staticmethod
     def forward(ctx: Any, lookup: Lookup, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -119,7 +122,7 @@ def _clone_first(grad: Tensor, weights: Tensor) -> Tensor:
 
 
 def _own_copy(bags: Bags) -> Bags:
-    """The caller may refill its tensors before backward, through NumPy too, which no check sees."""
+    """Copies the bags, as the caller may overwrite them before backward, even through NumPy."""
     arrays = [each if each is None else each.detach().clone() for each in bags[:3]]
     return Bags._make((*arrays, *bags[3:]))
 
@@ -132,7 +135,7 @@ def _term(grad: Tensor, bags: Bags) -> Term:
 
 
 class OpLookup(Lookup):
-    """A public op's, with each feature's matrix and bags. A compiler can trace all that it does."""
+    """The lookup of a public op, given each feature's matrix and bags. It is fully traceable."""
 
     def __init__(
         self, op: Callable[..., Any], forms: Sequence[Form], features: Sequence[tuple[int, Bags]]
@@ -157,7 +160,7 @@ class OpLookup(Lookup):
 
 
 class StackOpLookup(OpLookup):
-    """That of `embedding_stack`, whose one input is `bags`."""
+    """The lookup of the op `embedding_stack`, whose features share the one input `bags`."""
 
     def __init__(
         self, op: Callable[..., Any], forms: Sequence[Form], bags: Bags, layouts: list[str]
@@ -175,7 +178,7 @@ class StackOpLookup(OpLookup):
 
 
 class _TransformedLookup(ReverseOnly):
-    """One feature, under torch.func, which takes dense gradients alone."""
+    """One feature's lookup under torch.func, which accepts only dense gradients."""
 
     @staticmethod
     def forward(table: Tensor, *fields: Any) -> Tensor:
@@ -206,7 +209,7 @@ class _TransformedLookup(ReverseOnly):
 
 
 def look_up_transformed(table: Tensor, bags: Bags) -> Tensor | None:
-    """The result, if torch.func is differentiating this lookup."""
+    """Returns the lookup's result if torch.func is differentiating it, and otherwise None."""
     if torch.compiler.is_compiling():
         return None
     inputs = [each for each in (table, bags.weights) if each is not None and each.requires_grad]

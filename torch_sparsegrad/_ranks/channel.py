@@ -24,7 +24,7 @@ Wait = Callable[[], None]  # returns when some rows have arrived
 
 
 def reaches_all(error: Exception) -> Exception:
-    """Marks an error of which the other ranks need not be told."""
+    """Marks an error that every rank raises by itself, so that it need not be sent to them."""
     vars(error)["_reaches_all_ranks"] = True
     return error
 
@@ -51,7 +51,7 @@ class Meeting(NamedTuple):
     arrived: dict[int, Payload]  # by label. A label is here if any rank has used it
 
     def note(self, position: int) -> Sequence[int]:
-        """That note of every rank."""
+        """Returns every rank's note at `position`, in rank order."""
         return self.notes[position::NOTES]
 
 
@@ -66,7 +66,7 @@ def _all_counts(payloads: Sequence[Payload]) -> list[int]:
 
 
 def joined(payloads: Sequence[Payload]) -> Payload:
-    """Payloads of one type and width, as one."""
+    """Merges payloads of the same type and width into one, rank by rank."""
     if len(payloads) == 1:
         return payloads[0]
     counts = [sum(each) for each in zip(*(payload.counts for payload in payloads), strict=True)]
@@ -90,7 +90,7 @@ class Channel:
         return _channels.get(group) or _channels.setdefault(group, Channel(group))
 
     def carrier(self, device: torch.device) -> torch.device:
-        """Where a tensor of this device travels from: there, if the group has a backend for it."""
+        """Returns the device to send from: `device` itself if the group has a backend for it."""
         if device.type in self._served:
             self._accelerator = self._accelerator or (None if device == _CPU else device)
             return device
@@ -110,7 +110,7 @@ class Channel:
         return self._accelerator or torch.device("cuda", torch.cuda.current_device())
 
     def _start(self, sent: Payload, room: Payload) -> Wait:
-        """One collective, of sizes that the ranks have agreed on. It fills `room`."""
+        """Starts an all-to-all from `sent` into `room`. The ranks must agree on the sizes."""
         carrier, into = self.carrier(room.values.device), room.values
         landing = into if carrier == into.device else torch.empty_like(into, device=carrier)
         arguments = landing, sent.values.to(carrier), room.counts, sent.counts, self._group()
@@ -130,8 +130,11 @@ class Channel:
         return wait
 
     def start_swap(self, sent: Sequence[Payload], rooms: Sequence[Payload], apart: bool) -> Wait:
-        """Sends each payload into the others' `rooms`. Payloads that go `apart` are not copied,
-        but take a collective each. All ranks must choose alike."""
+        """Starts sending each payload into the other ranks' `rooms`.
+
+        With `apart`, each payload takes a collective of its own, which saves packing them into one
+        buffer. All ranks must pass the same `apart`.
+        """
         if apart or len(sent) == 1 or len({each.values.device for each in sent}) > 1:
             waits = list(map(self._start, sent, rooms))
             return lambda: _wait_for_all(waits)
@@ -148,7 +151,11 @@ class Channel:
     def meet(
         self, greeting: Sequence[int], last_note: Tensor | None, payloads: dict[int, Payload]
     ) -> Meeting:
-        """`greeting` has the tag, whether this rank has failed, and the notes."""
+        """Exchanges a status header and `payloads`, by label, with all ranks.
+
+        `greeting` has the tag, whether this rank has failed, and the notes. `last_note`, if given,
+        replaces the last note, and may be on a GPU.
+        """
         carriers = [self.carrier(payload.values.device) for payload in payloads.values()]
         home = self.carrier(_CPU)
         packing = _CPU if self._packs_on_cpu else home
@@ -173,7 +180,7 @@ class Channel:
     def _complete(
         self, sent: dict[int, Payload], values: list[Tensor], described: list[int]
     ) -> dict[int, Payload]:
-        """The payloads that have ridden in the messages, and those that were only announced."""
+        """Returns all received payloads, after a collective for each that was not sent inline."""
         arrived, waits, fields = {}, [], 2 + self._size
         for i, rows in enumerate(values):
             label, way, *counts = described[i * fields : (i + 1) * fields]

@@ -15,11 +15,11 @@ from .._base.reserved import reservation_of, zeros_on_demand
 from .._base.torch_internals import buffers_of_each, current_backward, is_recomputing_reentrantly
 
 MAX_KEYS = 2**31 - 1
-LINE_WORDS = 8  # the counters of one key share these
+LINE_WORDS = 8  # the words of one cache line, which holds all the counters of a key
 _SEAL = 0x7473672D68617301
 _FEWEST_SLOTS = 16
 _SETTINGS, _FACTS = slice(0, 10), slice(10, 16)
-# Training lookups hold it, so that an eviction or a load never works from outdated keys.
+# Training lookups hold this lock, so that an eviction or a load never works from outdated keys.
 changing_keys = threading.RLock()
 
 
@@ -53,7 +53,11 @@ class Entries(NamedTuple):
 
 
 class HashIndex(torch.nn.Module):
-    """Its buffers have fixed sizes, so torch's tools can copy them. A state dict has `entries`."""
+    """Maps a hash table's keys to its rows.
+
+    The buffers have fixed sizes, so that torch's tools can copy them. They are not persistent: the
+    table's state dict has `entries` instead.
+    """
 
     __jit_ignored_attributes__ = ["settings", "counters"]  # noqa: RUF012
     words: Tensor
@@ -99,7 +103,7 @@ class HashIndex(torch.nn.Module):
         return ops._list_keys(self.words)
 
     def entries(self) -> Entries:
-        """In the order of the rows."""
+        """Returns each key with its row and the time it was last seen, sorted by row."""
         keys, last_seen = self.by_row()
         rows = (last_seen >= 0).nonzero()[:, 0] if len(keys) else keys.clone()
         return Entries(keys[rows], rows, last_seen[rows])
@@ -111,11 +115,11 @@ class HashIndex(torch.nn.Module):
         return keys, rows[order]
 
     def note_rows(self, rows: int) -> None:
-        """A change has put the words of a larger index in place of its own."""
+        """Records the new capacity, after a served change has swapped in a larger `words`."""
         self.settings = self.settings._replace(rows=rows)
 
     def replace(self, entries: Entries) -> None:
-        """The keys are distinct, and their rows ascend."""
+        """Replaces all the keys by `entries`, whose keys are distinct and whose rows ascend."""
         if not self.words.is_meta:
             ops._replace_keys_(self.words, *(each.to(self.words.device) for each in entries))
 
@@ -123,7 +127,7 @@ class HashIndex(torch.nn.Module):
         return ops._key_owners(keys, self.settings.lines, self.settings.shards)
 
     def clear_counts(self) -> None:
-        """On a CPU, writing zeros would give memory to the counters that no key has reached."""
+        """Resets the counters. A CPU replaces them, as zeroing would commit untouched pages."""
         if self.counters.is_cpu:
             self.counters = zeros_on_demand(self.counters.shape, torch.int64, "cpu")
         else:
@@ -133,7 +137,7 @@ class HashIndex(torch.nn.Module):
         return self.entries(), self.facts(), self.counters
 
     def fill(self, device: Device, entries: Entries, facts: Facts, counters: Tensor) -> None:
-        """Takes new memory, of which it touches only what the keys need."""
+        """Rebuilds the index in new memory on `device`, touching only what the keys need."""
         self._allocate(device)
         if not (counters.is_meta or self.words.is_meta):
             self.replace(entries)
@@ -142,7 +146,7 @@ class HashIndex(torch.nn.Module):
                 self.counters = counters.to(device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Only a move has an effect: `to_empty` would leave garbage in the slots."""
+        """Ignores all but a move to another device, as `to_empty` would corrupt the slots."""
         if (device := fn(self.words.new_empty(1)).device) != self.words.device:
             self.fill(device, *self._contents())
         return self
@@ -169,7 +173,11 @@ class HashArguments(NamedTuple):
 def hash_arguments(
     matrices: Sequence[Tensor], tables: Sequence[Any], matrix_of: Mapping[int, int]
 ) -> HashArguments:
-    """For one lookup of these tables. It calls no function for each table."""
+    """Returns the op's arguments for one lookup of `tables`.
+
+    `matrix_of` maps a table's position to its matrix's. For speed, no Python function is called for
+    each table.
+    """
     indexes, buffers = buffers_of_each(tables, "_row_index")
     numbers = range(len(tables))
     places = [

@@ -16,7 +16,7 @@ from .._gradient.terms import Term
 from .hash_index import changing_keys, hash_arguments
 from .plan import Plan, plan_for
 
-Table = Any  # table.py stands on this file
+Table = Any  # table.py imports this file
 _look_up = direct_call(ops._look_up.default)
 
 
@@ -32,7 +32,7 @@ class _PlannedLookup(Lookup):
         return results
 
     def term(self, part: int, grad: Tensor) -> Term:
-        if grad.dim() != 2:  # of a row for each id
+        if grad.dim() != 2:  # an unpooled result has the shape of its ids, plus the width
             grad = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
         return Term(grad, Resolved(self._resolved, part))
 
@@ -48,9 +48,10 @@ def look_up(
     hash_tables: Sequence[Table],
     arrays: Sequence[Tensor | None],
 ) -> Sequence[Tensor]:
-    """The plan's results. `tables` has one table of each matrix.
+    """Runs the plan, and returns its results.
 
-    `arrays` has the ids, offsets and weights of each feature, or of a whole stack.
+    `tables` has one table of each of `matrices`, and `hash_tables` the hash tables that the plan
+    reads. `arrays` has the ids, offsets and weights of each feature, or of a whole stack.
     """
     for table in tables:
         if table._shard is not None:

@@ -51,7 +51,7 @@ class _Unit(NamedTuple):
 
 
 def _units(model: Module) -> Iterator[_Unit]:
-    """Those of our tables that are not sharded yet, and not compacted."""
+    """Yields a unit for each Parameter of the model's unsharded, uncompacted tables."""
     stacked: set[Module] = set()
     for path, module in model.named_modules():
         if isinstance(module, EmbeddingStack):
@@ -76,7 +76,10 @@ def _require_shardable(model: Module, units: list[_Unit]) -> None:
             holders.setdefault(parameter, []).append(f"{path}.{name}".removeprefix("."))
     for path, weight, tables in units:
         if weight not in holders:
-            raise TypeError(f"the weight of {path} is computed, but must be a Parameter")
+            raise TypeError(
+                f"the weight of {path} is computed, but must be a Parameter; remove its "
+                "parametrization, or keep it replicated with min_rows"
+            )
         if len(holders[weight]) > 1:
             raise ValueError(
                 f"{' and '.join(holders[weight])} are tied, but a sharded weight can have no other "
@@ -89,7 +92,11 @@ def _require_shardable(model: Module, units: list[_Unit]) -> None:
 
 
 def _rows_for_shard(table: Any, peers: Peers) -> int:
-    """A hash table's shard has its share of a full table, and more slack than chance can fill."""
+    """Returns the number of rows in this rank's shard of `table`.
+
+    Keys spread unevenly, so a hash table's shard has its share of `max_rows` plus a margin of
+    `_SPARE_DEVIATIONS` standard deviations.
+    """
     if not isinstance(table, HashTable):
         if isinstance(table, Stacked):
             return -(-table.num_embeddings // peers.size)
@@ -107,7 +114,7 @@ def _rows_for_shard(table: Any, peers: Peers) -> int:
 
 
 def _on_rank_0(peers: Peers, tables: list[Any], device: torch.device) -> list[Contents]:
-    """Rank 0's whole tables. All ranks read them in step, as each block is a broadcast."""
+    """Returns readers of rank 0's tables. Each block is a broadcast, so all ranks read in step."""
     stores = [table._store() for table in tables] if peers.rank == 0 else []
     arrays = [store.arrays({}) for store in stores]
     outlines = [{n: (a.shape(), a.values.dtype) for n, a in own.items()} for own in arrays]
@@ -127,7 +134,10 @@ def _on_rank_0(peers: Peers, tables: list[Any], device: torch.device) -> list[Co
 
 
 def _initialise(table: Any, peers: Peers) -> None:
-    """A subclass's own way would draw the same values on every rank."""
+    """Initialises a shard. A subclass's own `reset_parameters` gets a different seed on each rank.
+
+    With one seed, that method would draw the same values for every shard.
+    """
     reset = getattr(type(table), "reset_parameters", PlainTable.reset_parameters)
     if reset in (PlainTable.reset_parameters, HashTable.reset_parameters):
         reset(table)
@@ -156,7 +166,8 @@ def _spread(
 ) -> None:
     _, weight, tables = unit
     places = {table: (table._first_row, table.num_embeddings) for table in tables}
-    parts = dict(sorted({place: table for table, place in places.items()}.items()))  # some share
+    # Several tables of a stack may share their rows.
+    parts = dict(sorted({place: table for table, place in places.items()}.items()))
 
     def allocate() -> tuple[list[int], Tensor]:
         sizes = [_rows_for_shard(table, peers) for table in parts.values()]
@@ -173,7 +184,7 @@ def _spread(
             own = index.settings._replace(rows=size, shards=peers.size, seed=seeds[i])
             index = HashIndex(own, device)
         elif size:
-            rows[end - 1] = 0  # the row that may be to spare
+            rows[end - 1] = 0  # the last row may be padding
         for table in (each for each in tables if places[each] == place):
             table._first_row, table._row_index = end - size, index
             Shard(table, peers, averages)

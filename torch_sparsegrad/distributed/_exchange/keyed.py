@@ -19,9 +19,10 @@ from .queries import FACTS, KEYS, Route
 
 
 class KeyRequests:
-    """For the hash tables of one group. `matrix_of` has the position of each among its weights.
+    """One lookup's key requests, for the hash tables of one group.
 
-    The asker calls `number` and `payloads`, and then the owner `decide` and `resolve`.
+    `matrix_of` maps each table's position to that of its matrix among the group's weights. Each
+    rank calls `number` and `payloads` as an asker, and then `decide` and `resolve` as an owner.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class KeyRequests:
         self._quotas = [MAX_KEYS] * len(tables)
 
     def number(self, feature_tables: list[int], ids: Tensor, offsets: Tensor | None) -> Tensor:
-        """Turns a stack's input into ids that a route takes, which count the entries so far."""
+        """Turns a stack's keys into ids that a route takes, and records a request for each."""
         arguments = self._group.weights, *self._hashed, feature_tables, ids, offsets
         numbers, requests, entries = ops._number_keys(*arguments)
         if self._numbered:
@@ -45,7 +46,7 @@ class KeyRequests:
         return numbers
 
     def payloads(self, route: Route) -> dict[int, Payload]:
-        """The route's, with requests for keys, and with this rank's report on its tables."""
+        """Returns the route's payloads, with requests in place of keys, and the tables' report."""
         group, hashed = self._group, self._hashed
         listed = self._numbered or [group.like.new_empty(0, 2, dtype=torch.int64)]
         numbered = listed[0] if len(listed) == 1 else torch.cat(listed)
@@ -58,8 +59,11 @@ class KeyRequests:
         return route.payloads(group.label) | requests | group.facts_payload(reports[1:])
 
     def decide(self, arrived: dict[int, Payload]) -> None:
-        """Changes nothing. It is a collective only while a table or one of its shards may fill up,
-        which all ranks see alike."""
+        """Decides how many new keys this rank may admit, without changing any table.
+
+        This is a collective only while a table or one of its shards may fill up. All ranks have the
+        same reports, so they agree on when that is.
+        """
         group, device = self._group, self._group.like.device
         self._requests = [arrived[group.label + KEYS].values.to(device), self._own]
         reports = [arrived[group.label + FACTS].values.to(device), self._report]
@@ -80,7 +84,10 @@ class KeyRequests:
             self._share_out_room({t: max(max_rows[t] - held[t], 0) for t in tight}, peers)
 
     def _share_out_room(self, rooms: dict[int, int], peers: Peers) -> None:
-        """`rooms` has the free rows, over all ranks, of each table that may fill up."""
+        """Sets this rank's quotas so that the smallest new keys get the free rows, or raises.
+
+        `rooms` has the free rows, over all ranks, of each table that may fill up.
+        """
         new_keys, tables = self._resolve(is_trial=True)[1], self._tables
         offers = {
             t: (

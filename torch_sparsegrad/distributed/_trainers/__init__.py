@@ -11,7 +11,7 @@ __all__ = ["lightning_strategy", "shard_for_accelerate"]
 
 
 def _package_in_use() -> str:
-    """The one that has been imported. Of both, the one whose LightningModule has been extended."""
+    """Returns the imported Lightning package, preferring one whose LightningModule is extended."""
 
     def is_extended(package: str) -> bool:
         kinds = sys.modules[package].LightningModule.__subclasses__()
@@ -30,6 +30,7 @@ def lightning_strategy(
     norm of the whole model. A checkpoint is a folder as `save` writes one, and resumes at any world
     size. ``options`` are those of ``DDPStrategy``. ``package`` is the Trainer's,
     ``"lightning.pytorch"`` or ``"pytorch_lightning"``; by default, the one that the program uses.
+    ``min_rows`` and ``average_gradients`` are as for `shard`.
     """
     if package not in (None, *patches.LIGHTNING_PACKAGES):
         raise ValueError(f"package is {package!r}, but must be in {patches.LIGHTNING_PACKAGES}")

@@ -1,4 +1,4 @@
-"""An Accelerator, with the public methods replaced that take a table for a dense layer."""
+"""Overrides the Accelerator's public methods that would treat a shard as a dense layer."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ def _skip(*arguments: object) -> dict[str, Any]:
 
 
 class _WithShards(_Base):
-    """It goes before the accelerator's class among the bases."""
+    """A mixin that must precede the accelerator's own class among the bases."""
 
     def _start(self) -> None:
         self._sharded: list[torch.nn.Module] = []
@@ -79,7 +79,10 @@ class _WithShards(_Base):
 
     @contextlib.contextmanager
     def _leaving_shards_to_us(self) -> Iterator[None]:
-        """Accelerate has hooks for models, but would store rank 0's part of an optimizer."""
+        """Stops Accelerate from saving or loading the sharded models and their optimizers.
+
+        Accelerate has hooks only for models, and would store just rank 0's part of an optimizer.
+        """
         with contextlib.ExitStack() as stack:
             for optimizer in {
                 each for model in self._sharded for each in self._optimizers_of(model)
@@ -107,7 +110,10 @@ class _WithShards(_Base):
         return super().get_state_dict(model, *args, **kwargs)
 
     def _ours_among(self, models: list[Any], folder: str) -> Iterator[tuple[int, Path, list[Any]]]:
-        """Each one's position, its checkpoint, and its optimizers. The last comes first."""
+        """Yields each sharded model's position, checkpoint path and optimizers.
+
+        The last model comes first, so that the caller can delete by position.
+        """
         for i, model in reversed(list(enumerate(models))):
             if unwrapped(model) in self._sharded:
                 optimizers = [each.optimizer for each in self._optimizers_of(model)]
@@ -131,6 +137,7 @@ def shard_for_accelerate(
 
     Call it before you build the optimizer. The accelerator's clipping then takes the norm of the
     whole model, and ``save_state`` and ``load_state`` cover every shard, at any world size.
+    ``min_rows`` and ``average_gradients`` are as for `shard`.
     """
     kind = accelerator.distributed_type.name
     if kind != "NO" and not kind.startswith("MULTI_"):

@@ -11,7 +11,7 @@ from .._even import even
 
 
 class _EvenLoader:
-    """Stands in for a loader, whose attributes it has."""
+    """Wraps a loader in `even`, and forwards attribute access to the loader."""
 
     _loader: Any
     _length: int | None
@@ -44,7 +44,7 @@ class _EvenLoader:
 
 
 class _ResumableEvenLoader(_EvenLoader):
-    """Lightning looks for these two methods on the class."""
+    """Adds the two methods for resuming, which Lightning looks up on the class."""
 
     def state_dict(self) -> Any:
         return self._loader.state_dict()
@@ -54,7 +54,7 @@ class _ResumableEvenLoader(_EvenLoader):
 
 
 def even_loader(loader: Any, peers: Peers) -> Any:
-    """The loader itself, if it is known to be as long on all ranks."""
+    """Returns a loader that is equally long on all ranks: `loader` itself if it is known to be."""
     lengths: list[Any] = peers.gather(attempt(lambda: len(loader))[0])
     if peers.size == 1 or (None not in lengths and len(set(lengths)) == 1):
         return loader
@@ -65,8 +65,10 @@ def even_loader(loader: Any, peers: Peers) -> Any:
 def log_without_weight(
     log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any
 ) -> None:
-    """`self.log` in the step of an empty batch, whose mean is NaN. The call itself must stay, as it
-    may be a collective."""
+    """Replaces `self.log` in the step of an empty batch, whose mean is NaN.
+
+    The value is logged with a weight of 0. The call cannot be skipped, as it may be a collective.
+    """
     if isinstance(value, (Tensor, float)):
         value = torch.as_tensor(value).nan_to_num(nan=0.0)
     log(name, value, *args, **kwargs | {"batch_size": 0})

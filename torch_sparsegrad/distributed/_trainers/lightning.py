@@ -1,4 +1,4 @@
-"""Lightning's DDPStrategy, with the public methods replaced that take a table for a dense layer."""
+"""Overrides the public methods of DDPStrategy that would treat a shard as a dense layer."""
 
 import importlib
 import inspect
@@ -46,28 +46,30 @@ def _require_untouched(checkpoint: Mapping[str, Any], before: Mapping[str, Any])
 
 @cache
 def strategy_class(package: str) -> type:
-    """Lightning comes as two packages, and neither takes the other's classes."""
+    """Returns the strategy class for one of Lightning's two packages, which cannot share one."""
     base = importlib.import_module(f"{package}.strategies").DDPStrategy
     return type("ShardedStrategy", (_WithShards, base), {"_package": package})
 
 
 class _WithShards(_Base):
-    """It goes before DDPStrategy among the bases."""
+    """A mixin that must precede DDPStrategy among the bases."""
 
     _package: str
-    _adds_empty_batches = False  # to some loader
+    _adds_empty_batches = False  # whether any loader is padded with empty batches
 
     def __init__(self, min_rows: int, average_gradients: bool, options: dict[str, Any]) -> None:
         for name in _LACKING:
             if options.get(name) is not None:
-                raise ValueError(f"{name} is {options[name]!r}, but this strategy has none")
+                raise ValueError(
+                    f"{name} is {options[name]!r}, but this strategy has none; leave it out"
+                )
         if (method := options.get("start_method", "popen")) != "popen":
             raise ValueError(
                 f"start_method is {method!r}, which would leave the main process with rank 0's "
                 "rows alone; use 'popen', or torchrun"
             )
         super().__init__(**options)
-        self._unread: Any = None  # a checkpoint of which only the Trainer has its part yet
+        self._unread: Any = None  # the path of a checkpoint whose tensors are not loaded yet
         self._stored_weights: dict[str, Any] = {}  # that checkpoint's state_dict, before any hook
         self._shard = partial(
             shard_onto, group=None, min_rows=min_rows, average_gradients=average_gradients
@@ -76,7 +78,7 @@ class _WithShards(_Base):
         self._for_ddp = {name: value for name, value in options.items() if name in for_ddp}
 
     def __repr__(self) -> str:
-        """The other package's Trainer refuses a strategy with these words in its error."""
+        """Names the cure, as the other package's Trainer quotes this when it refuses us."""
         return f"<a strategy for {self._package}; lightning_strategy(package=...) chooses another>"
 
     @property
@@ -95,7 +97,10 @@ class _WithShards(_Base):
         self._read_tensors()
 
     def _refuse_averaging(self, trainer: Any) -> None:
-        """These copy the module before it is sharded, and save the copy as one rank has it."""
+        """Refuses weight-averaging callbacks.
+
+        They copy the module before it is sharded, and save only one rank's copy.
+        """
         offered = importlib.import_module(f"{self._package}.callbacks")
         names = ["WeightAveraging", *(["StochasticWeightAveraging"] if self.world_size > 1 else [])]
         for name in names if trainer.state.fn == "fit" else ():
@@ -116,7 +121,7 @@ class _WithShards(_Base):
         return loader
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The first argument is the batch."""
+        """Runs a step on the batch `args[0]`. If the batch is empty, its logs get no weight."""
         if not self._adds_empty_batches or not args or has_examples(args[0]):
             return step(*args, **kwargs)
         vars(self._module)["log"] = partial(log_without_weight, self._module.log)
@@ -144,7 +149,9 @@ class _WithShards(_Base):
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
         if storage_options is not None:
-            raise TypeError(f"storage_options is {storage_options!r}, but this strategy has none")
+            raise TypeError(
+                f"storage_options is {storage_options!r}, but this strategy has none; leave it out"
+            )
         path = self.broadcast(os.fspath(filepath))  # it may name a metric that differs by rank
         if "://" in path:
             raise ValueError(
@@ -159,7 +166,10 @@ class _WithShards(_Base):
         save(path, self._module, optimizers, extra=extra)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
-        """A file is Lightning's own checkpoint, of whole tables, and is loaded before sharding."""
+        """Reads the Trainer's state from a folder, and leaves its tensors for `_read_tensors`.
+
+        A file is Lightning's own checkpoint, of whole tables, and is loaded before sharding.
+        """
         if not os.path.isdir(checkpoint_path):
             self._unread = None
             chosen = {} if weights_only is None else {"weights_only": weights_only}  # new in 2.6
@@ -184,7 +194,10 @@ class _WithShards(_Base):
         return state | {_KEY: True}
 
     def _read_tensors(self) -> None:
-        """This waits for the shards and the optimizers, so that all change or none does."""
+        """Loads the pending checkpoint's tensors.
+
+        This runs once the shards and the optimizers exist, so that all of them change or none does.
+        """
         module, path, self._unread = self._module, self._unread, None
         if path is not None:
             optimizers = self.optimizers if module.trainer.state.fn == "fit" else None

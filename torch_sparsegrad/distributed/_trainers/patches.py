@@ -20,7 +20,7 @@ Function = Callable[..., Any]
 
 
 def _batch_sizes(original: Function, batch: object) -> Any:
-    """`self.log` weighs a batch by this, and would take the length of a ragged one's first row."""
+    """Gives `self.log` a ragged batch's size. Lightning would take its first row's length."""
     return iter([len(batch)]) if isinstance(batch, RaggedTensor) else original(batch)
 
 
