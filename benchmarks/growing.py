@@ -1,4 +1,4 @@
-"""Hash tables beside plain ones, and the tracker of changes."""
+"""Benchmarks hash tables against plain tables, and times the change tracker."""
 
 import statistics
 import time
@@ -31,7 +31,11 @@ def _keyed(batches: list[Batch], kind: str) -> list[Batch]:
 
 
 def _all_new_ms(workload: Workload, batches: list[Batch], device: str) -> float:
-    """The table holds as many other keys, and has had the rows before, as in a daily loop."""
+    """Returns the median ms of a step in which every key is new to the hash table.
+
+    As in a daily loop, the table already holds as many other keys, and reuses rows freed by
+    eviction.
+    """
     table, optimizer = _hash_model(workload, device)
     step, times = ours.training_step(table, optimizer, batches), []
     older = [KEYS["random"](-1 - torch.arange(10**6, device=device))[:, None]]

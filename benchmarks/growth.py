@@ -1,4 +1,4 @@
-"""How the fused step grows with threads, ids and rows."""
+"""Measures how the fused step's time and memory grow with threads, ids and rows."""
 
 import multiprocessing
 from collections.abc import Callable
@@ -48,7 +48,7 @@ def scaling(settings: Settings) -> list[Row]:
 
 
 def _ten_times_the_rows(workload: Workload, device: str) -> Row:
-    """The same batches, with their ids spread over a table ten times as large."""
+    """Returns the slowdown when the same batches are spread over a table ten times as large."""
     batches = workload.batches(device)
     spread = [batch._replace(ids=batch.ids * 10 + batch.ids % 10) for batch in batches]
     makers: dict[str, Callable[..., Contender]] = {"10 x rows": ours.training_step}

@@ -1,4 +1,4 @@
-"""The SparseCore and compact layouts, beside the plain one."""
+"""Benchmarks the SparseCore and compact layouts against the plain layout."""
 
 import io
 import warnings
@@ -35,7 +35,7 @@ def csr_update(ops: Any, csr: tsg.sparsecore.CsrInput, grad: torch.Tensor, state
 
 
 def csr_state(table: torch.Tensor, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    """The table, and its slots as FTRL lays them out."""
+    """Returns the table and its optimizer slots, in the memory layout that FTRL gives them."""
     return [table.detach(), *optimizer.state[table].values()]
 
 

@@ -1,4 +1,4 @@
-"""Whole models: a stack beside FBGEMM, and beside one table of all its rows."""
+"""Benchmarks whole models: an EmbeddingStack against FBGEMM, and against one merged table."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +12,7 @@ from workloads import Batch, Workload
 
 import torch_sparsegrad as tsg
 
-# Those of MLPerf's DLRM-DCNv2.
+# The table sizes and bag sizes of MLPerf's DLRM-DCNv2.
 ROWS = (
     *(40000000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40000000, 3067956, 405282, 10),
     *(2209, 11938, 155, 4, 976, 14, 40000000, 40000000, 40000000, 590152, 12973, 108, 36),
@@ -36,7 +36,10 @@ class Model:
         ]
 
     def batches(self, device: str) -> tuple[list[Batch], list[Batch]]:
-        """In FBGEMM's order: for many tables, and then for one table of all their rows."""
+        """Returns two lists of batches, with the ids in FBGEMM's feature-major order.
+
+        The first is for separate tables, and the second for one table that holds all their rows.
+        """
         features = [table.batches(device, seed) for seed, table in enumerate(self.tables())]
         first_rows = torch.tensor((0, *self.rows)).cumsum(0).tolist()
         many, one = [], []
@@ -72,7 +75,10 @@ def rowwise(model: torch.nn.Module) -> tuple[Any, torch.optim.Optimizer]:
 
 
 def _keyed_step(stack: Any, optimizer: Any, batches: list[Batch], kind: Any) -> Contender:
-    """Each step makes its input from lengths, as a loader does, so no offsets are remembered."""
+    """Returns a step that builds its keyed input from lengths, as a data loader does.
+
+    The input is new in each step, so it has no cached offsets.
+    """
     keys, lengths = list(stack.features), [batch.offsets.diff().int() for batch in batches]
 
     def step(index: int) -> None:
@@ -85,7 +91,7 @@ def _keyed_step(stack: Any, optimizer: Any, batches: list[Batch], kind: Any) -> 
 
 
 def _collection_step(model: Model, batches: list[Batch]) -> Contender:
-    """Its results are joined into the matrix that the others return."""
+    """Returns a collection's step, which concatenates the outputs to match a stack's matrix."""
     tables = {t.name: ours.make_table(t, str(batches[0].ids.device)) for t in model.tables()}
     collection, optimizer = rowwise(tsg.nn.EmbeddingBagCollection(tables))
     sizes = [model.batch * size for size in model.ids_a_bag]

@@ -1,4 +1,4 @@
-"""Two hosts made of network namespaces, joined by a link that delays each packet. It needs root.
+"""Simulates two hosts with network namespaces and a link that delays each packet. It needs root.
 
 The link is a relay between two TUN devices, as not every kernel has netem.
 """
@@ -17,7 +17,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 _DEVICE, _PACKET_BYTES = "link0", 65_000
-_NEW_NETWORK, _SET_INTERFACE, _BARE_IP_PACKETS = 0x40000000, 0x400454CA, 0x1001  # Linux's numbers
+# Linux's CLONE_NEWNET, TUNSETIFF, and IFF_TUN | IFF_NO_PI.
+_NEW_NETWORK, _SET_INTERFACE, _BARE_IP_PACKETS = 0x40000000, 0x400454CA, 0x1001
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -27,7 +28,7 @@ def _require_success(result: int) -> None:
 
 
 def _make_host(number: int) -> tuple[int, int]:
-    """Moves this thread to a new namespace. Returns that and its device, as open files."""
+    """Moves this thread to a new namespace. Returns descriptors of it and of its TUN device."""
     _require_success(_libc.unshare(_NEW_NETWORK))
     device = os.open("/dev/net/tun", os.O_RDWR)
     fcntl.ioctl(device, _SET_INTERFACE, struct.pack("16sH22x", _DEVICE.encode(), _BARE_IP_PACKETS))
@@ -53,7 +54,7 @@ def _relay(devices: tuple[int, ...], delay: float, stop: threading.Event) -> Non
 
 @contextlib.contextmanager
 def two_hosts(delay: float) -> Iterator[list[str]]:
-    """Their namespaces, for `enter`. The delay is in seconds, each way."""
+    """Yields the two hosts' namespace paths, for `enter`. `delay` is in seconds, each way."""
     with ThreadPoolExecutor(1) as thread:
         namespaces, devices = zip(*thread.map(_make_host, range(2)), strict=True)
     stop = threading.Event()
@@ -69,7 +70,7 @@ def two_hosts(delay: float) -> Iterator[list[str]]:
 
 
 def enter(namespace: str) -> None:
-    """Puts this process's gloo on that host."""
+    """Joins a host's network namespace, and makes gloo use that host's link."""
     with open(namespace) as opened:
         _require_success(_libc.setns(opened.fileno(), _NEW_NETWORK))
     os.environ["GLOO_SOCKET_IFNAME"] = _DEVICE

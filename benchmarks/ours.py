@@ -1,4 +1,4 @@
-"""Our own training step, and the memory floor on the same table."""
+"""Builds this package's training step, and the memory floor that the step is compared with."""
 
 import ctypes
 import functools
@@ -76,7 +76,11 @@ def _floor_function() -> Any:
 def memory_floor(
     table: Any, optimizer: tsg.optim.FTRL, batches: list[Batch], with_output: bool = False
 ) -> Contender:
-    """On our own table and state, which it leaves as they are, so it has their pages and layout."""
+    """Returns a contender that does only the unavoidable reads and writes of a step (floor.cpp).
+
+    It runs on the real table and optimizer state, so that it has the same pages and layout. Their
+    values do not change.
+    """
     weight, state = table.weight, optimizer.state[table.weight]["accumulator"]
     distinct = [batch.ids.unique() for batch in batches]
     floor, out = _floor_function(), torch.zeros_like(batches[0].grad)
@@ -91,7 +95,10 @@ def memory_floor(
 
 
 def unavoidable_bytes(workload: Workload, batch: Batch) -> int:
-    """Each distinct row is read for the lookup, then read and written with its two slots."""
+    """Returns the least memory traffic that an FTRL step needs.
+
+    Each distinct row is read for the lookup, then read and written with its two optimizer slots.
+    """
     row, slots = workload.width * workload.dtype.itemsize, workload.width * 8
     return len(batch.ids.unique()) * (3 * row + 2 * slots) + 2 * (
         batch.ids.nbytes + batch.grad.nbytes
@@ -99,6 +106,9 @@ def unavoidable_bytes(workload: Workload, batch: Batch) -> int:
 
 
 def bandwidth(device: Any) -> float:
-    """A card's bytes a second: two transfers a clock, whose rate is in kHz, on a bus in bits."""
+    """Returns a GPU's peak memory bandwidth, in bytes per second.
+
+    Memory makes two transfers per clock. torch gives the clock in kHz and the bus width in bits.
+    """
     card = torch.cuda.get_device_properties(device)
     return 2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8

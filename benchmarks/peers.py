@@ -1,4 +1,4 @@
-"""The same work in stock PyTorch, TensorFlow and FBGEMM, each in its best form."""
+"""Implements the same work in stock PyTorch, TensorFlow and FBGEMM, each in its best form."""
 
 import functools
 import importlib
@@ -82,7 +82,7 @@ class _RowwiseAdagrad(torch.optim.Optimizer):
 
 
 def torch_step(rule: str, workload: Workload, batches: list[Batch]) -> Contender:
-    """With torch's own optimizer where it has one."""
+    """Returns stock PyTorch's step, which uses torch's own optimizer if the rule has one."""
     if rule == "FTRL with l21":
         return torch_ftrl_step(workload, batches, L21)
     table = torch_table(workload, batches[0].ids.device)
@@ -111,7 +111,8 @@ def _traced(tf: Any, function: Any, inputs: list[tuple[Any, Any, Any]]) -> Conte
 def tensorflow_ftrl_step(tf: Any, workload: Workload, batches: list[Batch]) -> Contender:
     inputs = _tensorflow_batches(tf, batches)
     shape, dtype = (workload.rows, workload.width), inputs[0][2].dtype
-    # Reading a variable that is updated sparsely would copy all of it, so the lookup has a twin.
+    # Reading a variable that is updated sparsely would copy all of it, so the lookup reads a second
+    # variable of the same shape.
     twin, weight = (tf.Variable(tf.random.normal(shape, dtype=dtype)) for _ in range(2))
     accumulator = tf.Variable(tf.fill(shape, tf.cast(INITIAL_ACCUMULATOR, dtype)))
     linear = tf.Variable(tf.zeros(shape, dtype))
@@ -120,7 +121,8 @@ def tensorflow_ftrl_step(tf: Any, workload: Workload, batches: list[Batch]) -> C
 
     def step(ids: Any, segments: Any, grad: Any) -> Any:
         out = getattr(tf.raw_ops, name)(data=twin, indices=ids, segment_ids=segments)
-        with tf.control_dependencies([out]):  # in training, the gradient comes of the output
+        # In real training the gradient depends on the output, so the two must not overlap.
+        with tf.control_dependencies([out]):
             values, rows = getattr(tf.raw_ops, f"{name}GradV2")(
                 grad=grad, indices=ids, segment_ids=segments, dense_output_dim0=workload.rows
             )
@@ -147,7 +149,10 @@ def tensorflow_mean_grad_v2(tf: Any, workload: Workload, batches: list[Batch]) -
 
 
 def fbgemm_tables(tables: list[Workload], rule: str = "EXACT_ADAGRAD", device: Any = "cpu") -> Any:
-    """Its fused, table-batched module. None if it is not installed, or lacks the type."""
+    """Returns FBGEMM's fused, table-batched module.
+
+    Returns None if FBGEMM is not installed for this device, or the tables are not float32.
+    """
     fbgemm = optional("fbgemm_gpu.split_table_batched_embeddings_ops_training")
     if fbgemm is None or tables[0].dtype != torch.float32:
         return None
@@ -166,10 +171,10 @@ def fbgemm_tables(tables: list[Workload], rule: str = "EXACT_ADAGRAD", device: A
 
 
 def pad_for_fbgemm(grad: torch.Tensor) -> torch.Tensor:
-    """Its widths are multiples of 4, so width 1 costs its users 4."""
+    """Pads the width to a multiple of 4, as FBGEMM requires. Its users pay for that padding too."""
     return torch.nn.functional.pad(grad, (0, -grad.shape[1] % 4))
 
 
 def fbgemm_step(tables: Any, batches: list[Batch]) -> Contender:
-    """Its backward pass does the update."""
+    """Returns FBGEMM's step. It needs no optimizer, because the backward pass does the update."""
     return lambda index: tables(*batches[index][:2]).backward(batches[index].grad)

@@ -1,4 +1,4 @@
-"""The formulas of docs/sharding.md: beside runs on 2, 3 and 4 ranks, and alone for 8 and 64."""
+"""Checks the cost formulas of docs/sharding.md on 2, 3 and 4 ranks, and predicts 8 and 64."""
 
 import contextlib
 import os
@@ -17,15 +17,17 @@ from timing import Contender, Row, Settings
 from workloads import BATCHES
 
 MEASURED, PREDICTED = (2, 3, 4), (8, 64)
-HEADERS, RIDING, FLOAT, KEY = 264, 2**20, 4, 4  # bytes; the headers are a step's, for one rank
+# Sizes in bytes. HEADERS is the status headers that a step sends to each other rank, and RIDING is
+# the largest payload that is appended to a header.
+HEADERS, RIDING, FLOAT, KEY = 264, 2**20, 4, 4
 DELAY = 0.001  # seconds, each way
-LARGE = 2**23  # of a message that shows the cost of a byte
+LARGE = 2**23  # bytes in the message that measures the cost per byte
 
 
 class Costs(NamedTuple):
-    """In ms."""
+    """Holds the formula's measured constants, in ms."""
 
-    work: float  # the processor time of a rank's own thread, in a step on 2 ranks
+    work: float  # the CPU time of a rank's main thread, in a step on 2 ranks
     message: float
     byte: float
 
@@ -63,7 +65,8 @@ def _swap(size: int) -> Contender:
 
 def _times(rank: int, world: int, step: Contender) -> dict[str, float]:
     found = ranks.race({"ms": step}, 3)
-    found["ms"] *= min(world, len(os.sched_getaffinity(0))) / world  # ranks take turns on a core
+    # With more ranks than cores, the ranks take turns. Scale the time to one core per rank.
+    found["ms"] *= min(world, len(os.sched_getaffinity(0))) / world
     if world == 2:
         found |= ranks.race({"work": step}, 1, time.thread_time)
         found |= ranks.race({"small": _swap(HEADERS), "large": _swap(LARGE)}, 1)

@@ -1,4 +1,4 @@
-"""Ragged reductions, coalescing and variant encoding, beside stock PyTorch."""
+"""Benchmarks ragged reductions, coalescing and variant encoding against stock PyTorch."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _LARGEST_PADDED = 1 << 27  # elements
 
 
 def long_tailed(rows: int, device: str) -> Tensor:
-    """Log-normal lengths: the median is 4, the mean 9, and the longest near 1,000."""
+    """Returns log-normal row lengths, with median 4, mean 9 and a maximum near 1,000."""
     return (
         (torch.randn(rows, generator=torch.Generator().manual_seed(0)) * 1.25 + 1.5)
         .exp()
@@ -28,7 +28,10 @@ def long_tailed(rows: int, device: str) -> Tensor:
 def _stock_forms(
     name: str, lengths: Tensor, shape: tuple[int, ...]
 ) -> dict[str, Callable[[Tensor], Tensor]]:
-    """What depends on the lengths alone is worked out beforehand, untimed."""
+    """Returns the ways to compute this op in stock PyTorch, by name.
+
+    Whatever depends only on the lengths is precomputed, and is not timed.
+    """
     rowids, trailing = torch.repeat_interleave(lengths), [1] * (len(shape) - 1)
     counts = lengths.clamp(min=1).view(-1, *trailing)
     rows_shape, longest = (len(lengths), *shape[1:]), int(lengths.max())
@@ -116,7 +119,8 @@ def ragged(settings: Settings) -> list[Row]:
                 start = time.perf_counter()
                 torch.testing.assert_close(form(values), want, atol=1e-3, rtol=1e-3)
                 once[form_name] = time.perf_counter() - start
-            # A form whose forward pass alone is this far behind would only make the race long.
+            # Skip the padded form if its forward pass alone is this slow. It cannot win, and would
+            # only prolong the benchmark.
             limit = 5 * min(once["index_add"], once["segment_reduce"])
             kept = {
                 n: _forward_and_backward(f, values, grad)

@@ -1,4 +1,4 @@
-"""Real ranks on this machine, of one thread each, over gloo. It needs Linux."""
+"""Runs single-threaded ranks as processes on this machine, over gloo. It needs Linux."""
 
 import statistics
 import tempfile
@@ -30,7 +30,7 @@ def _main(
 def on_ranks(
     world: int, work: Callable[..., dict[str, float]], *arguments: object, hosts: Sequence[str] = ()
 ) -> dict[str, float]:
-    """The worst rank's figures from `work(rank, world, *arguments)`."""
+    """Runs `work(rank, world, *arguments)` on each rank, and returns each figure's maximum."""
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_main, (world, work, arguments, folder, hosts), world)
         results = [torch.load(f"{folder}/{rank}") for rank in range(world)]
@@ -42,7 +42,7 @@ def race(
     seconds: float = 10,
     clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
-    """As `timing.race`, but rank 0 says when it is over."""
+    """Times the steps as `timing.race` does, but rank 0 decides when all ranks stop."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
     end, goes_on = time.perf_counter() + seconds, torch.ones(1)
     while goes_on:
@@ -65,9 +65,10 @@ def _loopback_bytes() -> int:
 
 
 def traffic(step: Contender) -> tuple[float, float]:
-    """The bytes that a rank sends in a step, as the system counts them, and the collectives."""
+    """Returns the bytes that a rank sends per step, as Linux counts them, and its collectives."""
     group: Any = dist.group.WORLD
-    for index in range(2 * BATCHES):  # so that none of these is one that audits the shards
+    # Warm up, so that no measured step includes an audit of the shards (an extra collective).
+    for index in range(2 * BATCHES):
         step(index % BATCHES)
     sent, collectives = _loopback_bytes(), group._get_sequence_number_for_group()
     for index in range(BATCHES):
@@ -77,8 +78,9 @@ def traffic(step: Contender) -> tuple[float, float]:
 
 
 def bare_collectives(step: Contender) -> Contender:
-    """Runs all-to-alls of the sizes that a settled step's have, one after another, and no more."""
-    for index in range(2 * BATCHES + 1):  # so that the next is not one that audits the shards
+    """Returns a contender that only replays the all-to-alls of a warmed-up step, one by one."""
+    # Warm up, so that the recorded step includes no audit of the shards (an extra collective).
+    for index in range(2 * BATCHES + 1):
         step(index % BATCHES)
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as noted:
         step(1)

@@ -1,4 +1,4 @@
-"""From raw text: hashing beside TensorFlow, and the whole command beside Vowpal Wabbit."""
+"""Benchmarks hashing against TensorFlow, and the whole command against Vowpal Wabbit."""
 
 import importlib.util
 import re
@@ -28,7 +28,7 @@ _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 
 def _names(numbers: Any) -> Any:
-    """Eight hexadecimal digits for each."""
+    """Formats each number as eight hexadecimal digits, like Criteo's categories."""
     digits = _HEX[(numbers[:, None] >> np.arange(28, -1, -4)) & 15]
     return pa.array(np.ascontiguousarray(digits).view("S8")[:, 0]).cast(pa.string())
 
@@ -58,7 +58,7 @@ def _tensorflow_hashing(tf: Any, column: Any) -> Contender:
 
 
 def _sample(path: Path | None) -> list[Any]:
-    """The columns of a log in Criteo's format, or of one with its shape and no signal."""
+    """Returns the columns of a log in Criteo's format. Without a path, they are random."""
     if path is None:
         random, size = np.random.default_rng(0), 30_000
         numbers = [random.random(size) < 0.25, *(random.zipf(1.5, size) % 10**4 for _ in COUNTS)]
@@ -75,7 +75,10 @@ def _sample(path: Path | None) -> list[Any]:
 
 
 def _as_tokens(columns: list[Any]) -> list[Any]:
-    """Vowpal Wabbit gets counts by their bit length, which serves it far better than raw ones."""
+    """Returns the label and the count columns as Vowpal Wabbit's tokens.
+
+    Counts are bucketed by bit length, which serves Vowpal Wabbit far better than raw counts.
+    """
     tokens = [pc.if_else(pc.equal(columns[0], "1"), "1 |", "-1 |")]
     for i in COUNTS:
         counts = [text and int(float(text)) for text in columns[i].to_pylist()]
@@ -92,7 +95,7 @@ def _write(path: Path, columns: list[Any], separator: str) -> None:
 
 
 def _as_typed(columns: list[Any]) -> Any:
-    """As a warehouse would store them: integers and strings, with nulls for empty cells."""
+    """Returns the columns as a warehouse stores them: integers, strings, and nulls if empty."""
     with_nulls = [pc.if_else(pc.equal(each, ""), None, each) for each in columns]
     counts = [each.cast(pa.float64()).cast(pa.int64()) for each in with_nulls[: CATEGORIES.start]]
     names = ["label", *(f"I{i}" for i in COUNTS), *(f"C{i - COUNTS[-1]}" for i in CATEGORIES)]
@@ -100,8 +103,11 @@ def _as_typed(columns: list[Any]) -> Any:
 
 
 def write_logs(sample: list[Any], rows: int | None, stem: Path) -> None:
-    """Rows of the sample are drawn again and again, and each value that occurs once in it gets a
-    fresh name every time, so the vocabulary keeps growing. Without `rows` it is the sample."""
+    """Writes a log of `rows` rows drawn from the sample, or the sample itself if `rows` is None.
+
+    A category that occurs only once in the sample gets a fresh name each time it is drawn, so the
+    vocabulary keeps growing.
+    """
     random, tokens, size = np.random.default_rng(0), _as_tokens(sample), len(sample[0])
     codes = [sample[i].dictionary_encode().indices.to_numpy() for i in CATEGORIES]
     unique = [np.bincount(each)[each] == 1 for each in codes]
@@ -134,7 +140,10 @@ print("peak", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 
 def _run(*command: object) -> Run:
-    """Under a small parent, as a child's peak starts at its parent's size."""
+    """Runs a Python command, and returns its time, peak memory and test loss.
+
+    A small process launches the command, because a child's peak memory starts at its parent's size.
+    """
     start = time.perf_counter()
     words = [sys.executable, "-S", "-c", _MEASURE, sys.executable, *map(str, command)]
     result = subprocess.run(words, capture_output=True, text=True, check=True)
@@ -168,7 +177,7 @@ def _compared(rows: int, form: str, ours: Run, theirs: Run | None) -> Row:
     row: Row = {"rows": rows, "from": form, "ours": ours.seconds, "our peak MB": ours.megabytes}
     if theirs is not None:
         row |= {"Vowpal Wabbit": theirs.seconds, "speed-up": theirs.seconds / ours.seconds}
-        if rows < LONG:  # the long logs repeat their rows, and are for timing alone
+        if rows < LONG:  # the long logs repeat their rows, so their test loss means nothing
             row |= {"our test loss": f"{ours.test_loss:.4f}", "its": f"{theirs.test_loss:.4f}"}
     return row
 

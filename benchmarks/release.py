@@ -1,7 +1,7 @@
-"""The whole models under this checkout, beside the last release.
+"""Benchmarks whole models under this checkout against the last release.
 
-Two versions cannot share a process, so each runs this file as a program. It takes one short turn
-for each line of its input, and prints the median time of a step.
+Two versions cannot share a process, so each runs this file as a program. For each line of its
+input, the program runs a short burst of steps and prints their median time.
 """
 
 import os
@@ -20,11 +20,14 @@ from workloads import BATCHES
 RELEASE = "939cf56"
 ROOT = Path(__file__).resolve().parents[1]
 _TURNS = 40
-_PAUSE_SECONDS = 0.03  # for the threads of the last turn to stop spinning
+_PAUSE_SECONDS = 0.03  # lets the previous turn's threads stop spinning
 
 
 def _built_release() -> Path | None:
-    """None outside a clone that has the release's commit. The first call takes minutes."""
+    """Builds the last release and returns its folder. The first call takes minutes.
+
+    Returns None outside a clone that has the release's commit.
+    """
     folder = ROOT / "build" / f"release-{RELEASE}"
     if not (folder / "torch_sparsegrad" / "libtorch_sparsegrad.so").exists():
         archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)

@@ -1,11 +1,11 @@
-"""The process's resident memory, as Linux counts it."""
+"""Measures the process's resident memory, as Linux counts it."""
 
 import ctypes
 import re
 from collections.abc import Callable
 from pathlib import Path
 
-_MMAP_THRESHOLD = -3  # for mallopt
+_MMAP_THRESHOLD = -3  # glibc's M_MMAP_THRESHOLD, for mallopt
 
 
 def _status(field: str) -> int:
@@ -15,7 +15,10 @@ def _status(field: str) -> int:
 
 
 def release_freed_memory_at_once() -> None:
-    """Spare memory would hide an allocation, or be counted as one. This makes allocation slow."""
+    """Makes malloc return large freed blocks to the system at once, which slows allocation.
+
+    Memory that malloc kept would hide a later allocation, or be counted as one.
+    """
     ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 16)
 
 

@@ -1,4 +1,4 @@
-"""The other rules, FTRL's guards, and a table that a step looks up twice."""
+"""Benchmarks the other optimizers, FTRL's guards, and a table that a step looks up twice."""
 
 import statistics
 import time
@@ -43,8 +43,11 @@ def rules(settings: Settings) -> list[Row]:
 
 
 def _cost_of_guards(workload: Workload, batches: list[Batch], l21: float) -> tuple[float, float]:
-    """The two settings alternate step by step on one table, as they differ by less than the noise
-    between `race`'s turns."""
+    """Returns the ms of a step with warm_start=False, and the default's time relative to that.
+
+    The two settings alternate step by step on one table, because they differ by less than the noise
+    between `race`'s turns.
+    """
     table, optimizer = ours.ftrl_model(workload, batches[0].ids.device)
     torch.nn.init.zeros_(table.weight)
     (group := optimizer.param_groups[0])["l21"] = l21

@@ -1,4 +1,4 @@
-"""Masking, padding, running sums and reversing of ragged rows, beside stock PyTorch."""
+"""Benchmarks ragged masking, padding, running sums and reversing against stock PyTorch."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 import torch_sparsegrad as tsg
 
-LENGTH = 32  # of a padded row
+LENGTH = 32  # the length of a padded row
 Form = Callable[[Tensor], Tensor]
 
 
@@ -45,12 +45,15 @@ def _padding(splits: Tensor, rowids: Tensor, left: bool) -> dict[str, Form]:
         jagged = torch.nested.nested_tensor_from_jagged(values, splits, max_seqlen=LENGTH)
         return jagged.to_padded_tensor(0.0, (len(splits) - 1, LENGTH, *values.shape[1:]))
 
-    can_nest = len(kept) == total and not left  # it has no gradient for a row that is cut
+    can_nest = len(kept) == total and not left  # nested tensors have no gradient for truncated rows
     return {"gather": gather, "scatter": scatter} | ({"nested": nested} if can_nest else {})
 
 
 def _stock(lengths: Tensor, mask: Tensor) -> dict[str, dict[str, Form]]:
-    """What depends on the lengths alone is worked out beforehand, untimed."""
+    """Returns the ways to compute each op in stock PyTorch.
+
+    Whatever depends only on the lengths is precomputed, and is not timed.
+    """
     splits = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     rowids = torch.repeat_interleave(lengths)
     firsts = splits[rowids]
@@ -58,13 +61,17 @@ def _stock(lengths: Tensor, mask: Tensor) -> dict[str, dict[str, Form]]:
 
     def masking(select: Form) -> Form:
         def run(values: Tensor) -> Tensor:
-            torch.nn.functional.pad(mask.cumsum(0), (1, 0)).index_select(0, splits)  # new splits
+            # A masked ragged tensor also needs new row splits, so their cost is included.
+            torch.nn.functional.pad(mask.cumsum(0), (1, 0)).index_select(0, splits)
             return select(values)
 
         return run
 
     def cumsum(values: Tensor, by_column: bool = False) -> Tensor:
-        """One sum over all rows, less each row's start. In float32 it loses digits."""
+        """Takes one cumsum over all rows, and subtracts its value at the start of each row.
+
+        In float32 this loses precision.
+        """
         sums = values.t().contiguous().cumsum(-1).t() if by_column else values.cumsum(0)
         return sums - (sums - values).index_select(0, firsts)
 

@@ -1,4 +1,4 @@
-"""Quantised lookups, the cost of a change, and each route's size and latency."""
+"""Benchmarks quantised lookups, live changes, and each export route's size and latency."""
 
 import io
 import itertools
@@ -67,7 +67,7 @@ def quantized(settings: Settings) -> list[Row]:
 
 
 class _Ranker(torch.nn.Module):
-    """One hash table for all features, under a small network."""
+    """Looks all features up in one hash table, and feeds the rows to a small network."""
 
     def __init__(self, keys: int) -> None:
         super().__init__()
@@ -80,10 +80,11 @@ class _Ranker(torch.nn.Module):
 
 
 def _changes_of(model: _Ranker, count: int) -> list[Changes]:
-    """Each has 100 rows, of which 25 are new keys', and evicts 25 keys.
+    """Returns `count` changes. Each writes 100 rows, 25 of them for new keys, and evicts 25 keys.
 
-    A tracker would read the whole table for each, so it follows only the 4,000 keys that change.
-    The digests are sums over rows, so those of the other keys are added afterwards.
+    A tracker would read the whole table for each change, so this one follows a small table of the
+    4,000 keys that change. The digests are sums over rows, so the other keys' share is added
+    afterwards.
     """
     keys, rows = model.table.items()
     chosen = torch.randperm(len(keys))[:4000]
@@ -121,7 +122,7 @@ def _filled_ranker(size: int) -> tuple[_Ranker, list[Tensor]]:
 
 
 def _servers(model: _Ranker, request: Tensor, folder: str) -> dict[str, tuple[Any, Any]]:
-    """Each route's model, with its way to apply a change."""
+    """Returns, for each serving route, the model and the function that applies a change to it."""
     eager = tsg.nn.compact(model, dtype="int8")
     tsg.serving.save(eager, request, path := Path(folder, "model.tsg"))
     package = tsg.serving.load(path)
@@ -144,7 +145,7 @@ def changes(settings: Settings) -> list[Row]:
         small: list[float] = []
         large: list[float] = []
         memory = []
-        for i in range(1000):  # the two sizes take turns
+        for i in range(1000):  # alternate the two sizes, so that machine noise hits both
             for times, size in ((small, 250_000), (large, 4_000_000)):
                 apply, own = series[route, size]
                 times.append(_milliseconds(partial(apply, own[i])))
@@ -179,7 +180,7 @@ def requests_during_changes(settings: Settings) -> list[Row]:
     rows: list[Row] = []
     for route, (served, apply) in servers.items():
         quiet, busy, remaining = [], [], iter(series)
-        for _ in range(10):  # in turns, so that a busy spell of the machine hits both
+        for _ in range(10):  # alternate with and without changes, so that machine noise hits both
             end = time.perf_counter() + 0.5
             quiet += _request_times(served, requests, lambda end=end: time.perf_counter() > end)  # type: ignore[misc]
             some = itertools.islice(remaining, len(series) // 10)
@@ -203,7 +204,7 @@ class _Dlrm(torch.nn.Module):
 
 
 def _routes(model: Any, ids: Tensor, path: Path) -> Iterator[tuple[str, Any, int]]:
-    """Each route's name, its model, and the bytes of its file."""
+    """Yields each serving route's name, its model, and its file's size in bytes."""
     torch.save(model.state_dict(), file := io.BytesIO())
     yield "eager", model, file.tell()
     if hasattr(torch.jit, "script"):

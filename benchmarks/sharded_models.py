@@ -1,4 +1,4 @@
-"""Whole models on two ranks, beside TorchRec."""
+"""Benchmarks whole models on two ranks against TorchRec."""
 
 import itertools
 import logging
@@ -23,7 +23,7 @@ NUMBERS = 13  # a DLRM's dense features
 
 
 def own_batches(model: Model, rank: int) -> list[Batch]:
-    """The ranks share their hot ids, but never have the same batch at once."""
+    """Returns the batches rotated by rank, so ranks share hot ids but never a step's batch."""
     batches = model.batches("cpu")[0]
     return [batches[(i + rank) % BATCHES] for i in range(BATCHES)]
 
@@ -33,7 +33,7 @@ def sharded_step(model: Model, batches: list[Batch]) -> Contender:
 
 
 def _torchrec_model(model: Model, wrap: Callable[[Any], torch.nn.Module]) -> Any:
-    """`wrap` of the tables, with TorchRec's default plan, and the update in backward."""
+    """Returns `wrap(tables)`, sharded by TorchRec's default plan, with the update in backward."""
     import torchrec
     from torchrec.distributed import DistributedModelParallel
     from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
@@ -49,7 +49,7 @@ def _torchrec_model(model: Model, wrap: Callable[[Any], torch.nn.Module]) -> Any
 
 
 def _keyed(model: Model, batches: list[Batch]) -> Callable[[int], Any]:
-    """Makes TorchRec's input for a step."""
+    """Returns a function that builds TorchRec's input for the batch with a given index."""
     import torchrec
 
     names, lengths = [t.name for t in model.tables()], [b.offsets.diff().int() for b in batches]
@@ -123,7 +123,7 @@ def _layers(*widths: int) -> torch.nn.Sequential:
 
 
 class _Dlrm(torch.nn.Module):
-    """Dense layers below and above the dot products of all pairs of features."""
+    """Implements DLRM: a bottom MLP, the dot products of all pairs of features, and a top MLP."""
 
     def __init__(self, model: Model, tables: torch.nn.Module) -> None:
         super().__init__()
@@ -133,7 +133,8 @@ class _Dlrm(torch.nn.Module):
         self.top = _layers(model.width + len(self.pairs[0]), 512, 256, 1)
 
     def forward(self, numbers: torch.Tensor, *ids: Any) -> torch.Tensor:
-        pooled, dense = self.tables(*ids), self.bottom(numbers)  # TorchRec's rows travel meanwhile
+        # TorchRec's lookup is asynchronous, so its all-to-all overlaps the bottom MLP.
+        pooled, dense = self.tables(*ids), self.bottom(numbers)
         pooled = pooled if isinstance(pooled, torch.Tensor) else pooled.values()
         features = torch.cat([dense, pooled], 1).view(len(dense), -1, dense.shape[1])
         products = (features @ features.mT)[:, self.pairs[0], self.pairs[1]]
@@ -159,7 +160,8 @@ def _dlrm_step(
 
 def _whole_beside_torchrec(rank: int, world: int, model: Model) -> dict[str, float]:
     _quieten_torchrec()
-    torch.set_flush_denormal(True)  # or the dense layers' time depends on the tables' values
+    # Denormals would make the dense layers' time depend on the tables' values.
+    torch.set_flush_denormal(True)
     batches = own_batches(model, rank)
     stack, optimizer = models.rowwise(tsg.distributed.shard(model.stack("meta")))
     parallel = tsg.distributed.data_parallel(_Dlrm(model, stack))

@@ -1,4 +1,4 @@
-"""One table on two ranks, and the memory that sharding, saving and loading take."""
+"""Benchmarks one table on two ranks, and the memory that sharding, saving and loading take."""
 
 import tempfile
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from workloads import POOLED, Batch
 import torch_sparsegrad as tsg
 
 RANKS = 2
-WIDTH, ROW_BYTES = 64, 3 * 64 * 4  # with FTRL's two slots
+WIDTH, ROW_BYTES = 64, 3 * 64 * 4  # a float32 row and FTRL's two slots
 
 
 def _share(batch: Batch, rank: int, world: int) -> Batch:
@@ -76,7 +76,7 @@ def sharded_table(settings: Settings) -> list[Row]:
 
 
 def _whole_model(rows: int) -> torch.nn.ModuleDict:
-    """On the meta device. Each of its four kinds of table has `rows` rows."""
+    """Returns a model on the meta device. Each of its four kinds of table has `rows` rows."""
     bag = partial(tsg.nn.EmbeddingBag, embedding_dim=WIDTH, device="meta")
     parts = {
         "rows": tsg.nn.Embedding(rows, WIDTH, device="meta"),
@@ -88,7 +88,11 @@ def _whole_model(rows: int) -> torch.nn.ModuleDict:
 
 
 def peaks(rank: int, world: int, folder: Path, rows: int, loads: bool) -> dict[str, float]:
-    """A rank's peak over its share of the rows and their state, with a full hash table."""
+    """Returns a rank's peak memory while sharding, and while saving or loading.
+
+    Each peak is a multiple of the rank's share of the rows and optimizer state. The hash table is
+    full.
+    """
     resident.release_freed_memory_at_once()
 
     def actions(rows: int, path: Path) -> dict[str, Callable[[], object]]:
@@ -102,7 +106,8 @@ def peaks(rank: int, world: int, folder: Path, rows: int, loads: bool) -> dict[s
         second = tsg.distributed.load if loads else tsg.distributed.save
         return {"sharding": build, second.__name__: partial(second, path, model, optimizers)}
 
-    for action in actions(64, folder / "warm").values():  # so that torch's own is in the baseline
+    # A tiny run comes first, so that torch's one-time allocations count toward the baseline.
+    for action in actions(64, folder / "warm").values():
         action()
     baseline, share = resident.resident(), 4 * rows * ROW_BYTES / world
     return {

@@ -1,4 +1,4 @@
-"""The training step and its parts, beside the peers."""
+"""Benchmarks the training step and its parts against other libraries."""
 
 import statistics
 from dataclasses import replace
@@ -67,7 +67,10 @@ def lookup(settings: Settings) -> list[Row]:
 def collection_step(
     workload: Workload, features: list[list[Batch]], optimizer_for: Any, separate: bool = False
 ) -> Contender:
-    """Without an optimizer it is the lookup alone, recorded for a backward pass."""
+    """Returns a step over many tables. Without an optimizer, it is only the forward pass.
+
+    Autograd records the lookup in either case.
+    """
     device = str(features[0][0].ids.device)
     tables = {f"t{i}": ours.make_table(workload, device) for i in range(len(features))}
     collection = tsg.nn.EmbeddingBagCollection(tables)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from workloads import BATCHES, LARGE, ODD, SMALL, Workload, click_workload
 
-# Runs once, on the batch with this index.
+# A contender is a function to time. Each call runs once, on the batch with the given index.
 Contender = Callable[[int], object]
 Row = dict[str, str | float]
 
@@ -34,20 +34,24 @@ class Settings:
 def race(
     contenders: Mapping[str, Contender], device: str = "cpu", rounds: int = 4
 ) -> dict[str, float]:
-    """Median milliseconds. They take turns, so that a busy spell of the machine hits them all."""
+    """Returns each contender's median time in ms.
+
+    The contenders take turns, so that a busy spell of the machine slows them all alike.
+    """
     wait = torch.cuda.synchronize if device != "cpu" else lambda: None
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     turn, end = 0, time.perf_counter() + SHORTEST_RACE
     while turn <= rounds or time.perf_counter() < end:
         for name, run in contenders.items():
-            run(BATCHES - 1)  # the last contender's threads may still be spinning
+            # An untimed call, as the previous contender's threads may still be spinning.
+            run(BATCHES - 1)
             wait()
             deadline, count = time.perf_counter() + SECONDS_A_TURN, 0
             while count < BATCHES or time.perf_counter() < deadline:
                 start = time.perf_counter()
                 run(count % BATCHES)
                 wait()
-                if turn > 0:  # the first is the warm-up
+                if turn > 0:  # the first turn is the warm-up
                     samples[name].append(time.perf_counter() - start)
                 count += 1
         turn += 1

@@ -1,4 +1,4 @@
-"""The benchmark's tables and batches."""
+"""Defines the benchmark's tables and batches."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ BATCHES = 8
 
 class Batch(NamedTuple):
     ids: Tensor
-    offsets: Tensor  # with the last bag's end
+    offsets: Tensor  # includes the end of the last bag
     grad: Tensor
 
 
@@ -25,7 +25,7 @@ class Workload:
     width: int
     bags: int
     bag_size: int
-    ragged: bool  # lengths uniform in 1 .. 2 * bag_size - 1
+    ragged: bool  # if true, bag lengths are uniform in 1 .. 2 * bag_size - 1
     mode: str
     ids: str = "zipf"  # or "uniform", "same", or the path of a click log
     dtype: torch.dtype = torch.float32
@@ -71,7 +71,7 @@ LARGE = (WIDE, ONEHOT, POOLED, UNIFORM)
 
 
 def click_ids(log: Path, rows: int) -> tuple[Tensor, Tensor]:
-    """The ids of a log in Criteo's format, with one more for the bias, and its labels."""
+    """Returns the ids and labels of a log in Criteo's format. Each example gets a bias id too."""
     (batch,) = tsg.data.read(log, 2**31, label="label")
     kinds = {"I": tsg.features.Number(), "C": tsg.features.Category()}
     features: Any = {name: kinds[name[0]] for name in batch.columns[1:]}
@@ -80,5 +80,5 @@ def click_ids(log: Path, rows: int) -> tuple[Tensor, Tensor]:
 
 
 def click_workload(log: Path) -> Workload:
-    """Criteo's 39 columns and the bias, hashed as the command hashes them."""
+    """Returns a workload of Criteo's 39 columns and the bias, hashed as the command hashes them."""
     return Workload("clicks", 2**20, 1, 4_096, 40, False, "sum", str(log))
