@@ -15,7 +15,8 @@ import torch
 from setuptools import Extension, setup
 
 if "CUDA_HOME" not in os.environ and shutil.which("nvcc"):
-    # torch takes the toolkit to be two folders above nvcc, which a wrapper script is not.
+    # torch assumes that the toolkit is two folders above nvcc, which is wrong if nvcc is a wrapper
+    # script. A dry run of nvcc prints the real folder.
     plan = subprocess.run(["nvcc", "--dryrun", "-c", "x.cu"], capture_output=True, text=True)
     if top := re.search(r"^#\$ TOP=(.*)$", plan.stderr, re.MULTILINE):
         os.environ["CUDA_HOME"] = os.path.normpath(top[1])
@@ -23,19 +24,21 @@ if "CUDA_HOME" not in os.environ and shutil.which("nvcc"):
 from torch.utils import cpp_extension
 
 SOURCE = Path("csrc")
-# The folders whose kernels are written once for both devices. tests/native/build.mk has them too.
+# The folders whose kernels are written once for both devices. tests/native/build.mk repeats the
+# list.
 SUBJECTS = ("device", "lookup", "index", "exchange", "ragged", "features", "csr")
 KERNELS = tuple(f"{subject}/*.cpp" for subject in SUBJECTS)
 FOR_BOTH_DEVICES = (*KERNELS, "rules/*.cpp")
-LOADED_ONCE = ("schemas.cpp", "services.cpp")  # so only the CPU's library has them
+# These files may be loaded only once in a process, so only the CPU library has them.
+LOADED_ONCE = ("schemas.cpp", "services.cpp")
 COMMON_FLAGS = ["-std=c++20", "-O3", "-DTORCH_TARGET_VERSION=0x020b000000000000"]
 HOST_FLAGS = [
     "-g0",
     "-fvisibility=hidden",
     "-fopenmp-simd",
-    "-fno-math-errno",  # or sqrt does not vectorise
-    "-fno-trapping-math",  # or a loop with a choice in it does not
-    "-ffp-contract=off",  # fused multiply-adds would give each processor its own bits
+    "-fno-math-errno",  # lets sqrt vectorise
+    "-fno-trapping-math",  # lets loops with conditionals vectorise
+    "-ffp-contract=off",  # fused multiply-adds would make results differ between processors
 ]
 DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 
@@ -49,7 +52,7 @@ def include_dirs(device: str) -> list[str]:
 
 
 def source_including(paths: list[str], name: str) -> str:
-    """Writes a source that includes these. The headers that they share are then parsed once."""
+    """Writes a source file that includes `paths`, so that their shared headers are parsed once."""
     source = Path("build", "sources", name)
     text = "".join(f'#include "{Path(path).relative_to(SOURCE)}"\n' for path in paths)
     if not source.exists() or source.read_text() != text:
@@ -84,8 +87,9 @@ def why_no_cuda() -> str | None:
 
 
 def shared_cuda_sources() -> list[str]:
-    """The kernels that both devices share end in .cpp, which torch would not give to nvcc."""
-    kernels, parts = sources(*KERNELS), 3  # so that none takes longer than FTRL's rule
+    """Wraps the kernels that both devices share in .cu files, as torch gives nvcc no .cpp file."""
+    # With three parts, none takes longer to compile than FTRL's rule.
+    kernels, parts = sources(*KERNELS), 3
     groups = [kernels[i::parts] for i in range(parts)] + [[rule] for rule in sources("rules/*.cpp")]
     return [source_including(group, f"shared_{i}.cu") for i, group in enumerate(groups)]
 
@@ -121,7 +125,8 @@ def cuda_libraries() -> list[Extension]:
         },
         py_limited_api=True,
     )
-    # A runtime of its own lets the library load beside a torch with another CUDA version.
+    # Linking the CUDA runtime statically lets the library load beside a torch with another CUDA
+    # version.
     library.libraries = [name for name in library.libraries if name != "cudart"]
     library.libraries += ["cudart_static", "dl", "rt", "pthread"]
     return [library]
@@ -132,7 +137,7 @@ class BuildLibraries(cpp_extension.BuildExtension):
         super().__init__(*args, **kwargs, no_python_abi_suffix=True)
 
     def build_extension(self, extension: Extension) -> None:
-        # Both libraries compile csrc/ops, with different flags.
+        # Both libraries compile csrc/ops, with different flags, so each needs its own build folder.
         shared_folder: str = self.build_temp
         self.build_temp: str = os.path.join(shared_folder, extension.name)
         try:
@@ -142,7 +147,7 @@ class BuildLibraries(cpp_extension.BuildExtension):
 
 
 os.environ.setdefault("MAX_JOBS", str(os.cpu_count() or 1))
-# For tools/build_cuda_wheel.sh, whose check takes the CPU's library from `make build`.
+# tools/build_cuda_wheel.sh skips the CPU library, because its check takes that from `make build`.
 cpu_libraries = [] if os.environ.get("_TORCH_SPARSEGRAD_CUDA_ALONE") else [cpu_library()]
 setup(
     ext_modules=cpu_libraries + cuda_libraries(),

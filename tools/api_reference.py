@@ -14,7 +14,7 @@ _HOOKS = {"extra_repr", "get_extra_state", "set_extra_state", "add_param_group",
 
 
 def members(cls: type) -> Iterator[tuple[str, Any]]:
-    """The public methods and properties that this package defines."""
+    """Yields the class's public methods and properties that this package defines."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("torch_sparsegrad")]
     names = dict.fromkeys(name for base in ours for name in vars(base))
     for name in names:
@@ -33,7 +33,7 @@ def public_objects() -> Iterator[tuple[str, Any]]:
 
 
 def signature(function: Any) -> str:
-    """Names and defaults, without types."""
+    """Returns the parameters' names and defaults, without their types."""
     if isinstance(function, property):
         return ""
     found = inspect.signature(

@@ -1,6 +1,7 @@
 """Trains the installed command on a folder of logs, and checks its test loss against `predict`.
 
-Its arguments are the command, and a log in Criteo's format or "". It leaves the folder `logs`.
+The script's arguments are the command, and a log in Criteo's format or "". It leaves the folder
+`logs` behind.
 """
 
 import gzip

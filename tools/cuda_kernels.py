@@ -25,9 +25,10 @@ SOURCES = {
 }
 FLAGS = ["-std=c++20", "-O3", "--extended-lambda", "--fmad=false", "-DUSE_CUDA"]  # as in setup.py
 ROWS_IN_FLIGHT = 4
-# The load that a loop has once for each row, by the type of the rows.
+# The load instruction that a loop runs once per row, by the rows' type.
 ROW_LOADS = {"float": "LDG.E.128", "Float16": "LDG.E.64", "BFloat16": "LDG.E.64"}
-ID_LOAD = "LDG.E R"  # of 32 bits, which the loop over a bag's partial sums lacks
+# A 32-bit load of an id. It tells a loop over rows from the loop over a bag's partial sums.
+ID_LOAD = "LDG.E R"
 
 
 class Kernel(NamedTuple):
@@ -55,7 +56,7 @@ def disassembler() -> str:
 
 
 def innermost_loops(code: str) -> list[list[str]]:
-    """The instructions from a label to a branch back to it, with no such branch between."""
+    """Returns each innermost loop's instructions, from a label to the branch back to it."""
     instructions: list[str] = []
     labels: dict[str, int] = {}
     loops, last_end = [], 0
@@ -72,7 +73,7 @@ def innermost_loops(code: str) -> list[list[str]]:
 
 
 def kernels_in(name: str, architecture: str) -> Iterator[Kernel]:
-    """Those that pool aligned rows of float32 or 16 bits."""
+    """Compiles a source, and yields its kernels that pool aligned float32 or 16-bit rows."""
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernels.cubin")
         options = *FLAGS, "-Icsrc", "-Icsrc/cuda", f"-arch={architecture}", "-Xptxas=-v", "-cubin"
