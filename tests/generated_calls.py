@@ -15,7 +15,8 @@ SUITES = {
         *(("hot", width) for width in (1, 16, 33)),
         ("many", 3),
     ],
-    # Few calls, as compute-sanitizer is slow. CUB sorts the large one in several passes.
+    # This suite is small, as compute-sanitizer is slow. Its "large" call makes CUB sort in several
+    # passes.
     "sanitizer": [
         *((size, width, torch.float32) for size in ("small", "hot") for width in (1, 16)),
         *(("small", width) for width in (3, 4, 8, 33)),
@@ -39,7 +40,7 @@ def run_suite(suite, names):
     for i, sample in enumerate(samples_of(suite, names)):
         for spoiler in sample.spoilers[i % 5 :: 5]:
             sample.check_spoiled(spoiler)
-        results.append(sample.check())  # so a valid call works after a refused one
+        results.append(sample.check())  # checks that a valid call works after a refused one
     return results
 
 

@@ -17,7 +17,7 @@ both_modes = pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fu
 
 
 def golden(name):
-    """TensorFlow's vectors, as {case: {field: array}}."""
+    """Returns TensorFlow's stored test vectors, as {case: {field: array}}."""
     cases = {}
     with np.load(ROOT / "tests" / "golden" / f"{name}.npz", allow_pickle=False) as file:
         for key in file:
@@ -42,7 +42,7 @@ def assert_golden(got, want):
 
 
 def five_rows(**options):
-    """The table that holds 1 to 5."""
+    """Returns a trainable table of width 1 whose rows hold 1 to 5."""
     return tsg.nn.EmbeddingBag.from_pretrained(
         torch.arange(1.0, 6.0)[:, None], freeze=False, **options
     )
@@ -53,7 +53,7 @@ def flat(tensor):
 
 
 def snapshot(*optimizers):
-    """Copies of every parameter and state tensor."""
+    """Returns copies of the optimizers' parameters and state tensors."""
     return [
         tensor.detach().clone()
         for optimizer in optimizers
@@ -78,7 +78,7 @@ def threads(count):
 
 
 def count_calls(action):
-    """How many functions it calls, which shows a quadratic cost without a clock."""
+    """Counts the function calls that `action` makes, to show a quadratic cost without a clock."""
     profile = cProfile.Profile()
     profile.runcall(action)
     return sum(entry.callcount for entry in profile.getstats())

@@ -1,4 +1,4 @@
-"""Ctrl-C at a chosen line of the package."""
+"""Simulates Ctrl-C at a chosen line of the package."""
 
 import contextlib
 import itertools
@@ -11,14 +11,18 @@ import torch
 import torch_sparsegrad as tsg
 from torch_sparsegrad._tables.hash_index import changing_keys
 
-# torch's part of a load runs within ours, and changes state too.
+# torch's optimizer module is traced too, because our loads call it and it also changes state.
 TRACED = (os.path.dirname(tsg.__file__), torch.optim.Optimizer.step.__code__.co_filename)
 
 
 def interrupted(action, position):
-    """Sends SIGINT just before the line at this position. Returns whether there is such a line."""
+    """Runs `action`, and sends SIGINT just before the traced line number `position`.
+
+    Returns False if the action ended before it had run that many lines.
+    """
     lines, sent, tracer = itertools.count(), [], sys.gettrace()
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background run ignores it
+    # A process that was started in the background ignores SIGINT, so install Python's handler.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def on_line(frame, event, argument):
         if event == "line" and next(lines) == position:
@@ -36,7 +40,8 @@ def interrupted(action, position):
         sys.settrace(tracer)
         torch.set_grad_enabled(True)  # torch's own context manager may have been cut short
         signal.signal(signal.SIGINT, before)
-        # A tracer can raise between a `with` block and its exit, where Python runs no handler.
+        # A tracer can raise between a `with` block and its exit, where Python never runs a real
+        # signal handler. That would leave this lock held.
         with contextlib.suppress(RuntimeError):
             changing_keys.release()
     return bool(sent)

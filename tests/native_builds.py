@@ -9,7 +9,7 @@ import sys
 from processes import ROOT, run
 
 _OPTIONS = {
-    # Python and torch free little at exit.
+    # Leak detection is off, because Python and torch free little at exit.
     "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
     "TSAN_OPTIONS": "halt_on_error=1:allocator_may_return_null=1",
 }
@@ -33,7 +33,10 @@ def build(backend, sanitiser, *more, out=None):
 
 
 def environment(library, sanitiser):
-    """The runtime must load first, and needs the C++ library beside it to intercept exceptions."""
+    """Returns the environment variables that run Python on a sanitised library.
+
+    The sanitiser's runtime must load first, and needs libstdc++ beside it to intercept exceptions.
+    """
     names = ({"address": "libasan.so", "thread": "libtsan.so"}[sanitiser], "libstdc++.so")
     paths = [
         run(os.environ.get("CXX", "g++"), f"-print-file-name={name}").stdout.strip()

@@ -1,4 +1,4 @@
-"""Running other programs. It imports no torch."""
+"""Runs other programs for the tests. This module does not import torch."""
 
 import os
 import shutil
@@ -36,7 +36,7 @@ def python(*arguments, **options):
 
 
 def lacking(what, purpose):
-    """CI may skip nothing for want of a tool."""
+    """Skips a test whose tool is missing. In CI it fails the test, as CI may skip nothing."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(
         f"{what} is missing, so {purpose} cannot run"
     )

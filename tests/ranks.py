@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 processes = multiprocessing.get_context("forkserver")
-# Installed packages alone: the server does not have pytest's path, and skips what it cannot import.
+# Preload only installed packages. The fork server lacks pytest's sys.path, and silently skips a
+# module that it cannot import.
 processes.set_forkserver_preload(
     ["torch._dynamo", "torch.distributed.checkpoint", "torch_sparsegrad", "pytest", "hypothesis"]
 )
@@ -26,7 +27,8 @@ def _main(rank, world, folder, device, backend, timeout, function, arguments):
         if device == "cuda":
             torch.cuda.set_device(rank % torch.cuda.device_count())
             torch.set_default_device(device)
-            if torch.cuda.device_count() < world:  # NCCL refuses two ranks of a host on one card
+            # NCCL refuses two ranks of one host on the same GPU, so each rank poses as a host.
+            if torch.cuda.device_count() < world:
                 os.environ["NCCL_HOSTID"] = f"host of rank {rank}"
         dist.init_process_group(
             backend,
@@ -40,12 +42,15 @@ def _main(rank, world, folder, device, backend, timeout, function, arguments):
         outcome = False, traceback.format_exc()
     torch.save(outcome, f"{folder}/{rank}")
     if outcome[0] and timeout > 10:
-        dist.barrier()  # or a slower rank may find this one gone
+        dist.barrier()  # a slower rank may still be communicating with this one
         dist.destroy_process_group()
 
 
 def on_ranks(world, function, *arguments, timeout=60, may_die=()):
-    """Each rank's `function(rank, world, *arguments)`. TEST_BACKEND overrides the backend."""
+    """Runs `function(rank, world, *arguments)` on each rank, and returns the results by rank.
+
+    The environment variable TEST_BACKEND overrides the backend.
+    """
     device = torch.get_default_device()
     has_cards = device.type == "cuda" and torch.cuda.device_count() >= world
     backend = os.environ.get("TEST_BACKEND") or ("nccl" if has_cards else "gloo")
@@ -79,7 +84,8 @@ def _count_ranks(rank, world):
     return total.item()
 
 
-if __name__ == "__main__":  # fails unless the backend that is named works on two ranks
+# As a program, this fails unless the backend named by its argument works on two ranks.
+if __name__ == "__main__":
     os.environ["TEST_BACKEND"] = sys.argv[1]
     torch.set_default_device("cuda" if sys.argv[1] == "nccl" else "cpu")
     assert on_ranks(2, _count_ranks, timeout=20) == [2, 2]

@@ -6,7 +6,7 @@ import torch
 
 
 def bag_of_entries(offsets, num_ids):
-    """`offsets` has each bag's start, without the last one's end."""
+    """Returns the bag of each id. `offsets` has each bag's start, but not the last bag's end."""
     return torch.repeat_interleave(
         torch.cat([offsets, offsets.new_tensor([num_ids])]).long().diff()
     )
@@ -26,7 +26,7 @@ def _scale_rows(rows, factors):
 
 
 class Entries:
-    """A sparse matrix as (bag, id, gain) triples."""
+    """Represents bags as a sparse matrix of (bag, id, gain) triples."""
 
     def __init__(self, bags, ids, num_bags, weights=None, mode="sum", padding_idx=None):
         ids = ids.reshape(-1).long()
@@ -67,7 +67,7 @@ class Entries:
 
 
 def _row_sums(rows):
-    """Shaped to broadcast over the rows."""
+    """Returns each row's sum, in a shape that broadcasts against `rows`."""
     return rows.sum(list(range(1, rows.dim())), keepdim=True) if rows.dim() > 1 else rows
 
 
@@ -102,7 +102,7 @@ def ftrl(
             u = u * (1 - limit / _row_sums(u * u).sqrt()).clamp(min=0)
         return torch.where(q == 0, 0, u / q).clamp(clip_weight_min, clip_weight_max)
 
-    if warm_start:  # the state starts again wherever it does not give the weight
+    if warm_start:  # reset the linear term wherever the state does not reproduce the weight
         is_foreign = ~torch.isclose(w, weight_from(n, z).to(w.dtype), rtol=precision, atol=0)
         is_foreign = _row_sums(is_foreign.double()) > 0 if l21 else is_foreign
         u = w * denominator(n**-lr_power)
@@ -137,7 +137,7 @@ def rowwise_adagrad(w, total, g, lr, eps, step=0):
 
 
 def adam(w, m, v, g, lr, betas, eps, weight_decay=0, use_sum_inside_sqrt=False, step=0, **clip):
-    """With `step` 0 it has no bias correction."""
+    """Applies one Adam update. `step=0` turns bias correction off."""
     m, v = betas[0] * m + (1 - betas[0]) * g, betas[1] * v + (1 - betas[1]) * g * g
     root = (v + eps**2).sqrt() if use_sum_inside_sqrt else v.sqrt() + eps
     correction = (1 - betas[1] ** step) ** 0.5 / (1 - betas[0] ** step) if step else 1
@@ -145,7 +145,7 @@ def adam(w, m, v, g, lr, betas, eps, weight_decay=0, use_sum_inside_sqrt=False, 
 
 
 def update_rows(rule, tensors, values, rows, *settings, **named):
-    """Float64 copies of `tensors`, with `rule` applied to these rows."""
+    """Returns float64 copies of `tensors`, with `rule` applied to the given rows."""
     results = [tensor.detach().to(torch.float64, copy=True) for tensor in tensors]
     updated = rule(*(result[rows] for result in results), values, *settings, **named)
     for result, new in zip(results, updated, strict=True):
@@ -154,7 +154,10 @@ def update_rows(rule, tensors, values, rows, *settings, **named):
 
 
 def pack_csr(features, table_rows, combiners, replicas, cores, cuts):
-    """`features` has (table, ids, closed offsets, weights). Returns the four arrays as lists."""
+    """Returns the four arrays of the SparseCore CSR layout, as lists.
+
+    Each feature is (table, ids, offsets, weights), and its offsets include the last bag's end.
+    """
 
     def up8(n):
         return -(-n // 8) * 8

@@ -62,7 +62,7 @@ def pair_entries(cell):
 
 
 def entries(kind, cell, fitted):
-    """The key and the weight of each value."""
+    """Returns the key and the weight of each value in a cell."""
     cell = cell.strip(SPACES)
     if isinstance(kind, Pairs):
         return list(pair_entries(cell))
@@ -78,7 +78,7 @@ def entries(kind, cell, fitted):
 
 
 def encode(features, num_bins, row, fitted):
-    """For each feature, the id and the weight of each value. `row` maps names to cells."""
+    """Returns each feature's (id, weight) pairs for one row, which maps column names to cells."""
     found = {
         name: entries(kind, row[kind.column or name], fitted.get(name))
         for name, kind in features.items()

@@ -30,7 +30,7 @@ def as_bytes(rows, row_format):
 
 
 def as_read(rows, row_format):
-    """What a table in this format gives for these rows, in float32."""
+    """Returns `rows` in float32, as they read back after being stored in `row_format`."""
     if not row_format.startswith("int"):
         return rows.detach().float().to(getattr(torch, row_format)).float()
     codes, scale, bias = _codes(rows, int(row_format[3:]))

@@ -1,4 +1,4 @@
-"""What was released stays. Add to tests/released; never change what is there.
+"""Released APIs and files keep working. Add to tests/released; never change what is there.
 
 `python tests/test_compatibility.py` appends the new schemas and signatures, and writes the stored
 files of a format that has none yet.
@@ -75,8 +75,8 @@ def test_schemas_accept_every_released_call():
 
 
 def accepts(new, old):
-    """Whether every call of the old signature still means the same."""
-    if "-" in (new, old):  # a property
+    """Returns whether every call of the old signature means the same under the new one."""
+    if "-" in (new, old):  # "-" marks a property, which has no signature
         return new == old
 
     def parts(text):
@@ -101,7 +101,7 @@ def accepts(new, old):
     return order[: len(old_order)] == old_order and kept and optional and bool(rest or not old_rest)
 
 
-# Defaults that CHANGELOG.md has an upgrade step for: as they were released, and as they are.
+# Maps a released default to the current one. CHANGELOG.md has an upgrade step for each.
 NEW_DEFAULTS = {"multiply_linear_by_lr=False": "multiply_linear_by_lr=None"}
 
 
@@ -145,7 +145,7 @@ def ids():
 
 
 def step(model, optimizers):
-    """The prediction after it depends on the weights, the state and the settings."""
+    """Trains a step, and returns a prediction that depends on the weights, state and settings."""
     model(ids()).sum().backward()
     for optimizer in optimizers:
         optimizer.step()
@@ -173,7 +173,8 @@ def resume_after_shard(rank, world, folder):
         assert tsg.distributed.load(folder / "checkpoint", model, optimizers)
         results.append([model(ids()), step(tsg.distributed.data_parallel(model), optimizers)])
     assert_close(results[0][0], torch.load(folder / "predictions.pt")[0])
-    assert_close(*results, rtol=0, atol=0)  # 16-bit rounding differs by the world size
+    # The two models are compared with each other, as 16-bit rounding differs by world size.
+    assert_close(*results, rtol=0, atol=0)
 
 
 @each_format
@@ -260,19 +261,19 @@ def store_objects(folder):
     objects["compact"] = tsg.nn.compact(objects["plain"][0])
     objects["ragged"] = tsg.RaggedTensor.from_list([[[1.0], []], [], [[2.0, 3.0]]])
     objects["slices"] = tsg.IndexedSlices(torch.tensor([2, 2]), torch.tensor([1.0, 2.0]), [3])
-    # A model may hold one of these as an attribute.
+    # A model may hold a public function as an attribute, so these must unpickle too.
     objects["functions"] = {
         n: f for n, f in inspect.getmembers(tsg, inspect.isfunction) if n != "library_path"
     }
     torch.save(objects, folder / "pickles.pt")
     program = torch.export.export(objects["plain"][0], (ids(),))
     for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it holds the paths of the sources
+        node.meta.pop("stack_trace", None)  # a stack trace holds the paths of the source files
     torch.export.save(program, folder / "exported.pt2")
 
 
 def without_sources(scripted):
-    """The archive without its debug records, which hold the paths of the sources."""
+    """Returns the TorchScript archive without its debug records, which hold source paths."""
     whole, slim = io.BytesIO(), io.BytesIO()
     torch.jit.save(scripted, whole)
     with zipfile.ZipFile(whole) as source, zipfile.ZipFile(slim, "w") as target:

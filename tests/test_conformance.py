@@ -1,8 +1,8 @@
-"""Every kind of table under torch's tools for modules, beside a stock table, on 1 and 2 ranks.
+"""Compares every kind of table with a stock table under torch's module tools, on 1 and 2 ranks.
 
-Each cell gives the stock table's result, or is refused in the words that REFUSED has for it. A new
-kind of table joins by a line in KINDS. All ranks train on the same examples, so that the average of
-their gradients is the one process's gradient.
+Each cell (a tool, a kind and a world size) must give the stock table's result, or raise the error
+that REFUSED lists for it. To add a kind of table, add a line to KINDS. All ranks train on the same
+examples, so that the average of their gradients equals a single process's gradient.
 """
 
 import copy
@@ -35,7 +35,7 @@ def hashed():
 
 
 def stack_of_two(make):
-    """The table that is read shares its Parameter."""
+    """Returns a stack in which the table that is read shares its Parameter with another table."""
     return tsg.nn.EmbeddingStack({"other": make(), "t": make()}, {"t": "t"})
 
 
@@ -59,7 +59,7 @@ KINDS = {
 
 
 class Net(nn.Module):
-    """One table or two, which start as zeros, as a hash table's keys do, under a dense layer."""
+    """Holds one or two tables and a dense layer. Rows start as zeros, like a hash table's here."""
 
     def __init__(self, kind, count):
         super().__init__()
@@ -119,7 +119,7 @@ def train(model, before_step=lambda: None, after_step=lambda: None, **options):
 
 @torch.no_grad()
 def seen(model):
-    """Every row, and the dense layer."""
+    """Returns every row of the first table, and the dense layer's weight."""
     return model.rows(torch.arange(ROWS)[:, None]), model.head.weight.clone()
 
 
@@ -171,7 +171,7 @@ def functional_step(kind):
 
 
 def share_memory(kind):
-    """A forked worker trains, except on 2 ranks, where it could make no collective."""
+    """Trains in a forked worker, except on 2 ranks, where a worker could not join collectives."""
     model = built(kind).share_memory()
     if dist.get_world_size() > 1:
         return seen(train(model))
@@ -223,7 +223,7 @@ def init_constant(kind):
 
 
 def init_random(kind):
-    """Each function's number of distinct rows, and whether its deviation is right to 15%."""
+    """Returns, per initialiser, the number of distinct values and whether the std is within 15%."""
     xavier, found = (2 / (ROWS + WIDTH)) ** 0.5, []
     for fill, deviation in (
         (nn.init.normal_, 1),
@@ -266,7 +266,8 @@ TOOLS = [
 ]
 TOOLS = {tool.__name__: tool for tool in TOOLS}
 
-# By patterns for "tool/kind/ranks". The first that matches counts, and None asks for the result.
+# Maps patterns for "tool/kind/ranks" to the expected error. The first match counts, and None means
+# that the cell must give the stock table's result.
 REFUSED = {
     "*/replicated/*": None,
     "reentrant_checkpoint/hash*": "pass use_reentrant=False",
@@ -281,13 +282,13 @@ REFUSED = {
     "gradient_hook/*stack*": r"put the hook on stack.parameter_of",
     "tying/*stack*": "cannot be replaced; copy into it",
     "tying/hash*": "use the one table in both places",
-    "tying/built as shards/*": None,  # these are tied when they are shards already
+    "tying/built as shards/*": None,  # these tables are tied after sharding, which is allowed
     "tying/*/2": "are tied, but a sharded weight can have no other user",
     "ema_through_state_dicts/*/2": "tsg.distributed.save writes all",
     "functional_step/*/2": "a weight that was swapped for the call",
     "functional_step/built as shards/1": "a weight that was swapped for the call",
     "clip_norm/*/2": "tsg.optim.clip_grad_norm_ clips by the norm over all ranks",
-    # torch says the same of its own tables with sparse=True.
+    # torch raises the same errors for its own tables with sparse=True.
     "clip_norm/sparse/1": "SparseCPU" if torch.__version__ < "2.14" else None,
     "clip_value/sparse/*": "SparseCPU",
 }
@@ -309,7 +310,7 @@ def run_cells(rank, world):
 
 @pytest.fixture(scope="module")
 def outcomes():
-    """For each cell, what each rank got, beside the stock table's result."""
+    """Returns, for each cell, each rank's result paired with the stock table's result."""
     found = {}
     for of_rank in (*on_ranks(1, run_cells), *on_ranks(2, run_cells)):
         for cell, outcome in of_rank.items():

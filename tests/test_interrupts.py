@@ -1,4 +1,4 @@
-"""Ctrl-C at each line of a change in turn. The state is then wholly old or wholly new."""
+"""Sends Ctrl-C at each line of a change in turn. The state must be wholly old or wholly new."""
 
 import copy
 import itertools
@@ -22,7 +22,7 @@ def state_of(*owners):
 
 
 def require_old_or_new(make, change):
-    """`make()` gives the modules and optimizers that `change` takes."""
+    """Interrupts `change` at each line. `make()` returns the modules and optimizers it takes."""
     old = state_of(*(owners := make()))
     change(*owners)
     new, outcomes, owners = state_of(*owners), set(), make()
@@ -63,7 +63,7 @@ def trained(*batches, kind=tsg.optim.SparseAdam, **options):
 def test_a_step(name):
     def make():
         model, optimizer = trained((1, 2), kind=getattr(tsg.optim, name))
-        if name == "FTRL":  # which converts the state, and records the new lr
+        if name == "FTRL":  # make the step also convert the state, and record a new lr
             optimizer.param_groups[0].update(lr=0.05, multiply_linear_by_lr=True)
         model.backward(2, 3)
         return model, optimizer
@@ -81,7 +81,8 @@ def test_a_training_lookup(kind, min_count):
         options = {"init_std": 1, "seed": 1, "min_count": min_count}
         tables = {name: tsg.nn.HashEmbeddingBag(8, 2, **options) for name in "ab"}
         model = kind(tables) if kind else tables["a"]
-        model.eval()(given), model.train()  # a stack's first call also makes its plan
+        # Call the model once beforehand, because a stack's first call also builds its plan.
+        model.eval()(given), model.train()
         return model, tsg.optim.FTRL(model.parameters())
 
     require_old_or_new(make, lambda model, _: model(given))

@@ -7,7 +7,7 @@ import re
 from processes import ROOT
 
 PACKAGE = ROOT / "torch_sparsegrad"
-# From the bottom up. The folders of one line may not import each other.
+# The layers, from the bottom up. Folders in the same layer may not import each other.
 LAYERS = [
     {"_base"},
     {"_gradient", "_ranks"},
@@ -27,7 +27,7 @@ SOURCES = {path: path.read_text() for path in sorted(PACKAGE.rglob("*.py"))}
 
 
 def imports_of(path):
-    """The package's files that this one imports, wherever in it."""
+    """Yields the package's files that `path` imports, including imports inside functions."""
     for node in ast.walk(ast.parse(SOURCES[path])):
         if isinstance(node, ast.ImportFrom) and node.level:
             base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))

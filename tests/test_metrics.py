@@ -1,4 +1,4 @@
-"""ClickMetrics, against scikit-learn."""
+"""Compares ClickMetrics with scikit-learn."""
 
 import math
 
@@ -59,7 +59,7 @@ def measure(rank, world, arrays):
         if world > 1
         else [arrays]
     ):
-        if rank < 2:  # the third has no example
+        if rank < 2:  # the third rank has no examples
             metrics.update(*parts)
     assert metrics.compute() == metrics.compute()
     return metrics.compute()

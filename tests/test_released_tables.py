@@ -30,7 +30,7 @@ pytestmark = [
 
 
 class Tables(torch.nn.Module):
-    """Pickles hold its layers alone, so that they name no test."""
+    """Wraps the stored layers. Only the layers are pickled, so that no pickle names a test."""
 
     def __init__(self, layers=None):
         super().__init__()
@@ -107,7 +107,9 @@ def test_state_dicts(folder):
 def test_pickles(folder):
     layers, optimizers = torch.load(folder / "pickles.pt", weights_only=False)["training"]
     require_resuming(Tables(layers), optimizers, folder)
-    optimizers[1].param_groups[0]["lr"] = 0.01  # the default of then was no choice either
+    # A pickle that has the old default, multiply_linear_by_lr=False, must not count as having
+    # chosen it. So changing lr is still refused.
+    optimizers[1].param_groups[0]["lr"] = 0.01
     with pytest.raises(ValueError, match="multiply_linear_by_lr=True"):
         train_a_day(Tables(layers), optimizers, 2)
 
@@ -197,7 +199,7 @@ def store(folder):
         (folder / f"{name}.pt").write_bytes(without_sources(torch.jit.script(served)))
         program = torch.export.export(served, (torch.arange(18).view(6, 3),))
         for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # it holds the paths of the sources
+            node.meta.pop("stack_trace", None)  # a stack trace holds the paths of the source files
         torch.export.save(program, folder / f"{name}.pt2")
     tracker, expected = nn.ChangeTracker(model), {1: scores(model)}
     train_a_day(model, optimizers, 2)

@@ -1,6 +1,6 @@
-"""Seeded sequences of ordinary actions, on our modules and on a dense stock model beside them.
+"""Runs seeded sequences of ordinary actions on our modules and on a dense stock model.
 
-A new kind of table joins by a line in KINDS, and a new optimizer by one in RULES.
+To add a kind of table, add a line to KINDS. To add an optimizer, add a line to RULES.
 """
 
 import contextlib
@@ -28,8 +28,8 @@ OPTIONS = {"freeze": False, "padding_idx": PADDING}
 
 
 class Kind(NamedTuple):
-    build: object  # from the rows, and the options for the gradient
-    pool: object = lambda module, ids: module(ids)  # the sum of each bag's rows
+    build: object  # makes the module from its rows and its gradient options
+    pool: object = lambda module, ids: module(ids)  # returns the sum of each bag's rows
     takes: object = lambda world, gradient: True
 
 
@@ -88,7 +88,8 @@ def ftrl(*tensors, step, initial_accumulator_value, **settings):
 
 
 FTRL = {"l1": 0.01, "warm_start": False, "initial_accumulator_value": 0.1}
-# Our class, its formula, its settings, and each slot's shape for a row with its first value.
+# Each rule is our optimizer, its reference formula, its settings, and each slot's per-row shape and
+# initial value.
 RULES = [
     (tsg.optim.SGD, reference.sgd, {}, []),
     (tsg.optim.Adagrad, reference.adagrad, {"eps": 0.1, "lr_decay": 0.1}, [((WIDTH,), 0)]),
@@ -107,11 +108,12 @@ class Ours(torch.nn.Module):
 
     def forward(self, *lookups):
         pooled = sum(KINDS[self.kind].pool(self.table, ids) for ids in lookups)
-        return pooled + self.bias.view(2, WIDTH)  # so that the two may share a gradient's memory
+        # The view lets the gradients of the table and the bias share memory.
+        return pooled + self.bias.view(2, WIDTH)
 
 
 class Stock:
-    """torch's dense table, with a record of the rows that a sparse gradient would name."""
+    """Wraps torch's dense table, and records the rows that a sparse gradient would contain."""
 
     def __init__(self, rows, bias, rule, is_dense):
         self.table = torch.nn.EmbeddingBag.from_pretrained(rows.clone(), mode="sum", **OPTIONS)
@@ -149,7 +151,7 @@ class Stock:
 
 
 class Run:
-    """Each public method is an action, which it does to both models."""
+    """Holds our model and the stock model. Each public method is an action on both."""
 
     def __init__(self, seed, kind, folder, rank=0, world=1):
         self._random, self._path, self._rank, self._world = random.Random(seed), folder, rank, world
@@ -173,7 +175,7 @@ class Run:
         return [each.grad for each in self._model.parameters() if each.grad is not None]
 
     def _batches(self):
-        """For each rank, the ids of one lookup or two."""
+        """Returns, for each rank, the ids of one or two lookups."""
         lookups, length = self._random.randint(1, 2), self._random.randint(2, 4)
         return torch.randint(ROWS, (self._world, lookups, 2, length))
 
@@ -182,7 +184,8 @@ class Run:
         for (ours, stock), own in zip(pairs, (slice(None), self._own), strict=True):
             assert_close(ours, stock[own])
             assert (ours.grad is None) == (stock.grad is None)
-            if ours.grad is not None:  # a clone, as reading sums a deferred gradient's terms
+            # Read a clone, because reading a deferred gradient sums its terms and so changes it.
+            if ours.grad is not None:
                 assert_close(ours.grad.clone().to_dense(), stock.grad[own])
 
     def look_up(self):
@@ -193,7 +196,7 @@ class Run:
             assert_close(got, self._stock(*ids))
 
     def look_up_in_threads(self):
-        """With gradients on, so that these are training lookups."""
+        """Looks up in several threads, with gradients on so that these are training lookups."""
         if self._world == 1:
             batches = [self._batches()[0] for _ in range(4)]
             with ThreadPoolExecutor(4) as pool:
@@ -264,7 +267,7 @@ class Run:
 
     @tsg.distributed.local_shards()
     def copy(self):
-        """Neither way copies a parameter's gradient, so they are copied beside it."""
+        """Copies or pickles the model. Neither copies `.grad`, so the gradients go separately."""
         way = self._random.choice([copy.deepcopy, lambda what: pickle.loads(pickle.dumps(what))])
         model, optimizer, gradients = way((self._model, self._optimizer, self._gradients()))
         for parameter, gradient in zip(model.parameters(), gradients, strict=False):
@@ -272,7 +275,7 @@ class Run:
         self._adopt(model, optimizer)
 
     def convert(self):
-        if self._world == 1:  # DistributedDataParallel's buckets would keep the old type
+        if self._world == 1:  # DistributedDataParallel's buckets would keep the old dtype
             self._model.float().double()
             for each in self._stock.parameters():
                 each.data = each.data.float().double()

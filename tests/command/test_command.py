@@ -73,7 +73,7 @@ def shares(seed=0):
 
 
 def site_log(seed=0):
-    """The odd sites are always clicked."""
+    """Returns a log in which odd sites are always clicked, and even sites never."""
     sites = (shares(seed) * 40).astype(int) + 100 * (seed + 1)
     return {"label": sites % 2, "site": sites}
 
@@ -186,7 +186,7 @@ def test_weights_count_and_dropped_negatives_leave_the_calibration(train, predic
 
 
 def test_the_best_epoch_is_kept_and_a_test_set_may_be_given(train, predict, tmp_path):
-    log = noisy_log() | {"row": np.arange(COUNT)}  # by which a later epoch overfits
+    log = noisy_log() | {"row": np.arange(COUNT)}  # a unique id, on which later epochs overfit
     test = {"label": log["label"], "site": log["site"], "row": np.arange(COUNT)[::-1]}
     options = "--test", write(tmp_path / "test.csv", test), "--l1", 0, "--batch-size", 64
     output = train(log, *options, "--epochs", 3)

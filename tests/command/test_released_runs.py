@@ -1,6 +1,6 @@
-"""Runs of the click example of release 939cf56, which stopped after 256 examples.
+"""Resumes runs of release 939cf56's click example, which stopped after 256 examples.
 
-`scores.pt` has the predictions that the release itself reached by resuming each. To store them
+`scores.pt` has the predictions that the release itself reached by resuming each run. To store them
 again, run this file under that release's package, with the path of its example.
 """
 
@@ -24,7 +24,11 @@ pytestmark = pytest.mark.cpu_only
 
 
 def write_log(folder, name):
-    """Its values are those whose spellings now share an id. Returns each row's cells."""
+    """Writes a log, and returns each row's feature cells.
+
+    The values, such as "1.0" and "True", are of the kinds whose different spellings share an id in
+    the current version.
+    """
     draw, rows = random.Random(0), []
     for _ in range(1000):
         site, age = int(draw.random() * 6), int(draw.random() * 90)
@@ -55,7 +59,8 @@ def test_it_resumes_with_the_same_ids(name, tmp_path, capsys):
 
     rows = write_log(tmp_path, name)
     shutil.copytree(STORED / name, tmp_path / "run" / "checkpoint")
-    for stop in (["--stop-after", "512"], []):  # the second resumes from today's format
+    # The second run resumes from a checkpoint in the current format.
+    for stop in (["--stop-after", "512"], []):
         run(["train", *arguments(tmp_path, name), "--resume", *stop])
     assert "Resuming after 256" in capsys.readouterr().out
     torch.testing.assert_close(scores(tmp_path, rows), torch.load(STORED / "scores.pt")[name])

@@ -16,7 +16,7 @@ SIZES = [23, 0, 40, 1, 37]
 
 
 def write_days(folder, sizes=SIZES):
-    """Every fourth example is a click, and each has its number."""
+    """Writes one file per day. Column `n` numbers the examples, and every fourth is a click."""
     for day in range(len(sizes)):
         numbers = range(sum(sizes[:day]), sum(sizes[: day + 1]))
         rows = "".join(f"{int(n % 4 == 0)},{n},{1 + n % 2}\n" for n in numbers)
@@ -74,12 +74,13 @@ def test_resuming_anywhere_gives_the_unbroken_order(days, shuffle, kept, stops):
         return tsg.data.read(days, size, label="y", shuffle=shuffle, keep_negatives=kept)
 
     unbroken, got = open_log(9), []
-    list(unbroken), (want := numbers(unbroken))  # the second pass
+    list(unbroken), (want := numbers(unbroken))  # `want` is the order of the second pass
     list(log := open_log(9)), got.extend(numbers(islice(log, 1)))
     for size, count in [*stops, (5, None)]:
         state, log = json.loads(json.dumps(log.state_dict())), open_log(size)
         log.load_state_dict(state)
-        tsg.features.Encoder({"n": tsg.features.Number()}).fit(log)  # which is no pass
+        # Fitting an encoder must not count as a pass over the log.
+        tsg.features.Encoder({"n": tsg.features.Number()}).fit(log)
         got += numbers(islice(log, count))
     assert got == want
 

@@ -1,4 +1,4 @@
-"""Files as people save them, and broken ones."""
+"""Logs load in the forms in which people save them, and broken files are refused."""
 
 import bz2
 import csv
@@ -36,7 +36,7 @@ def write(path, data):
 
 
 def read(path, size=100, encoder=ENCODER, **options):
-    """The labels, and the ids of each row."""
+    """Returns the file's labels, and the encoded ids of each row."""
     log, labels, rows = tsg.data.read(path, size, **{"label": "clicked"} | options), [], []
     for batch in log:
         ids = encoder(batch)

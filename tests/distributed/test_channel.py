@@ -1,4 +1,4 @@
-"""The messages between ranks, and what travels while other work goes on."""
+"""Tests the messages between ranks, and how communication overlaps with other work."""
 
 import random
 
@@ -14,11 +14,15 @@ from torch_sparsegrad._ranks.peers import Peers
 from torch_sparsegrad.distributed._exchange.groups import TableGroup
 
 FORMS = {1: (torch.int32, ()), 2: (torch.bfloat16, (3,)), 3: (torch.float64, (0,))}
-FORMS |= {label: (torch.int64, (2,)) for label in range(4, 44)}  # more than a first read takes
+# With this many payloads, their entries overflow the part of a message that is read first.
+FORMS |= {label: (torch.int64, (2,)) for label in range(4, 44)}
 
 
 def rows_between(sender, receiver, meeting):
-    """By label. A rank may lack any, and some are too large to ride along with the header."""
+    """Returns the rows that `sender` sends to `receiver`, by label.
+
+    A rank may lack any label, and some payloads are too large to be appended to the status header.
+    """
     chance, draw = random.Random(meeting), random.Random(f"{sender} {receiver} {meeting}")
     labels = range(1, chance.choice([1, 4, 4, 44]))
     used = [
@@ -78,7 +82,10 @@ def order_of_events(rank, world):
         return answer(group, queries, out)
 
     def reduce_later(state, bucket):
-        """If DDP waited for this before the tables' gradients had gone, the ranks would hang."""
+        """Leaves DDP's reduction pending until the table has its gradient.
+
+        If DDP waited for the reduction before the table's gradient was sent, the ranks would hang.
+        """
         events.append("reduce")
         reductions.append((torch.futures.Future(), bucket.buffer()))
         return reductions[-1][0]
@@ -116,7 +123,8 @@ def calls_of_hash_stacks(rank, world):
             tsg.distributed.shard(tsg.nn.EmbeddingStack(tables)),
             torch.ones(3, count).long(),
         )
-        stack.zero_grad = stack.weights.zero_grad  # torch's would visit every table
+        # Module.zero_grad would visit every table, so its cost would grow with their number.
+        stack.zero_grad = stack.weights.zero_grad
         for _ in range(5):
             found = count_calls(lambda stack=stack, ids=ids: stack(ids).sum().backward())
             stack.zero_grad()

@@ -24,7 +24,7 @@ def trained(rank, sharded=True, steps=2):
 
 
 def everything(parallel, optimizer):
-    """The whole weights, accumulators and linear terms."""
+    """Returns the unsharded weights, accumulators and linear terms. It overwrites the weights."""
     model = parallel.module
     result = [{name: tensor.clone() for name, tensor in full_state(model).items()}]
     for slot in ("accumulator", "linear"):
@@ -35,7 +35,8 @@ def everything(parallel, optimizer):
 
 
 def train_and_save(rank, world, path, sharded=True):
-    store._BLOCK_ELEMENTS, before = 8, store._BLOCK_ELEMENTS  # several blocks a shard
+    # Tiny blocks make each shard span several.
+    store._BLOCK_ELEMENTS, before = 8, store._BLOCK_ELEMENTS
     parallel, optimizer = trained(rank, sharded)
     optimizer.param_groups[0]["l2"] = 0.25
     save(path, parallel, optimizer, extra={"step": 2})

@@ -48,7 +48,7 @@ def test_safetensors_and_json_read_all_of_it(tmp_path):
 
 
 def bytes_moved(action):
-    """Those that this process reads, and those that it writes."""
+    """Returns the bytes that this process reads, and the bytes that it writes, during `action`."""
 
     def counts():
         fields = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
@@ -62,10 +62,10 @@ def bytes_moved(action):
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="the system does not count bytes")
 def test_a_save_writes_each_byte_once_and_a_load_reads_it_twice_at_most(tmp_path):
     run = (model := model_of(300_000)), tsg.optim.Adagrad(model.parameters())
-    save(tmp_path, *run), load(tmp_path, *run)  # these import modules
+    save(tmp_path, *run), load(tmp_path, *run)  # warm up, as imports would count as reads
     read, written = bytes_moved(lambda: save(tmp_path, *run))
     size = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
-    assert size > 20e6 and written == size and read < 10_000  # the old manifest
+    assert size > 20e6 and written == size and read < 10_000  # only the old manifest is read
     assert size <= bytes_moved(lambda: load(tmp_path, *run))[0] <= 2 * size + 10_000
 
 

@@ -33,7 +33,7 @@ pytestmark = pytest.mark.cpu_only
 
 
 def filled(value, rows=6):
-    """A model and its optimizer, whose every number is `value`."""
+    """Returns a model and its optimizer, with every weight and accumulator set to `value`."""
     model = torch.nn.Sequential(ShardedEmbeddingBag(rows, 2), torch.nn.Linear(2, 1))
     optimizer = tsg.optim.Adagrad(model.parameters(), initial_accumulator_value=value)
     for parameter in model.parameters():
@@ -73,7 +73,10 @@ RAISED, SURVIVED, NEVER_REACHED = 10, 11, 12
 
 
 def inject(position, kills):
-    """Makes the file operation at this position fail. Returns a list that then gets an entry."""
+    """Makes file operation number `position` fail, or kill the process if `kills` is true.
+
+    Returns a list, which gets an entry when the fault occurs.
+    """
     counter, hits, fsync = itertools.count(), [], os.fsync
 
     def audit(event, arguments):
@@ -117,7 +120,7 @@ def test_a_fault_at_each_file_operation_leaves_the_old_or_the_new(tmp_path, kill
 
 
 def fail_on_one_rank(rank, world, path, culprit):
-    """Each save's fault comes one operation later."""
+    """Saves repeatedly, with a fault on rank `culprit` one file operation later each time."""
     position, left = 0, [-1]
 
     def audit(event, arguments):

@@ -1,4 +1,4 @@
-"""Which device a process group's collectives use. No GPU is needed to ask."""
+"""Tests which device a process group's collectives use. No GPU is needed."""
 
 import types
 from unittest import mock
@@ -46,10 +46,10 @@ def test_with_no_gpu_in_sight_the_error_names_the_backend(channel, monkeypatch):
 
 
 class SecondBackend:
-    """Stands in for "cpu:gloo,cuda:nccl". The meta device plays the GPU, and a group NCCL.
+    """Simulates "cpu:gloo,cuda:nccl". The meta device plays the GPU, and a second group NCCL.
 
-    A meeting's payloads go in as meta tensors, and their values travel over the second group. So a
-    rank that chose the other backend for a collective would leave its peers to time out.
+    Payloads enter `Channel.meet` as meta tensors, and their values travel over the second group. So
+    a rank that chose the wrong backend for a collective would leave its peers to time out.
     """
 
     def __init__(self):
@@ -75,7 +75,7 @@ class SecondBackend:
 
 
 def trained_with_losses_that_differ(rank):
-    """In each step, another set of ranks has a loss that uses no table."""
+    """Trains a model. In each step, a different set of ranks has a loss that uses no table."""
     torch.manual_seed(0)
     tables = {name: tsg.nn.EmbeddingBag(50, 4, fused=True) for name in "ab"}
     model = torch.nn.Sequential(tsg.nn.EmbeddingStack(tables), torch.nn.Linear(8, 1))

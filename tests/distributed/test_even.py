@@ -61,7 +61,7 @@ class Labelled:
 
 
 class KeyedJagged:
-    """The part of TorchRec's class that the package uses."""
+    """Mimics the part of TorchRec's KeyedJaggedTensor that the package uses."""
 
     def __init__(self, keys, values, weights=None, lengths=None, stride=None):
         stride = len(lengths) // len(keys) if stride is None else stride
@@ -123,7 +123,8 @@ def failures(rank, world):
 
     with pytest.raises((RuntimeError, OSError)[rank], match="the disk is gone"):
         list(even(broken()))
-    assert len(list(even([object()] * 2))) == 2  # nobody needs an empty one
+    # With equal counts, no rank needs an empty batch, so any type of batch is accepted.
+    assert len(list(even([object()] * 2))) == 2
     with pytest.raises(TypeError, match=r"holds a object.* dataclass"):
         list(even([object()] * (1 + rank)))
     assert list(even([])) == []

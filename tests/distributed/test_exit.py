@@ -5,8 +5,8 @@ from processes import TORCHRUN, python
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.cpu_only]
 
-# gloo's threads run only when the main one sleeps, and get the GIL only when it is given up. So
-# the worker of the last collective is waiting for the GIL when the program ends.
+# The program lets gloo's threads run only when the main thread sleeps, and get the GIL only when
+# the main thread gives it up. So the last collective's worker is still waiting for the GIL at exit.
 PROGRAM = """
 import os, sys, time
 import torch

@@ -15,7 +15,10 @@ def bag(rows, width=2):
 
 
 def model_of(rows, extra, value):
-    """Yesterday's has the extra parts `old`, and today's `new`."""
+    """Returns a sharded model. `extra` names the parts that only this version of it has.
+
+    The tests pass "old" for the saved model, and "new" for the model that loads.
+    """
     stack = tsg.nn.EmbeddingStack({extra: bag(4), "grown": bag(rows), "same": bag(3)})
     parts = {"grown": bag(rows), "stack": stack, "head": torch.nn.Linear(2, 1), extra: bag(4)}
     parts[f"{extra}_keys"] = tsg.nn.HashEmbeddingBag(9, 2, init_std=1)

@@ -1,4 +1,4 @@
-"""Ordinary code on several ranks, which must end with equal replicas or an error on all."""
+"""Ordinary code on several ranks must end with equal replicas, or with an error on every rank."""
 
 import copy
 import functools
@@ -33,7 +33,8 @@ def with_head(table):
 
 def wrap_with_torchs(rank, world):
     model = with_head(six_rows())
-    kept = data_parallel(model)  # which must not leave the table hidden from other wrappers
+    # data_parallel must not leave the table hidden from other wrappers.
+    kept = data_parallel(model)
     with pytest.raises(TypeError, match=r"0 is a sharded table.* tsg.distributed.data_parallel"):
         DistributedDataParallel(model)
     assert flat(kept.module[0](every_id())) == [1, 2, 3, 4, 5, 6]
@@ -49,7 +50,7 @@ def test_torchs_wrapper_is_refused():
 
 
 class KeepsItsParametersToItself(torch.nn.Linear):
-    """As the modules do that TorchRec wraps."""
+    """Overrides `named_parameters` as the modules that TorchRec wraps do."""
 
     def named_parameters(self, prefix="", recurse=True, remove_duplicate=True):
         assert remove_duplicate
@@ -121,7 +122,8 @@ def initialise(rank, world):
     table.reset_parameters()
     table.weight.data.mul_(0.01)
     assert len(table(every_id()).unique(dim=0)) == 6
-    for start in ([1.0, 1, 3, 3, 5, 5], [0.0] * 6):  # shards may be equal by right
+    # In these tables the ranks' shards are legitimately equal, which must not raise an error.
+    for start in ([1.0, 1, 3, 3, 5, 5], [0.0] * 6):
         table = ShardedEmbeddingBag.from_pretrained(torch.tensor(start)[:, None], freeze=False)
         for step in range(12):
             table(torch.tensor([[step % 6]])).backward()
@@ -177,7 +179,7 @@ def train_however_called(rank, world, fused):
                 optimizer.zero_grad()
         got = dict(model.named_parameters()) | {"sharded.weight": model.sharded.full_weight()}
         assert_close(got, dict(whole.named_parameters()), msg=lambda text, n=name: f"{n}: {text}")
-    with parallel.no_sync():  # one rank may still work alone
+    with parallel.no_sync():  # under no_sync, one rank may still run backward alone
         if rank == 0:
             model.replicated(ids).sum().backward()
 
@@ -325,7 +327,7 @@ def test_a_shards_weight_and_gradient_serve_where_plain_tensors_do(tmp_path):
 
 
 def train_in_16_bits(rank, world, name, wrap, seed):
-    torch.manual_seed(rank)  # as when a program sets none
+    torch.manual_seed(rank)  # the ranks' seeds differ, as in a program that sets none
     table = tsg.nn.EmbeddingBag(6, 4, fused=wrap is data_parallel, sparse=wrap is data_parallel)
     model = torch.nn.Sequential(table, torch.nn.Linear(4, 4)).bfloat16()
     parallel = wrap(model)

@@ -1,4 +1,4 @@
-"""`shard`, on every kind of table, against one process."""
+"""Compares `shard`, on every kind of table, with training in one process."""
 
 import contextlib
 import copy
@@ -16,11 +16,12 @@ from torch.testing import assert_close
 import torch_sparsegrad as tsg
 from torch_sparsegrad.distributed import data_parallel, load, load_for_serving, save, shard
 
-MIN_ROWS, WIDE = 8, 32  # rows this wide are pooled by their owners, where bags are long
+# Where bags are long, rows of width WIDE are pooled on the ranks that own them.
+MIN_ROWS, WIDE = 8, 32
 
 
 class Everything(torch.nn.Module):
-    """Every kind of table. Those with fewer than MIN_ROWS rows stay replicated."""
+    """Holds every kind of table. Tables with fewer than MIN_ROWS rows stay replicated."""
 
     def __init__(self, fused=True, device=None):
         super().__init__()
@@ -64,7 +65,7 @@ class Everything(torch.nn.Module):
         }
 
     def forward(self, ids, used=None):
-        """`used` has the parts that count for each example, if not all do."""
+        """`used` names the parts that the loss depends on. None means all of them."""
         total = ids.new_zeros(len(ids), 1, dtype=torch.float32)
         for name, part in self.parts(ids).items():
             if used is None or name in used:
@@ -85,7 +86,7 @@ def ids_at(step, bags):
 
 
 def contents(model):
-    """Every table whole, by the names of the unsharded model."""
+    """Returns the parameters with every table unsharded, under the unsharded model's names."""
     found = {name: p.detach() for name, p in model.named_parameters() if "weights." not in name}
     for name, table in model.named_modules():
         if isinstance(table, tsg.nn.HashEmbeddingBag):
@@ -97,10 +98,11 @@ def contents(model):
 
 
 def optimizer_for(model):
-    return tsg.optim.SparseAdam(model.parameters(), lr=0.01, eps=1e-3)  # an empty update counts
+    # Under Adam even an empty update counts as a step, so a missing or extra one shows.
+    return tsg.optim.SparseAdam(model.parameters(), lr=0.01, eps=1e-3)
 
 
-# For each step: the examples of each of up to 3 ranks, and the parts that the loss uses.
+# For each step: the number of examples on each of up to 3 ranks, and the parts that the loss uses.
 STEPS = [
     ([3, 2, 4], None),
     ([0, 5, 1], None),
@@ -114,7 +116,7 @@ STEPS = [
 
 
 def train(model, optimizer, steps, rank=0, world=1):
-    """The ranks share out the same examples, however many they are."""
+    """Trains on the given STEPS. The ranks split the same examples, whatever the world size."""
     parallel = data_parallel(model) if world > 1 else model
     for step in steps:
         sizes, used = STEPS[step]
@@ -129,7 +131,7 @@ def train(model, optimizer, steps, rank=0, world=1):
 
 
 def train_first_half(rank, world, folder, fused):
-    model = built(fused, seed=rank)  # rank 0's tables count
+    model = built(fused, seed=rank)  # the seeds differ, but rank 0's tables must win
     assert model.small._shard is None and len(model.bag.weight) == len(range(rank, 301, world))
     train(model, optimizer := optimizer_for(model), range(5), rank, world)
     save(folder, model, optimizer)
@@ -157,7 +159,7 @@ def test_3_ranks_and_then_2_end_where_one_process_does(fused, tmp_path):
 def losses_that_differ(rank, world):
     whole, model, ids = built(sharded=False), built(), ids_at(0, 3)
     used, parallel = (["b", "rows"], ["a", "stack"], []), data_parallel(model)
-    whole.parts(ids)  # which admits the keys of all ranks together
+    whole.parts(ids)  # admits all ranks' keys in one lookup, as the sharded model does
     sum(whole.eval()(ids[r : r + 1], used[r]) for r in range(world)).backward()
     (parallel(ids[rank : rank + 1], used[rank]) * world).backward()
     for each in (whole, model):
@@ -194,7 +196,8 @@ def a_bad_id(rank, world):
     model.full.train(rank == 0)
     with pytest.raises(RuntimeError, match="out of step"):
         model.full(good)
-    collection.tables["d"].register_forward_hook(lambda *arguments: None)  # so each is called alone
+    # A hook makes the collection call each of its tables separately.
+    collection.tables["d"].register_forward_hook(lambda *arguments: None)
     with pytest.raises(IndexError if rank == 1 else RuntimeError, match=r"\[0, 4\)"):
         collection({"a": good % 200, "d": good % 4 + 4 * rank})
     train(model.train(), optimizer, [0], rank, world)
@@ -343,7 +346,7 @@ def test_what_cannot_be_sharded_is_refused_before_anything_changes():
 
 @contextlib.contextmanager
 def counting():
-    """A list that gets the bytes for other ranks of each all-to-all."""
+    """Yields a list that records how many bytes each all-to-all sends to other ranks."""
     swap, sent = dist.all_to_all_single, []
 
     def counted(out, data, received, sizes, group, **options):
@@ -375,7 +378,8 @@ def traffic(rank, world):
 
     def require(found, queries, keys, width, lengths=0):
         least = header + others * (2 * 4 * width * queries + 2 * 4 * (keys + lengths))
-        announcements = 40 * (world - 1) * (3 if lengths else 1)  # of the other payloads
+        # The headers also describe the payloads that are sent separately, in 40 bytes each.
+        announcements = 40 * (world - 1) * (3 if lengths else 1)
         assert found[0] == 3 and least <= found[1] - announcements <= 1.07 * least
 
     for rows, repeats in ((120, 1), (120, 50), (10**5, 1)):
@@ -391,7 +395,8 @@ def traffic(rank, world):
     for count in (2, 200):
         tables = {str(i): tsg.nn.EmbeddingBag(12, 2, fused=True) for i in range(count)}
         stack = shard(tsg.nn.EmbeddingStack(tables))
-        stack.zero_grad = stack.weights.zero_grad  # torch's would visit every table
+        # Module.zero_grad would visit every table, so its cost would grow with their number.
+        stack.zero_grad = stack.weights.zero_grad
         calls.append(steady_step(stack, torch.arange(12)[:, None].repeat(1, count))[2])
     assert calls[1] < 1.1 * calls[0]
 
@@ -402,7 +407,7 @@ def test_a_step_takes_three_collectives_and_the_manuals_bytes(world):
 
 
 def large_steps(rank, world):
-    """Ids and rows that are too many to ride along with the header, and then few again."""
+    """Alternates small steps with steps whose ids and rows do not fit beside the status header."""
     torch.manual_seed(0)
     whole = tsg.nn.EmbeddingBag(600_000, 2, mode="sum")
     table = shard(copy.deepcopy(whole), average_gradients=False)

@@ -1,4 +1,4 @@
-"""Sharded training against one process, on real processes."""
+"""Compares sharded training on real processes with training in one process."""
 
 import contextlib
 import copy
@@ -29,7 +29,7 @@ def weights(rows, width, seed):
 
 
 class Model(torch.nn.Module):
-    """Sharded tables of two widths, a replicated table and a dense layer."""
+    """Holds sharded tables of two widths, a replicated table and a dense layer."""
 
     def __init__(self, sharded, fused):
         super().__init__()
@@ -42,7 +42,7 @@ class Model(torch.nn.Module):
         tables = {
             "a": table(23, 4, 1, fused=fused, mode="sqrt_n", padding_idx=3),
             "b": table(11, 4, 2),
-            "c": table(2, 1, 3),  # some ranks hold none of it
+            "c": table(2, 1, 3),  # so small that some ranks hold none of its rows
         }
         collection = ShardedEmbeddingBagCollection if sharded else tsg.nn.EmbeddingBagCollection
         self.collection = collection(tables, {"a1": "a", "a2": "a", "b": "b", "c": "c"})
@@ -51,7 +51,8 @@ class Model(torch.nn.Module):
         self.head.load_state_dict({"weight": weights(1, 4, 6), "bias": weights(1, 1, 7)[0]})
 
     def forward(self, ids, used=None):
-        gains = self.head.bias.exp() + ids  # so that the weights' gradient matters
+        # The per-sample weights depend on a parameter, so their gradient is tested too.
+        gains = self.head.bias.exp() + ids
         parts = self.collection(
             {"a1": ids, "a2": ids // 2, "b": ids % 11, "c": ids % 2}, None, {"a2": gains}
         )
@@ -238,12 +239,12 @@ def an_infinity_on_one_rank(rank, world, fused):
     optimizer = tsg.optim.FTRL(table.parameters(), warm_start=False)
     scaler, before = torch.amp.GradScaler(table.weight.device.type), snapshot(optimizer)
     ids = torch.tensor([[0]])  # so that rank 1 owns no row with a gradient
-    for factor in (math.inf if rank == 0 else 1, 1):  # two passes make one step
+    for factor in (math.inf if rank == 0 else 1, 1):  # two backward passes accumulate into one step
         scaler.scale(table(ids).sum() * factor).backward()
     scaler.step(optimizer)
     scaler.update()
     assert same_bits(before, snapshot(optimizer)) and scaler.get_scale() == 32768
-    optimizer.step()  # with no scaler, it shows in its own row alone
+    optimizer.step()  # without the scaler, the infinity spoils only its own row
     assert table.full_weight().isfinite().all(1).tolist() == [False, True, True, True]
 
 

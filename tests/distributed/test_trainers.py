@@ -1,4 +1,4 @@
-"""Inside Lightning's Trainer, and with Accelerate."""
+"""Tests training under Lightning's Trainer, and under Accelerate."""
 
 import os
 import warnings
@@ -76,7 +76,10 @@ def test_without_our_line_they_neither_overwrite_shards_nor_save_half_a_table():
 
 
 def devices_of_new_shards(rank, world, trainer):
-    """The trainer's device is cpu:7, which tensors report as cpu, so only an allocation shows it."""
+    """Returns the device index with which each shard was allocated, and one table's values.
+
+    The trainer's device is cpu:7. Tensors report that as cpu, so only the allocation call shows it.
+    """
     as_torchrun_would(rank, world)
     own, asked = torch.device("cpu", 7), []
 
@@ -105,7 +108,8 @@ def test_shards_are_made_on_the_trainers_device(trainer):
     assert on_ranks(2, devices_of_new_shards, trainer) == [([7, 7], [1, 2, 3, 4, 5])] * 2
 
 
-EXAMPLES, MICRO_BATCHES, CLIP = 6, 2, 0.5  # a batch over all ranks, and what makes a step
+# The examples in a batch over all ranks, the batches in a step, and the gradient's clipping limit.
+EXAMPLES, MICRO_BATCHES, CLIP = 6, 2, 0.5
 
 
 def batches_of(epoch, rank, world):
@@ -161,7 +165,7 @@ class Recommender(lightning.LightningModule):
         return None
 
     def validation_step(self, ids):
-        self.log("loss", self.model(ids), batch_size=len(ids))  # which differs by rank
+        self.log("loss", self.model(ids), batch_size=len(ids))  # the loss differs by rank
 
     test_step = validation_step
 
@@ -289,7 +293,7 @@ class EditsTheCheckpoint(Model):
 
 
 class Averages(Model):
-    """As docs/trainers.md advises."""
+    """Averages the weights in the way that docs/trainers.md advises."""
 
     def on_fit_start(self):
         vars(self)["average"] = torch.optim.swa_utils.AveragedModel(self.table)

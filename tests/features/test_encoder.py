@@ -1,4 +1,4 @@
-"""The encoder, against its rules in plain Python, and inside models."""
+"""Compares the encoder with its rules in plain Python, and tests it inside models."""
 
 import copy
 import datetime
@@ -36,7 +36,8 @@ WORDS = st.one_of(
     st.text("01.-aT \t\\Né", max_size=18), st.sampled_from(["True", "FALSE", "-0.0", "101.00"])
 )
 INTEGERS = st.integers(-(2**63), 2**63 - 1) | st.integers(-9, 10**9)
-FLOATS = st.integers(-(10**9), 10**9).map(lambda n: n / 64)  # they read back exactly
+# Multiples of 1/64 survive a round trip through text exactly.
+FLOATS = st.integers(-(10**9), 10**9).map(lambda n: n / 64)
 TIMES = st.datetimes(datetime.datetime(1700, 1, 1), datetime.datetime(2200, 1, 1))
 TYPED = {
     "word": (WORDS, pa.string()),
@@ -97,7 +98,7 @@ def test_typed_columns_their_text_and_pack_give_the_ids_of_the_rules(rows, bins)
 
 @given(st.lists(st.text("019.-e x", max_size=11) | st.text("019", max_size=9), max_size=200))
 def test_the_quick_loops_agree_with_the_general_ones(cells):
-    """A list of one item takes the general way."""
+    """A final \\x1f makes a cell a list of one item, which takes the general code path."""
     cells = [cell for cell in cells if cell.strip()]
     numbers = [c for c in cells if not tsg.features.to_number([c.strip()]).isnan()]
     for kind, own in ((Category(), cells), (Number(), numbers)):

@@ -1,4 +1,4 @@
-"""Hashes and crosses against TensorFlow's, from every kind of column."""
+"""Compares hashes and crosses with TensorFlow's, for every kind of column."""
 
 import io
 import itertools
@@ -60,7 +60,7 @@ def arrow_forms(array):
 
 
 def every_kind(items):
-    """The same flat column, as each library holds one."""
+    """Yields the same flat column in each form that Python, NumPy and other libraries give it."""
     yield from (items, tuple(items), objects(items), pd.Series(objects(items)), pl.Series(items))
     if isinstance(items[0], int):
         yield from (torch.tensor(items), np.array(items), np.array(items[::-1])[::-1])
@@ -71,7 +71,7 @@ def every_kind(items):
     for kind in (pa.binary(), pa.large_binary(), pa.binary_view()):
         yield from arrow_forms(pa.array(items, kind))
     yield from arrow_forms(pa.array(items).dictionary_encode())
-    if not any(item.endswith(b"\0") for item in items):  # which NumPy's own types drop
+    if not any(item.endswith(b"\0") for item in items):  # NumPy's string types drop trailing NULs
         yield np.array(items)
     if texts := decoded(items):
         yield from (texts, np.array(texts, "T"), pd.Series(texts), pl.Series(texts))
@@ -285,7 +285,7 @@ def test_any_narrow_integer_type(dtype):
 
 @pytest.mark.cpu_only
 def test_a_dictionary_is_read_only_where_the_batch_uses_it():
-    damaged = with_offsets([0, 2, 99, 4])  # a check of the whole would refuse it
+    damaged = with_offsets([0, 2, 99, 4])  # validating the whole dictionary would fail
 
     def column(*codes):
         return pa.DictionaryArray.from_arrays(pa.array(codes), damaged, safe=False)

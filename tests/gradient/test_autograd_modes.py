@@ -40,7 +40,7 @@ def first(f):
     return lambda x, v: (func.grad(f)(x) * v).sum()
 
 
-# Each gives the first or the second derivative of `f` at `x`, along `v`.
+# Each mode is an order (1 or 2), and a function for that derivative of `f` at `x`, along `v`.
 MODES = {
     "forward": (1, forward_mode),
     "forward, without grad": (1, torch.no_grad()(forward_mode)),
@@ -56,7 +56,7 @@ MODES = {
 
 
 def right_or_refused(mode, f, x):
-    """Finite differences are the reference. Returns whether it was right."""
+    """Checks a derivative against finite differences. Returns False if the package refused it."""
     (order, derivative), v, h = MODES[mode], torch.randn_like(x), 1e-4
     with torch.no_grad():
         low, middle, high = (f(x + step * v) for step in (-h, 0, h))
@@ -82,7 +82,7 @@ CONSTANT += ("cross", "find_keys", "find_rows", "fingerprint", "hash_bucket", "t
 )
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_every_op(name, mode):
-    seed = 2 if name == "gather" else 3  # with 3, it would gather integers
+    seed = 2 if name == "gather" else 3  # seed 3 would give gather an integer input
     sample = MAKERS[name](Draw(random.Random(seed), "small", 4, torch.float64))
     leaves, layout = tree_flatten(tree_map_only(torch.Tensor, torch.clone, sample.arguments))
     floats = [i for i, x in enumerate(leaves) if getattr(x, "dtype", None) == torch.float64]

@@ -1,4 +1,4 @@
-"""The gradient of a fused table, among the rest of torch."""
+"""Tests how the deferred gradient of a fused table works with the rest of torch."""
 
 import functools
 import pickle
@@ -151,7 +151,8 @@ def assign_data(gradient, values):
     return gradient
 
 
-# Each is done to a deferred gradient and to a dense one, and must give and leave the same.
+# Each use is applied to a deferred gradient and to a dense one. The results must be equal, and so
+# must the gradients afterwards.
 USES = {
     "assigning .data": lambda g: assign_data(g, g.data / 4),
     "scaling .data": lambda g: g.data.mul_(3),
@@ -322,7 +323,7 @@ def test_torchs_optimizers_are_told_what_to_do(optimizer, closure):
 
 
 class Lion(torch.optim.Optimizer):
-    """As other libraries' optimizers do, it decays the weights before it reads the gradient."""
+    """Decays the weights before it reads the gradient, as other libraries' optimizers do."""
 
     @torch.no_grad()
     def step(self):

@@ -22,7 +22,7 @@ def half_zeros(width, kind=nn.EmbeddingBag, **options):
 
 
 class Model(torch.nn.Module):
-    """Every kind of table."""
+    """Holds every kind of table."""
 
     def __init__(self):
         super().__init__()
@@ -43,7 +43,8 @@ def train_a_day(model, day):
     optimizer.step()
     optimizer.zero_grad()
     model.hashed.evict(optimizer, idle_lookups=2, zero=day % 2 == 0)
-    model.many.tables["a"].weight.data[2000 + day :: 7] *= day % 2  # another writer
+    # A write that bypasses the optimizer must be tracked too.
+    model.many.tables["a"].weight.data[2000 + day :: 7] *= day % 2
 
 
 def every_id():

@@ -27,11 +27,13 @@ def test_same_predictions(mode, kept, width, padding_idx):
 
 @pytest.mark.parametrize("thread_count", [1, 3])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("count", [0, 500, 70_001])  # a CPU flattens the index for the last
+# The largest count makes the CPU kernel flatten the table's index to one level.
+@pytest.mark.parametrize("count", [0, 500, 70_001])
 def test_a_linear_model_at_any_batch_size(count, dtype, thread_count):
     table = sparse_table(70_001, 3000, mode="sum")
     small, ids = tsg.nn.compact(table), torch.randperm(70_001, dtype=dtype)[:count]
-    offsets = torch.arange(0, count, 7, dtype=dtype).repeat_interleave(2)  # every other is empty
+    # Repeating each offset makes every other bag empty.
+    offsets = torch.arange(0, count, 7, dtype=dtype).repeat_interleave(2)
     want = torch.nn.functional.embedding_bag(ids, table.weight.double(), offsets, mode="sum")
     with threads(thread_count):
         torch.testing.assert_close(small(ids, offsets), want.float())

@@ -1,4 +1,4 @@
-"""The table that gives a row for each id."""
+"""Tests Embedding, the unpooled table that gives one row for each id."""
 
 import io
 
@@ -72,7 +72,8 @@ def test_it_is_served_at_any_size(way, compact):
     else:
         sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
         program = torch.export.export(served, (torch.randint(40, (4, 5)),), dynamic_shapes=(sizes,))
-        assert "_look_up" not in str(program.run_decompositions())  # which is not frozen
+        # The private op _look_up may change between releases, so no export may contain it.
+        assert "_look_up" not in str(program.run_decompositions())
         torch.export.save(program, file)
     file.seek(0)
     served = torch.jit.load(file) if way == "script" else torch.export.load(file).module()

@@ -19,7 +19,7 @@ T = torch.tensor
 
 
 class Holder(torch.nn.Module):
-    """A hash table of width 1: alone, or in a stack or a collection behind another."""
+    """Holds a hash table of width 1: alone, or as the second table of a stack or a collection."""
 
     def __init__(self, kind, max_rows=8, **options):
         super().__init__()

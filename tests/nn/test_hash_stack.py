@@ -1,4 +1,4 @@
-"""Hash tables in a stack, beside the same tables called one by one. And HashEmbedding."""
+"""Compares hash tables in a stack with the same tables called one by one. Tests HashEmbedding."""
 
 import copy
 import io
@@ -70,7 +70,7 @@ def as_input(batch, form):
 
 
 def one_by_one(tables, batch):
-    """Each table has one lookup, of the bags of all its features."""
+    """Computes a stack's output with one lookup per table, over the bags of all its features."""
     size, pooled = len(batch["user"]), {}
     for name, table in tables.items():
         own = [feature for feature in FEATURES if FEATURES[feature] == name]
@@ -284,7 +284,7 @@ use(10_000)
 before = resident()
 print(peak_during(lambda: use(2**26)) - before)
 """
-    assert int(python("-c", script).stdout) < 150 * 10**6  # of 9 GB
+    assert int(python("-c", script).stdout) < 150 * 10**6  # the full tables would take 9 GB
 
 
 @both_modes

@@ -1,4 +1,4 @@
-"""HashEmbeddingBag, beside a plain table and a dict of rows."""
+"""Compares HashEmbeddingBag with a plain table, and with a dict of rows."""
 
 import collections
 import copy
@@ -39,7 +39,7 @@ def first_row(key, width=2):
 
 
 class Dictionary:
-    """What the table should hold: for each key its row, its state, and when it was last seen."""
+    """Models a hash table: each key's row, its optimizer state, and when it was last seen."""
 
     def __init__(self, max_rows, min_count):
         self.max_rows, self.min_count = max_rows, min_count
@@ -87,7 +87,11 @@ class Dictionary:
 
 
 def run_actions(seed, folder, resumes):
-    """`resumes` decides whether it now and then goes on from a copy, which must change no bit."""
+    """Runs a seeded sequence of actions on a hash table.
+
+    With `resumes`, the run now and then continues from a copy, which must change no bit of the
+    result.
+    """
     choose = random.Random(seed)
     options = {"mode": "mean", "min_count": choose.choice([1, 1, 3]), "counter_bytes": 2**16}
     options |= {"padding_key": 5, "fused": choose.random() < 0.5, "dtype": torch.float64}
@@ -245,7 +249,7 @@ def test_a_full_table_that_skips_serves_the_smallest():
 
 
 def refuse_keys(rank, world, min_count, in_a_collection):
-    """Rank 0 alone brings the key that does not fit."""
+    """Overfills a hash table. Only rank 0 looks up the key that does not fit."""
     tables = {"other": table_of(), "small": table_of(3, min_count=min_count, counter_bytes=4096)}
     features = {"other": "other", "a": "small", "b": "small"}
     model = tsg.nn.EmbeddingBagCollection(tables, features)
@@ -267,7 +271,7 @@ def refuse_keys(rank, world, min_count, in_a_collection):
         look_up(1, 3, 4)
     assert same_bits(before, state())
     look_up(1, 3), look_up(3, 2, 1)
-    if min_count > 1:  # a key that has not earned a row yet needs none
+    if min_count > 1:  # a key below min_count needs no row, so a full table accepts it
         tables["small"](T([[10 + rank]]))
     assert tables["small"].eval()(T([[4]])).count_nonzero() == 0
     tables["small"].train().evict(None, keep=2)
@@ -325,7 +329,8 @@ def test_a_key_that_returns_is_new(make, tmp_path):
 @both_modes
 def test_eviction_never_sends_a_gradient_to_another_key(fused):
     table = table_of(fused=fused)
-    first, second = table(T([[1]])), table(T([[2]]))  # the second must not spoil the first
+    # The second lookup must not invalidate the first one's backward pass.
+    first, second = table(T([[1]])), table(T([[2]]))
     first.sum().backward()
     with pytest.raises(RuntimeError, match="has a gradient"):
         table.evict(None, keep=0)
@@ -521,6 +526,6 @@ def test_evicting_takes_no_memory_for_counters_that_no_key_has_reached():
     (table := table_of(2**26, 1, min_count=2))(T([[7, 7, 8]]))
     before = resident_bytes()
     table.evict(None, zero=True)
-    assert resident_bytes() - before < 50e6  # of 537 MB
+    assert resident_bytes() - before < 50e6  # the whole table would take 537 MB
     table(T([[8]]))
     assert keys_of(table) == [7]

@@ -10,7 +10,7 @@ from torch_sparsegrad._tables.table import Table
 
 
 class Vocabulary(torch.nn.Module):
-    """The index: a known key's row follows its place among the keys, and all others share row 0."""
+    """Maps the sorted known keys to rows 1, 2 and so on. All unknown keys share row 0."""
 
     def __init__(self, keys):
         super().__init__()

@@ -47,7 +47,7 @@ def scale(table, inputs: Inputs, out):
 
 
 def with_hooks(table):
-    """It predicts as `Hashing` does."""
+    """Adds hooks that make a plain table give the same output as the `Hashing` subclass."""
     table.register_buffer("factor", torch.tensor(2.0))
     table.register_forward_pre_hook(hash_ids)
     table.register_forward_hook(scale)
@@ -68,7 +68,7 @@ def test_a_collection_calls_a_table_that_does_more(sharded, change):
     kind = ShardedEmbeddingBagCollection if sharded else EmbeddingBagCollection
     collection = kind({"a": plain.from_pretrained(rows()), "b": table})
     if change:
-        change(table)  # after it has joined
+        change(table)  # the table is changed after it has joined the collection
     pooled = collection({"b": torch.tensor([[7]]), "a": torch.tensor([[2]])})
     assert [(name, out.item()) for name, out in pooled.items()] == [("b", 6), ("a", 3)]
     pooled["b"].backward()
@@ -110,7 +110,7 @@ def test_hooks_and_attributes_survive_a_replacement(serve, sharded, tmp_path):
     model = (ShardedEmbeddingBagCollection if sharded else EmbeddingBagCollection)({"t": table})
     model.register_forward_hook(lambda self, _, out: out["t"] + self.tables["t"].bias)
     served = serve(model, tmp_path)
-    table.factor.zero_()  # the copy has its own
+    table.factor.zero_()  # must not affect the served copy, which has its own buffer
     assert served({"t": torch.tensor([[7]])}).item() == 7 and served.tables["t"].unit == "clicks"
 
 

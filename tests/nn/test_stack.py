@@ -1,4 +1,4 @@
-"""EmbeddingStack, beside the same tables one by one."""
+"""Compares EmbeddingStack with the same tables called one by one."""
 
 import copy
 import io
@@ -212,7 +212,10 @@ def test_tables_with_one_weight_share_their_rows():
 )
 def test_nothing_is_done_for_each_table(make):
     def calls(count):
-        """Of the second step, as the first makes the plan. Each brings a hash table new keys."""
+        """Counts the function calls in the second step, because the first also builds the plan.
+
+        The steps use different ids, so a hash table gets new keys in both.
+        """
         stack = EmbeddingStack({f"t{i}": make(fused=True) for i in range(count)})
         optimizer, ids = OPTIMIZERS[2](stack.parameters()), torch.zeros(3, count, dtype=torch.int64)
 
@@ -523,7 +526,7 @@ def test_data_parallel():
 @needs_torchscript
 @pytest.mark.toolchain
 def test_scripting_a_stack_prints_nothing():
-    """In a new process, as TorchScript compiles a function once."""
+    """This needs a new process, because TorchScript compiles each function only once."""
     stack = "tsg.nn.EmbeddingStack({'a': tsg.nn.EmbeddingBag(2, 1)})"
     program = f"import torch, torch_sparsegrad as tsg; torch.jit.script({stack})"
     assert python("-W", "ignore", "-c", program).stderr == ""

@@ -198,7 +198,8 @@ def test_compiled_training(compiler, model_type, fused, backend):
         for ours, theirs in zip(twin.parameters(), eager.parameters(), strict=True):
             assert type(ours.grad) is type(theirs.grad) and ours.grad.layout == theirs.grad.layout
             assert_close(ours.grad.to_dense(), theirs.grad.to_dense(), atol=1e-4, rtol=1e-4)
-        for optimizer in optimizers if step > 0 else ():  # so one recompile sees a pending gradient
+        # The first step keeps its gradient, so that one recompilation sees a pending gradient.
+        for optimizer in optimizers if step > 0 else ():
             optimizer.step()
             optimizer.zero_grad()
     assert_close(*map(snapshot, optimizers), atol=1e-4, rtol=1e-4)
@@ -221,7 +222,7 @@ def test_a_whole_step_compiles_with_graph_breaks(compiler, fused):
 
 @both_modes
 def test_a_compiled_graph_gives_its_unused_output_a_zero_gradient(compiler, fused):
-    """So does torch's own table. A table that no output depends on is left alone."""
+    """torch's own table behaves the same. A table that no output depends on gets no gradient."""
     ids, stock = torch.tensor([[1]]), [torch.nn.Embedding(5, 1, sparse=True) for _ in range(3)]
     for tables in ([five_rows(fused=fused) for _ in range(3)], stock):
         graph = torch.compile(lambda own: [table(ids) for table in own][:2], backend="aot_eager")

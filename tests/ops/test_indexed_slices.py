@@ -14,7 +14,8 @@ def test_tensorflow_vectors(name, case):
         return IndexedSlices(*pair, case.get("dense_shape"))
 
     kind = str(case["kind"])
-    if kind == "densify" and (not case["ok"] or name == "negative_dropped"):  # we drop no id
+    # TensorFlow silently drops a negative id, where this package raises an error.
+    if kind == "densify" and (not case["ok"] or name == "negative_dropped"):
         refusal = IndexError, r"indices\[\d+\] = -?\d+ is outside"
         error, message = (ValueError, "dense_shape is None") if "no_" in name else refusal
         with pytest.raises(error, match=message):
@@ -29,7 +30,8 @@ def test_tensorflow_vectors(name, case):
         assert_golden(scaled.indices, case["out_indices"])
         assert_golden(scaled.values, case["out_values"])
     elif kind == "dedup":
-        merged, order = slices().coalesce(), case["out_indices"].argsort()  # ours are sorted
+        # coalesce sorts the indices, so TensorFlow's result is sorted to match.
+        merged, order = slices().coalesce(), case["out_indices"].argsort()
         assert merged.indices.tolist() == case["out_indices"][order].tolist()
         assert_golden(merged.values, case["out_values"][order])
     else:

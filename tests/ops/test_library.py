@@ -1,4 +1,4 @@
-"""Loading the kernels."""
+"""Tests how the package loads its compiled kernels."""
 
 import pytest
 import torch

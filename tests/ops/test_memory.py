@@ -26,7 +26,7 @@ def peak_bytes(action, tmp_path):
 
 
 def step_bytes(rows, width, ids, fused, tmp_path, weights=None, dtype=None):
-    """The first step's peak, less its output."""
+    """Returns the peak bytes that the first step allocates, not counting its output."""
     table = tsg.nn.EmbeddingBag(rows, width, fused=fused, dtype=dtype)
     optimizer = tsg.optim.FTRL(table.parameters(), warm_start=True)
     offsets, grad = torch.arange(len(ids)), torch.ones(len(ids), width, dtype=dtype)
@@ -43,7 +43,7 @@ def step_bytes(rows, width, ids, fused, tmp_path, weights=None, dtype=None):
 def test_no_allocation_grows_with_the_table(fused, tmp_path):
     ids = torch.randint(10**5, (20_000,))
     small, large = (step_bytes(rows, 1, ids, fused, tmp_path) for rows in (10**5, 10**7))
-    assert large <= 1.25 * small  # grouping may need words twice as wide
+    assert large <= 1.25 * small  # grouping the larger table's ids may need words twice as wide
 
 
 def test_no_allocation_grows_with_a_stacks_tables(tmp_path):
@@ -166,7 +166,8 @@ def test_memory_does_not_grow(steps):
         tsg.optim.Adagrad(model[1].parameters()),
     ]
     ids = torch.randint(99, (4, 3))
-    for step in range(-2_500, steps):  # Python's free lists fill for the first 2,000
+    # Negative steps are a warm-up, as Python's free lists grow for the first 2,000 steps.
+    for step in range(-2_500, steps):
         if step == 0:
             before = resident_bytes()
         out = (

@@ -1,4 +1,4 @@
-"""Every op, on generated calls."""
+"""Tests every op on the generated calls from tests/samples."""
 
 import random
 
@@ -71,7 +71,8 @@ def test_opcheck(name):
 @each_op
 @pytest.mark.parametrize("width", [1, 24])
 def test_same_bits_with_any_number_of_threads(name, width):
-    size = "many" if "variant" in name or name == "_ragged_max_grad" else "large"  # slow references
+    # The references of the variant ops and _ragged_max_grad are too slow for the "large" size.
+    size = "many" if "variant" in name or name == "_ragged_max_grad" else "large"
     sample = MAKERS[name](Draw(random.Random(width), size, width, torch.float32))
     pristine, results = tree_map_only(torch.Tensor, torch.clone, sample.arguments), []
     for count in (5, 2, 1):

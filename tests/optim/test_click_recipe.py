@@ -23,7 +23,7 @@ pytestmark = pytest.mark.cpu_only
 
 
 def generate_log(examples):
-    """Twenty skewed columns, of whose values a few matter."""
+    """Returns ids and labels for twenty Zipf-distributed columns. Few values affect the label."""
     random = np.random.default_rng(0)
     ids = random.integers(ROWS, size=(20, 50_000))[
         range(20), random.zipf(1.25, (examples, 20)) % 50_000
@@ -34,7 +34,10 @@ def generate_log(examples):
 
 
 def read_log(path):
-    """The ids that TensorFlow got: the CRC-32 of `COLUMN=value`, with counts by bit length."""
+    """Returns the ids that TensorFlow trained on, and the labels.
+
+    An id is the CRC-32 of `COLUMN=value` modulo ROWS, with counts bucketed by bit length.
+    """
 
     def cell(name, text):
         if name[0] == "I" and text:

@@ -22,7 +22,7 @@ each_gradient = pytest.mark.parametrize("kind", [{"fused": True}, {}], ids=["def
 
 
 class Row:
-    """Row 1 of a table of three, under FTRL."""
+    """Trains row 1 of a three-row table with FTRL."""
 
     def __init__(self, kind, w=0.0, dtype=None, **settings):
         weights = torch.full((3, 1), w, dtype=dtype)
@@ -48,7 +48,7 @@ def test_tensorflow_vectors(name, case, form):
     slots = ("table", "accumulator", "linear")
     start = [torch.tensor(case[slot][0]) for slot in slots]
     shape = start[0].shape
-    if form == "deferred":  # which needs a matrix
+    if form == "deferred":  # a deferred gradient needs a 2-D table
         start = [tensor.view(len(tensor), -1) for tensor in start]
         table = tsg.nn.EmbeddingBag.from_pretrained(start[0], freeze=False, fused=True)
     weight = table.weight if form == "deferred" else start[0].requires_grad_()
@@ -66,7 +66,8 @@ def test_tensorflow_vectors(name, case, form):
             torch.tensor(case["grad"][t]).view(-1, *weight.shape[1:]),
         )
         want = [case[slot][t + 1] for slot in slots]
-        # TensorFlow's raw op applies repeats in turn, and divides zero by zero. We do neither.
+        # TensorFlow's raw op applies repeated ids one after another, and divides zero by zero. This
+        # package does neither, so those cases are compared with the reference formula.
         if name.endswith(("duplicates", "is_nan")):
             rows = reference.Entries(torch.arange(len(ids)), ids, len(ids)).row_gradient(grad)
             ours = reference.update_rows(reference.ftrl, state, *rows, lr, **settings)

@@ -1,4 +1,4 @@
-"""FTRL rebuilds each weight from its state. By default that never loses or rescales one."""
+"""FTRL recomputes each weight from its state. By default, that never loses or rescales a weight."""
 
 import copy
 import pickle
@@ -60,7 +60,7 @@ def test_a_row_that_gets_a_weight_late_is_refused_when_it_is_used(rows, write):
     run = Run(rows=rows, width=2)
     for _ in range(3):
         run.step(1.0, 0, 1)
-        run.step(0.0, 2)  # which leaves its state empty
+        run.step(0.0, 2)  # a zero gradient leaves row 2's state empty
     if write == "numpy" and run.weight.is_cpu:
         run.weight.detach().numpy()[2, 1] = 5
     else:
@@ -119,7 +119,7 @@ each_setting = pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTIN
 @pytest.mark.parametrize("width", [1, 5, 72])
 @pytest.mark.parametrize("changes", [False, True], ids=["steady", "changing"])
 def test_from_zeros_the_default_has_tensorflows_bits(settings, dtype, width, changes):
-    """Also for rows that wait through a change of the penalties, or through a schedule."""
+    """This also holds for rows that sit idle through a change of the penalties or of `lr`."""
     runs = [Run(0.0, 30, width, dtype, warm_start=w, **settings) for w in (None, True, False)]
     for step in range(30):
         rows = torch.randperm(30)[:6].tolist()
@@ -224,7 +224,8 @@ def test_a_scheduler_is_refused_at_its_first_change(lr):
 def test_switching_the_mode_converts_the_state(first, warm_start):
     run = Run(l1=1.5, l2=1, multiply_linear_by_lr=first, warm_start=warm_start)
     state = [torch.tensor([[value]], dtype=torch.float64) for value in (0, 0.1, 0)]
-    for step in range(4):  # the first leaves the weight at 0, with evidence that must not be lost
+    # The first step leaves the weight at 0 but the linear term nonzero, which must not be lost.
+    for step in range(4):
         state = reference.ftrl(*state, 1, 0.1, l1=1.5, l2=1)
         assert run.step(1.0).item() == pytest.approx(state[0].item(), abs=1e-6)
         run.group["multiply_linear_by_lr"] = first ^ (step % 2 == 0)

@@ -24,7 +24,9 @@ import torch_sparsegrad as tsg
 from torch_sparsegrad import sparsecore
 
 CASES = golden("optimizers")
-SLOTS = {  # in the optimizer's state or the op's arguments, and in the vectors
+# For each rule, maps a slot's name in the optimizer's state or the op's arguments to its name in
+# the test vectors.
+SLOTS = {
     "sgd": {},
     "sparse_adam": {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"},
     "rowwise_adagrad": {"sum": "accumulator"},
@@ -85,7 +87,7 @@ def update_op(module, rule, in_place=False):
 
 
 def run_op_vectors(rank, world, collective):
-    """Each replica has its share of a step's samples, and of the rows."""
+    """Checks the SparseCore update ops against the vectors, with samples and rows split by rank."""
     module, topology = tsg.distributed if collective else tsg, {"num_sparsecores_per_device": 1}
 
     def shard(whole):
@@ -108,7 +110,8 @@ def run_op_vectors(rank, world, collective):
             copies = update_op(module, kind[3:])(*arguments, **topology)
             update_op(module, kind[3:], in_place=True)(*arguments, **topology)
             assert same_bits([copies] if kind == "sc_sgd" else copies, state)
-            if np.isnan(tables[t + 1]).any():  # 0 / 0 in the formula, where we keep the weight
+            # The vectors have NaN where the formula is 0 / 0. Our ops keep the weight there.
+            if np.isnan(tables[t + 1]).any():
                 summed = np.zeros_like(tables[t])
                 np.add.at(summed, case["indices"][t], case["grad"][t])
                 root = np.sqrt(case["accumulator"][t + 1])
@@ -170,7 +173,7 @@ def test_sparse_adam_on_a_padded_embedding_follows_torchs_pair(fused):
             table(ids).sin().sum().backward()
             optimizer.step()
             optimizer.zero_grad()
-        if step in (1, 5):  # each takes the other's state dict
+        if step in (1, 5):  # each optimizer in turn loads the other's state dict
             giver, taker = optimizers if step == 1 else optimizers[::-1]
             state = copy.deepcopy(giver.state_dict())
             state["param_groups"][0]["maximize"] = False

@@ -20,7 +20,7 @@ COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
 
 
 def operands():
-    """Each as it is given, and as the values that it stands for."""
+    """Yields pairs: an operand of a ragged tensor, and its equivalent for the flat values."""
     by_row = tensor([[2], [9], [3]])
     yield from ((each, each) for each in (2, True, tensor(2)))
     yield from ((each, 2) for each in (np.int64(2), np.uint8(2), np.array(2)))
@@ -34,7 +34,7 @@ def operands():
 def test_binary_operators_in_both_orders(name):
     function, rt = getattr(operator, f"__{name}__"), ragged([[5, 2], [], [3]])
     for given, flat in operands():
-        if name == "sub" and given is True:  # which torch refuses
+        if name == "sub" and given is True:  # torch refuses to subtract a bool
             continue
         for order in (1, -1):
             result = function(*(rt, given)[::order])
@@ -127,7 +127,7 @@ def test_every_elementwise_function_equals_the_dense_one():
             try:
                 torch.manual_seed(0)
                 want = function(*dense)
-            except Exception:  # these are not its arguments
+            except Exception:  # the function does not take these arguments
                 continue
             given = [RaggedTensor.from_padded(x) if torch.is_tensor(x) else x for x in dense]
             torch.manual_seed(0)
@@ -224,7 +224,7 @@ def test_a_table_is_indexed_by_ragged_ids(rows):
         return [listed(each, columns) for each in rows]
 
     assert table[ids].to_list() == listed(rows, slice(None))
-    with torch.device(table.device):  # which passes every call through a Python function
+    with torch.device(table.device):  # this mode passes every call through a Python function
         assert table[ids].to_list() == operator.getitem(table, ids).to_list()
     assert table[ids, 1:].to_list() == listed(rows, slice(1, None))
     table[ids].flat_values.sum().backward()

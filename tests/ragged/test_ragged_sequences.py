@@ -132,7 +132,7 @@ def test_padding_and_cutting_at_either_side(rows, length):
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("length", [7, 8, 9, 16, 17, 31, 32, 50, 128, 129])
 def test_many_short_rows_of_one_column(length, side):
-    """A CPU moves these in fixed runs, which overlap."""
+    """The CPU kernels copy such rows in runs of a fixed size, which overlap the next rows."""
     lengths = (torch.randn(1000) * 1.25 + 1.5).exp().long()
     values = torch.arange(1.0, int(lengths.sum()) + 1, requires_grad=True)
     rt = RaggedTensor.from_row_lengths(values, lengths)
@@ -342,7 +342,8 @@ def test_compiling_gives_the_same_gradients():
     torch.testing.assert_close(first, second)
 
 
-# Each is an expression of ours, and TensorFlow's. `x` and `y` have the same rows.
+# Each pair is an expression of ours and TensorFlow's equivalent. `x` and `y` have the same row
+# lengths.
 TWINS = [
     *((f"x {op} y",) * 2 for op in ("==", "!=", "<", "<=", ">", ">=")),
     *((f"(x > 0) {op} ~(y > 1)",) * 2 for op in "&|^"),
@@ -354,7 +355,7 @@ TWINS = [
     ("x.cumsum(-1)", "tf.cumsum(x, -1)"),
     ("x.cumsum(0)", "tf.cumsum(x, 0)"),
     *((f"x.flip({dim})", f"tf.reverse(x, [{dim}])") for dim in (0, 1, -1)),
-    # TensorFlow gives an empty row infinity, where ours gives 0.
+    # The minimum of an empty row is infinity in TensorFlow, and 0 here.
     *((f"x.min({d})", f"finite(tf.reduce_min(x, {d}))") for d in (0, 1, -1)),
     ("x.to_padded(9)", "x.to_tensor(9.0)"),
     (

@@ -1,4 +1,4 @@
-"""Generated calls of every op, each with its float64 result and with ways to spoil it."""
+"""Generates calls of every op, each with its float64 result and with ways to make it invalid."""
 
 from . import (
     csr,

@@ -1,4 +1,4 @@
-"""Calls of the SparseCore ops, against the layout's plain reading."""
+"""Calls of the SparseCore ops, against a plain Python implementation of their layout."""
 
 import reference
 import torch
@@ -55,7 +55,7 @@ def _(draw, sample):
 
 
 def _draw_packed(draw, replicas=1):
-    """The arguments for one replica, its entries over the sharded rows, and the rows a replica."""
+    """Returns one replica's arguments, its entries by sharded row, and the rows per replica."""
     rows, cores, cuts = draw.rows(), draw.between(1, 3), _draw_cuts(draw)
     ids, offsets, weights = _draw_feature(draw, rows, cores)
     arrays = _as_tensors(
@@ -66,7 +66,7 @@ def _draw_packed(draw, replicas=1):
     entries = Entries.of_bags(
         ids % shards * per_core + ids // shards, offsets, weights, "sum", True
     )
-    # Buffers are larger than they need be, and what lies past the end means nothing.
+    # A buffer may be longer than its contents, and the op must ignore the excess.
     spare = draw.pick([0, 5])
     arguments = {
         n: draw.strided(torch.cat([a, a.new_full((spare,), -9)]))
@@ -120,7 +120,8 @@ def _(draw, sample):
             gains,
         )
 
-    def run():  # minibatches change the order within a sample
+    # Minibatches change the order of the ids within a sample, so sort them before comparing.
+    def run():
         ids, offsets, gains = sample.op(**sample.arguments)
         order = (torch.repeat_interleave(offsets.diff()) * total + ids).argsort()
         return [ids[order], offsets, gains[order]]
@@ -136,7 +137,8 @@ def _(draw, sample):
     return _spoil_packed(draw, sample.spoil_value("num_replicas", 0), entries, table_rows)
 
 
-# For each rule: TensorFlow's names for its state, and for its settings in their order.
+# For each rule: TensorFlow's names for its slots, and a map from TensorFlow's names for its
+# settings, in argument order, to ours.
 UPDATES = {
     "sgd": ((), {}),
     "adagrad": (("accumulator",), {}),
@@ -164,7 +166,7 @@ CLIP = ("clip_weight_min", "clip_weight_max")
 
 
 def _draw_update(draw, rule, table_rows, entries):
-    """The state, the rule's own settings, the arguments that all rules have, and the result."""
+    """Returns the state, the rule's own settings, the common arguments, and the reference."""
     state, drawn = draw_state(draw, rule, (table_rows, draw.width)), draw_settings(draw, rule)
     kept = {"lr", "betas", *CLIP, *UPDATES[rule][1].values()}
     settings = {name: value for name, value in drawn.items() if name in kept}

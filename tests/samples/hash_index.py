@@ -33,7 +33,7 @@ def slots_of(places, size):
 
 
 def _draw_keys(draw):
-    """Entries with repeats, and a place for about half of their keys."""
+    """Returns keys with repeats, index entries for about half of them, and a number of slots."""
     limits, rows = torch.iinfo(draw.index_dtype), draw.rows()
     keys = draw.ids(rows, int(draw.lengths().sum())) * 7 - 3
     keys = torch.where(keys == 4, limits.min, torch.where(keys == 11, limits.max, keys))
@@ -60,7 +60,10 @@ def _longs(values):
 
 
 def index_with(rows_of, max_rows, padding=None, min_count=1, lines=0, shards=1):
-    """The words of an index whose keys were seen at time 5, laid out here and not by a kernel."""
+    """Returns an index of the keys in `rows_of`, all last seen at time 5.
+
+    Its words are laid out in Python, so that the test does not depend on a kernel.
+    """
     settings = Settings(max_rows, padding, min_count, -5, 0.5, "skip", lines, shards)
     index = HashIndex(settings, torch.get_default_device())
     size, end = max(16, 1 << (2 * len(rows_of)).bit_length()), max(rows_of.values(), default=-1) + 1
@@ -126,7 +129,7 @@ def _requests(keys, counts, table=0):
 
 @maker("_list_requests_")
 def _(draw, sample):
-    """However often a request is taken, its count is passed on once."""
+    """A request may be selected several times, but its count is passed on only once."""
     size, may_repeat, copies = draw.rows(), draw.flag(), draw.between(1, 3)
     requests = _requests(torch.arange(size) * 3 - 7, draw.ids(9, size).long(), 1)
     drawn = draw.ids(size, 40)
@@ -149,7 +152,8 @@ def _(draw, sample):
     buffers = [buffer for each in indexes for buffer in each.buffers()]
     facts = {"indexes": buffers, "admits": [True, False], "entries": [6, -1], "copies": copies}
     sample.given(expected, requests=requests, numbers=numbers, may_repeat=may_repeat, **facts)
-    sample.run, sample.spoilers = run, []  # a call that fails may have taken counts
+    # Drop the default spoilers: a call that fails may already have consumed counts.
+    sample.run, sample.spoilers = run, []
     return sample.spoil_value("copies", -1).spoil_type("requests")
 
 
@@ -182,7 +186,8 @@ def _(draw, sample):
     given = {"reports": [_longs(own).view(1, -1) for own in reports], "max_rows": max_rows}
     buffers = [buffer for each in indexes for buffer in each.buffers()]
     sample.given(expected, indexes=buffers, requests=list(requests.tensor_split([7])), **given)
-    sample.run, sample.spoilers = run, []  # the requests are read only if a table may fill up
+    # Drop the default spoilers: the op reads the requests only if a table may fill up.
+    sample.run, sample.spoilers = run, []
     return sample.spoil("reports", lambda own: own[:, 1:], "5 words").spoil_type("reports")
 
 
@@ -199,7 +204,7 @@ def _hash_arguments(matrices, indexes, admits, states=(), starts=()):
 
 @maker("_resolve_requests_")
 def _(draw, sample):
-    """Each key has a line of counters to itself, so none comes in early."""
+    """Each key gets its own line of counters, so that no collision admits a key early."""
     keys, min_count = _draw_keys(draw)[0][:3000].long(), draw.pick([1, 1, 3, 300])
     by_line = {scramble(~key) % 500: key for key in keys.tolist()}
     keys = keys[torch.isin(keys, _longs(by_line.values()))]

@@ -6,7 +6,7 @@ from reference import Entries, bag_of_entries
 from .sample import MODES, maker
 
 ARRAYS = ("ids", "offsets", "weights")
-HUGE = (-1, 2**62)  # as a count
+HUGE = (-1, 2**62)  # counts that an op must refuse
 
 
 def draw_bags(draw, rows, weighted=None):
@@ -39,7 +39,7 @@ def spoil_bags(draw, sample, bags, rows):
 
 
 def as_lists(features, owners):
-    """The arguments of `pack_bags`, for these bags of these tables."""
+    """Returns the arguments of `pack_bags`. `owners` has the table of each of the `features`."""
     layouts = []
     for bags, owner in zip(features, owners, strict=True):
         padding = -1 if bags["padding_idx"] is None else bags["padding_idx"]
@@ -49,7 +49,7 @@ def as_lists(features, owners):
 
 
 def pack_bags(arguments):
-    """The private ops take each lookup's ids, offsets and weights in one list."""
+    """Merges the lookups' ids, offsets and weights into the one list that the private ops take."""
     rest = {key: value for key, value in arguments.items() if key not in ARRAYS}
     by_lookup = zip(*(arguments[key] for key in ARRAYS), strict=True)
     return rest | {"arrays": [array for arrays in by_lookup for array in arrays]}

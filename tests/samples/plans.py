@@ -68,7 +68,7 @@ def _(draw, sample):
     given = [each if each is None else each.clone() for each in stack.input.values()]
     resolved = _look_up(ops._make_plan(**stack.plan()), given, tables)[1]
     for each in (each for each in given if each is not None):
-        each.fill_(-1)  # the bags are the lookup's own
+        each.fill_(-1)  # the lookup must have kept its own copy of the bags
 
     def of_table():
         values, rows = stack.row_gradient(grad)

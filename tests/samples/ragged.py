@@ -45,7 +45,8 @@ def _(draw, sample):
 @maker("_ragged_max_grad")
 def _(draw, sample):
     values, splits = _draw_ragged(draw)
-    values, grad = values.round_(), draw.values(len(splits) - 1, *values.shape[1:])  # with ties
+    # Rounding the values creates ties for the maximum.
+    values, grad = values.round_(), draw.values(len(splits) - 1, *values.shape[1:])
 
     def expected():
         leaf = values.double().detach().requires_grad_()
@@ -104,7 +105,7 @@ def _(draw, sample):
 @maker("ragged_to_padded", "ragged_from_padded")
 def _(draw, sample):
     if draw.size == "large":
-        draw.size = "many"  # or the one long row would set the length of thousands
+        draw.size = "many"  # "large" would pad thousands of rows to its one very long row
     (values, splits), given, fill = _draw_ragged(draw), draw.flag(), draw.pick([None, -2.5])
     longest = max(splits.diff().tolist(), default=0)
     length = longest + 2 * given
@@ -253,7 +254,7 @@ def _(draw, sample):
 
 
 def _draw_parts(draw, lowest_rank=0):
-    """A tensor of ragged rank 0 to 3, and for each of its rows the values and the splits."""
+    """Returns a tensor of ragged rank 0 to 3 as values and splits, then the same for its rows."""
     levels = [draw.splits()][: draw.between(lowest_rank, 1)]
     for _ in range(draw.between(0, 2) if levels else 0):
         lengths = draw.ids(3, int(levels[-1][-1]))

@@ -18,7 +18,10 @@ MAKERS = {}
 
 
 def maker(*names):
-    """Each name is an op's, and may go on after a space to name one of several makers for it."""
+    """Registers a function that generates calls of the named ops.
+
+    If an op has several makers, a suffix after a space tells them apart, as in "_look_up a stack".
+    """
 
     def register(make):
         for name in names:
@@ -29,7 +32,10 @@ def maker(*names):
 
 
 class Draw:
-    """`size` is "empty", "small", "hot" (one long bag, of one id), "many" (bags) or "large"."""
+    """Draws the random inputs of one call.
+
+    `size` is "empty", "small", "hot" (one long bag, of one id), "many" (many bags) or "large".
+    """
 
     def __init__(self, random, size=None, width=None, dtype=None):
         self.random, self.pick, self.between = random, random.choice, random.randint
@@ -47,7 +53,7 @@ class Draw:
         return function(*args, generator=self._torch, device="cpu").to(torch.get_default_device())
 
     def strided(self, tensor):
-        """The same values, often in memory that is not contiguous."""
+        """Returns a copy of `tensor`, often in memory that is not contiguous."""
         layout = self.pick(["plain", "plain", "spaced", "reversed", "offset"])
         if layout == "plain" or tensor.dim() == 0:
             return tensor.clone()
@@ -78,7 +84,8 @@ class Draw:
         longest = {"empty": 0, "large": 16}.get(self.size, 4)
         lengths = self._random(torch.randint, longest + 1, (bags,))
         if self.size in ("small", "many") and self.between(0, 3) == 0:
-            lengths.fill_(self.pick([1, 1, 3, 40]))  # the kernels then drop the offsets
+            # With bags of equal length, the kernels drop the offsets.
+            lengths.fill_(self.pick([1, 1, 3, 40]))
         if self.size in ("hot", "large"):
             lengths[self.between(0, bags - 1)] = 4_500 if self.size == "hot" else 40_000
         return lengths
@@ -117,9 +124,10 @@ class Sample:
     expected: Any = None  # computes the results; for an in-place op, the written tensors
     written: tuple[str, ...] = ()
     slack: float = 1.0  # widens the tolerance, for long sums
-    has_float32_steps: bool = False  # even where the result is float64
+    has_float32_steps: bool = False  # use float32's tolerance even for a float64 result
     spoilers: list = field(default_factory=list)
-    pack: Any = dict  # turns `arguments` into the op's own, where those hold several in one list
+    # Converts `arguments` for ops that take several of them in one list.
+    pack: Any = dict
 
     @property
     def op(self):
@@ -163,7 +171,7 @@ class Sample:
         return results
 
     def check_spoiled(self, spoiler):
-        """One argument is bad: the error says so, and no tensor has changed."""
+        """Calls the op with one bad argument. The error must say so, and no tensor may change."""
         name, change, pattern = spoiler
         value, arguments = self.arguments[name], dict(self.arguments)
         is_tensors = isinstance(value, list) and value and isinstance(value[-1], torch.Tensor)
@@ -182,7 +190,7 @@ class Sample:
         for old, new in zip(tree_leaves(before), tree_leaves(self.arguments), strict=True):
             assert not isinstance(old, torch.Tensor) or torch.equal(old, new), self.name
 
-    # Each of these spoils a tensor, or the last of a list of them.
+    # Each spoiler below makes a tensor argument invalid, or the last tensor of a list argument.
 
     def _last(self, name):
         value = self.arguments[name]
@@ -235,7 +243,7 @@ class Sample:
         return self
 
     def spoil_writes(self, *names):
-        """In-place ops refuse expanded tensors, and slots that share memory."""
+        """Adds spoilers for an in-place op: expanded tensors, and slots that share memory."""
         for name in names:
             tensor = self._last(name)
             if tensor.numel() and tensor.dim() and len(tensor) > 1:

@@ -1,4 +1,4 @@
-"""Calls of the ops behind a sharded lookup. One process plays the asker and every owner."""
+"""Calls of the ops behind a sharded lookup. One process plays the requester and every owner."""
 
 import torch
 from reference import Entries
@@ -11,7 +11,8 @@ from .sample import maker
 from .stack import DrawnStack
 
 ops = torch.ops.torch_sparsegrad
-# No compiler sees these: they have handles, which cannot be copied or traced, or read an index.
+# These ops never reach a compiler. They read a hash index, or use handles, which cannot be copied
+# or traced.
 NOT_TRACED = {
     *("_make_plan", "_look_up", "_look_up a stack", "_resolved_grad", "_resolved_weights_grad"),
     *("_list_keys", "_replace_keys_", "_look_up_stored"),
@@ -23,7 +24,7 @@ NOT_TRACED = {
 
 
 class Routed:
-    """`table` has the rows by id, so shard s is `table[s::shards]`."""
+    """Unpacks a routing op's result. `table` is unsharded, so shard s is `table[s::shards]`."""
 
     def __init__(self, returned, table, shards, rank):
         self.route, self.shares, lengths, rooms, sizes = returned
@@ -60,7 +61,10 @@ class Routed:
 
 
 class DrawnFeatures:
-    """Long bags in large tables are pooled by their owners, if the type allows it."""
+    """Draws features to route.
+
+    Long bags in large tables are pooled on the ranks that own the rows, if the dtype allows it.
+    """
 
     def __init__(self, draw, weighted=False):
         self.sizes, _, self.features, lists = _draw_features(draw)
@@ -156,7 +160,7 @@ def _(draw, sample):
 
 
 def _with_route(sample, drawn, routed):
-    """The handle is no argument that a test may copy."""
+    """Supplies the route only at call time. Tests copy the arguments, which breaks a handle."""
     sample.arguments["route"], sample.slack = None, drawn.slack()
     sample.pack = lambda rest: (
         rest | {"route": routed.route if rest["route"] is None else rest["route"]}
@@ -214,7 +218,7 @@ def _(draw, sample):
 
 @maker("_answer_queries_")
 def _(draw, sample):
-    """Keys before, between and after the tables name no row."""
+    """Keys before, between and after the tables match no row, and read as zeros."""
     sizes = [draw.pick([0, draw.rows()]) for _ in range(draw.between(1, 3))]
     shards, splits = [draw.values(rows, draw.width) for rows in sizes], draw.splits()
     first_keys = [sum(sizes[:i]) + i for i in range(len(sizes))]
@@ -237,7 +241,7 @@ def _(draw, sample):
 
 @maker("_resolve_queries")
 def _(draw, sample):
-    """A key outside the table names no row."""
+    """A key outside the table matches no row, and adds nothing to the gradient."""
     rows, splits = draw.rows(), draw.splits()
     keys = [draw.ids(rows + 2, count) - 1 for count in (int(splits[-1]), 5)]
     like, lengths = draw.values(0, draw.width), [splits.diff(), None]

@@ -14,7 +14,7 @@ class Feature(NamedTuple):
     first_row: int
     rows: int
     column: int
-    places: torch.Tensor  # of its ids in the flattened input
+    places: torch.Tensor  # the positions of the feature's ids in the flattened input
     bags: dict
 
     def entries(self):
@@ -22,7 +22,7 @@ class Feature(NamedTuple):
 
 
 class DrawnStack:
-    """Features of shared tables in one matrix or two, and one more that nothing reads."""
+    """Draws features that share tables in one or two matrices, and an input that none reads."""
 
     def __init__(self, draw, widths=None, weighted=None):
         self.draw = draw
@@ -82,7 +82,7 @@ class DrawnStack:
         return "\n".join(lines)
 
     def plan(self):
-        """The arguments of _make_plan."""
+        """Returns the arguments of _make_plan."""
         fields = []
         for position, f in self.features:
             padding = -1 if f.bags["padding_idx"] is None else f.bags["padding_idx"]
@@ -113,7 +113,7 @@ class DrawnStack:
         return grad[:, feature.column : feature.column + self.widths[feature.matrix]]
 
     def row_gradient(self, grad):
-        """Of the first matrix."""
+        """Returns the first matrix's gradient, as values and distinct rows."""
         values, rows = [], []
         for _, f in self.features:
             if f.matrix == 0:

@@ -14,7 +14,7 @@ FIELDS = ("rows", "coarse", "fine", "num_embeddings")
 
 
 def draw_stored(draw, rows, width, formats=("",), may_lack_bitmap=True):
-    """A table as it reads, and the ops' arguments for it."""
+    """Returns a stored table's values as they read back, and the ops' arguments for that table."""
     table = draw.values(rows, width) * (draw.values(rows, 1) > 0.5)
     row_format, (kept,) = draw.pick(formats), table.any(1).nonzero(as_tuple=True)
     stored, coarse, fine = table, kept[:0], kept[:0]
@@ -72,7 +72,8 @@ def _(draw, sample):
         modes=modes,
         **lists,
     )
-    if lists["feature_tables"][-1] == len(sizes) - 1:  # a table that no feature reads is not read
+    # The spoilers corrupt the last table, and the op notices only if a feature reads it.
+    if lists["feature_tables"][-1] == len(sizes) - 1:
         spoil_stored(sample)
     return spoil_bags(draw, sample, features[-1], len(read[-1]))
 

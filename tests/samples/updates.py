@@ -15,7 +15,7 @@ RULES = ("ftrl", "adagrad", "rowwise_adagrad", "sgd", "adam")
 
 
 def draw_settings(draw, rule):
-    """As the rule's reference takes them."""
+    """Returns random settings, as keyword arguments for the rule's function in reference.py."""
     limit = draw.pick([math.inf, math.inf, 0.5])
     clip = {"clip_weight_min": -limit, "clip_weight_max": limit}
     decay = {"weight_decay": draw.pick([0.0, 0.1])}
@@ -46,7 +46,7 @@ def draw_settings(draw, rule):
 
 
 def draw_state(draw, rule, shape):
-    """The table, and then the rule's slots."""
+    """Returns a random table, followed by the rule's slots."""
     state = [draw.values(*shape)]
     for slot in Rule(rule).slots:
         if slot.name in ("linear", "exp_avg"):
@@ -57,7 +57,7 @@ def draw_state(draw, rule, shape):
 
 
 def _draw_term(draw, shape, kind):
-    """Returns the bags, the gradient and its entries."""
+    """Draws one term of a table's gradient. Returns its bags, their gradient and its entries."""
     bags = draw_bags(draw, shape[0])
     if kind == "bags":
         entries = Entries.of_bags(**bags)
@@ -74,7 +74,7 @@ def _draw_term(draw, shape, kind):
 
 
 def _summed(terms):
-    """The distinct rows of these terms, and the total of each."""
+    """Returns the total gradient of each distinct row in these terms, and those rows."""
     parts = [entries.row_gradient(grad) for _, grad, entries in terms]
     values, rows = map(torch.cat, zip(*parts, strict=True))
     return Entries(torch.arange(len(rows)), rows, len(rows)).row_gradient(values)
@@ -127,7 +127,8 @@ def _(draw, sample):
         trained_rows=[],
         check_only=False,
     )
-    sample.slack *= 400 if draw.size in ("hot", "large") else 20  # the state squares a long sum
+    # The optimizer's state squares a long sum, which magnifies the sum's rounding error.
+    sample.slack *= 400 if draw.size in ("hot", "large") else 20
     lr_at = len(lists["settings"]) - len(Rule(rule).settings)
     for value in (-1.0, math.nan, math.inf):
         sample.spoil(

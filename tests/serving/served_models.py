@@ -45,7 +45,7 @@ def hash_tables_of(model):
 
 
 def change(model, count=150):
-    """Rows get new values, become zeros and stop being zeros. Keys come, go, and come back."""
+    """Trains a step, zeroes some rows, evicts their keys, and admits new or returning keys."""
     ids = torch.randint(ROWS, (count, 3))
     model.train()(ids).sin().sum().backward()
     tsg.optim.SGD(model.parameters(), 0.05).step()

@@ -1,4 +1,4 @@
-"""examples/serve, built with ThreadSanitizer. `make sanitize` instruments our library too."""
+"""Tests examples/serve under ThreadSanitizer. `make sanitize` instruments our library too."""
 
 import os
 import re
@@ -40,7 +40,7 @@ def numbers(text):
 
 @pytest.fixture(scope="module")
 def daily(tmp_path_factory):
-    """A run of five days, some rows, and the trainer's own scores of those after each day."""
+    """Trains for five days. Returns the run's folder, some rows, and their scores on each day."""
     folder, scores = tmp_path_factory.mktemp("daily"), []
     logs = list(train_daily.generate_days(folder, 5, 4000))
     rows = np.concatenate([np.loadtxt(log, str, delimiter=",", skiprows=1)[:8, 1:] for log in logs])

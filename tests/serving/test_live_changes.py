@@ -1,4 +1,4 @@
-"""Changes that cost their own size, for every form of served model, while others call it."""
+"""Every form of served model applies a change at a cost set by its size, even during requests."""
 
 import copy
 import pickle
@@ -122,7 +122,10 @@ def test_a_stacked_hash_table_without_room_refuses():
 
 
 class LargestArgument(TorchDispatchMode):
-    """Of torch's own ops and our kernels. The ops that take changes get whole tables by design."""
+    """Records the size of the largest tensor that torch's ops or our kernels receive.
+
+    The serving ops, which apply changes, are exempt: they get whole tables by design.
+    """
 
     size = 0
 
@@ -162,12 +165,16 @@ def test_a_thousand_changes_neither_read_nor_grow_the_table(is_hashed, dtype):
         else:
             nn.apply_changes(served, changes)
     assert torch.equal(served(ids), nn.compact(table, dtype=dtype)(ids))
-    growth = 1 if is_hashed else 1.3  # a bitmap's rows move in runs, which leaves small gaps
+    # A table with a bitmap index moves its rows in runs, which leaves small gaps.
+    growth = 1 if is_hashed else 1.3
     assert all(a.numel() <= b * growth for a, b in zip(served.buffers(), sizes, strict=True))
 
 
 def require_whole_versions(served, apply, versions, days, ids):
-    """Three threads score throughout. Each change waits for another round of their calls."""
+    """Checks that every score comes from one whole version, while three threads keep scoring.
+
+    Each change waits for another round of the threads' calls. Returns the versions that were seen.
+    """
     seen, has_scored, is_done = [], threading.Semaphore(0), threading.Event()
 
     def read():

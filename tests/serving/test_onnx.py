@@ -1,4 +1,4 @@
-"""Copies on torch's own ops, and ONNX Runtime."""
+"""Tests copies of models that use only torch's own ops, and runs them in ONNX Runtime."""
 
 import onnxruntime
 import pytest

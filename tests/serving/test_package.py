@@ -1,4 +1,4 @@
-"""Compiled packages, from Python. Each takes a while to compile, so the tests share them."""
+"""Tests compiled packages from Python. Each is slow to compile, so the tests share them."""
 
 import io
 import zipfile
@@ -26,7 +26,7 @@ def seeded():
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    """From an example of one row."""
+    """Returns the path of an int8 package that was compiled from an example input of one row."""
     path = tmp_path_factory.mktemp("package") / "model.tsg"
     save(nn.compact(seeded(), dtype="int8"), (every_id()[:1],), path)
     return path
@@ -105,7 +105,7 @@ def test_it_is_compiled_for_avx2_and_not_for_this_processor(path):
 
 
 class Checked(torch.nn.Module):
-    """It has each kind of input, and of check."""
+    """Takes every kind of input, and makes every kind of run-time check."""
 
     def __init__(self):
         super().__init__()

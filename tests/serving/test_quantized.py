@@ -19,7 +19,7 @@ each_format = pytest.mark.parametrize("dtype", FORMATS)
 
 
 def as_served(model, dtype):
-    """The model itself, with the values that its quantised form must read."""
+    """Returns a copy of the model whose rows hold the values that its quantised form must read."""
     model = copy.deepcopy(model).eval()
     for table in (*tables_of(model), *hash_tables_of(model)):
         size = {"int8": 4 + table.embedding_dim, "int4": 4 + (table.embedding_dim + 1) // 2}
@@ -36,7 +36,8 @@ def stored_bytes(model):
 @pytest.mark.parametrize("mode", ["sum", "mean", "sqrt_n"])
 def test_it_pools_as_its_decoded_rows_do_at_any_width(dtype, mode):
     ids, weights = torch.randint(50, (2500,)), torch.rand(2500)
-    offsets = torch.tensor([0, 0, 1, 2, 7, 40, 2300])  # one bag is summed in chunks
+    # One bag is long enough to be summed in chunks.
+    offsets = torch.tensor([0, 0, 1, 2, 7, 40, 2300])
     for width in (*range(2, 20), 31, 32, 33, 63, 64, 65, 127, 128, 129, 131, 257):
         table = nn.EmbeddingBag(50, width, mode=mode, padding_idx=[None, 4][width % 3 == 0])
         small, want = nn.compact(table, dtype=dtype), as_served(table, dtype)
@@ -67,12 +68,14 @@ def test_rows_are_fbgemms_and_read_as_its_own_do(bits):
         from fbgemm_gpu import split_table_batched_embeddings_ops_inference as fbgemm
     except ImportError:
         lacking("FBGEMM", "the comparison of quantised rows")
-    for width in (4, 8, 12, 16, 24, 100, 132):  # it takes no others at 4 bits
+    # At 4 bits, FBGEMM takes only widths that are multiples of 4.
+    for width in (4, 8, 12, 16, 24, 100, 132):
         rows = torch.randn(200, width) * torch.logspace(-8, 4, 200)[:, None]
         rows[5], rows[6] = 0.1, -3
         small = nn.compact(nn.EmbeddingBag.from_pretrained(rows, mode="sum"), dtype=f"int{bits}")
         theirs = torch.ops.fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(rows, bits)
-        assert torch.equal(small.rows, theirs.roll(4, 1))  # this op puts the scale and bias last
+        # FBGEMM's op puts the scale and bias last in a row, where ours come first.
+        assert torch.equal(small.rows, theirs.roll(4, 1))
         read = torch.ops.fbgemm.FusedNBitRowwiseQuantizedSBHalfToFloat(theirs, bits)
         assert torch.equal(small(torch.arange(200)[:, None]), read)
         if width % 8 == 0:

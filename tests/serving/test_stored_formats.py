@@ -1,4 +1,4 @@
-"""Quantised tables and changes, as they were stored. Run this file to store another format's."""
+"""Stored quantised tables and changes still load. Run this file to store those of a new format."""
 
 import sys
 from pathlib import Path
