@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # Builds, tests and times the CUDA kernels on one GPU, with no network.
 #
-#   tools/check_on_gpu.sh FOLDER [build] [smoke] [benchmark] [tests] [ranks] [sanitizer]
+#   tools/check_on_gpu.sh FOLDER [build] [smoke] [benchmark] [tests] [ranks] [sanitizer] [kernels]
 #
 # By default it runs them all. Each stage stops within 8 minutes, and each of its parts writes a log
 # and a line of FOLDER/summary.txt as it ends. It needs a CUDA torch, its nvcc, ninja, pytest,
 # hypothesis and NumPy. DEVICE=cpu rehearses the stages without a GPU.
 set -uo pipefail
-STAGES=(build smoke benchmark tests ranks sanitizer)
+STAGES=(build smoke benchmark tests ranks sanitizer kernels)
 [ $# -ge 1 ] || { sed -n 's/^#   /usage: /p' "$0" >&2; exit 2; }
 for stage in "${@:2}"; do
   [[ " ${STAGES[*]} " == *" $stage "* ]] || { echo "$stage is not among ${STAGES[*]}" >&2; exit 2; }
@@ -66,6 +66,7 @@ stage_smoke() {
 stage_benchmark() {
   local run=("$PYTHON" benchmarks/run.py --device "$DEVICE")
   part models "${run[@]}" card --only criteo features dlrm
+  part hash-stacks "${run[@]}" kinds
   part tables "${run[@]}" card --only wide onehot pooled uniform
   part ftrl "${run[@]}" ftrl lookup --only wide onehot pooled uniform
   part large-batches "${run[@]}" card --batch-scale 8 --only criteo dlrm pooled
@@ -109,8 +110,16 @@ stage_sanitizer() {
       beside "$JOBS" "$tool-$share" "${sanitize[@]}" "${calls[@]}" --suite sanitizer --share $share 3
     done
     beside "$JOBS" "$tool-deferred" "${sanitize[@]}" "${pytest[@]}" tests/cuda/test_deferred_errors.py \
-      -k "bad_id or bad_offsets"
+      -k "bad_id or bad_offsets or hash"
   done
+}
+
+# The registers, spills and inner loops for this card's architecture.
+stage_kernels() {
+  local architecture=sm_90
+  [ "$DEVICE" = cpu ] ||
+    architecture=$("$PYTHON" -c "import torch; print('sm_%d%d' % torch.cuda.get_device_capability())")
+  part machine-code "$PYTHON" tools/cuda_kernels.py --architecture "$architecture"
 }
 
 [ $# -gt 1 ] && chosen=("${@:2}") || chosen=("${STAGES[@]}")

@@ -68,17 +68,18 @@ void mark_smallest(const Context& context, const int64_t* keys, const int64_t* c
   });
 }
 
-void record_if_full(const Context& context, const int64_t* count, int64_t room, int64_t max_rows,
-                    int64_t* is_refused, Fault* fault) {
+void record_if_full(const Context& context, const int64_t* count, int64_t room,
+                    const Matrix& weight, int64_t* is_refused, Fault* fault) {
   for_each(context, 1, [=] TSG_HOST_DEVICE(int64_t /*only*/) {
     if (*count <= room) {
       return;
     }
     atomic_write(is_refused, 1);
     if (atomic_add(&fault->claims, 1) == 0) {
+      fault->first.table = weight.data;
       fault->first.demand = Demand::kRoom;
       fault->first.value = *count;
-      fault->first.limit = max_rows;
+      fault->first.limit = weight.rows;
       fault->first.previous = room;
     }
   });
@@ -331,7 +332,7 @@ void Admission::undo_if_full(bool may_defer) {
   is_refused_ = zeroed<int64_t>(*context_, 1);
   for_each_part(*context_, std::ssize(tight), [&](int64_t i) {
     record_if_full(*context_, newcomers_[tight[i]].chosen.count(), room_in(tight[i]),
-                   tables_[tight[i]].index.facts.max_rows, is_refused_.get(), log.record());
+                   tables_[tight[i]].weight, is_refused_.get(), log.record());
   });
   restore(is_refused_.get());
   log.raise();

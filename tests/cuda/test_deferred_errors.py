@@ -328,6 +328,17 @@ def test_a_captured_step_equals_an_eager_one(kind):
 
 
 @pytest.mark.gpu
+def test_a_captured_lookup_in_hash_tables_sees_keys_that_came_later():
+    model, inputs, graph = hash_stack(), keys_in_bags([1, 2, 3], [7, 8]), torch.cuda.CUDAGraph()
+    assert not model.eval()(*inputs).any()
+    with torch.no_grad(), tsg.deferred_errors(), torch.cuda.graph(graph):
+        pooled = model(*inputs)
+    expected = model.train()(*inputs)
+    graph.replay()
+    assert expected.all() and torch.equal(pooled, expected)
+
+
+@pytest.mark.gpu
 def test_reduce_overhead_trains_as_eager_does():
     eager = Model("collection")
     twin = copy.deepcopy(eager)

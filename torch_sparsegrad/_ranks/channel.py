@@ -163,7 +163,9 @@ class Channel:
         described: list[int] = []
         for (label, (rows, counts)), carrier in zip(payloads.items(), carriers, strict=True):
             may_ride = carrier == home
-            values.append((rows if may_ride else rows[:0]).to(packing))
+            values.append(
+                rows.to(packing) if may_ride else rows.new_empty(0, *rows.shape[1:], device=packing)
+            )
             way = _FOLLOWS_ON_CPU if carrier == _CPU else _FOLLOWS_ON_GPU
             described += label, way, may_ride, *counts
         like = values[0] if values else torch.empty(0, device=packing)
