@@ -8,9 +8,9 @@ from importlib import metadata
 from pathlib import Path
 
 import card
-import chart
 import growing
 import growth
+import headlines
 import layouts
 import models
 import predictions
@@ -81,20 +81,25 @@ def main() -> None:
     parser.add_argument("--batch-scale", type=int, default=1, help="multiplies each batch's size")
     parser.add_argument("--click-log", type=Path, help="a log in Criteo's format, for real ids")
     parser.add_argument("--only", nargs="+", default=[], metavar="WORKLOAD")
-    parser.add_argument("--chart", type=Path, help="draw the models suite in this image file")
+    parser.add_argument("--chart", type=Path, help="draw the headline speed-ups in this image file")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {sorted(unknown)}; choose among {list(SUITES)}")
     settings = Settings(args.device, args.threads, args.batch_scale, args.click_log, args.only)
     print(describe_machine(settings))
     left_out = ("card",) if args.device == "cpu" else CPU_ONLY
+    results: dict[str, list[Row]] = {}
     for name in args.suites or [suite for suite in SUITES if suite not in left_out]:
         # In a process of its own, as the peers keep memory that the next suite needs.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            rows = process.submit(run_suite, name, settings).result()
+            rows = results[name] = process.submit(run_suite, name, settings).result()
         print(f"\n{name}: {SUITES[name].__doc__}\n\n{markdown(rows)}", flush=True)
-        if name == "models" and args.chart:
-            chart.draw(rows, describe_machine(settings), args.chart)
+    if speed_ups := headlines.speed_ups(results):
+        print(
+            f"\nheadlines: The speed-ups over the best peer.\n\n{markdown(headlines.table(speed_ups))}"
+        )
+        if args.chart:
+            headlines.draw(speed_ups, describe_machine(settings), args.chart)
 
 
 if __name__ == "__main__":
