@@ -69,10 +69,12 @@ class DrawnFeatures:
     def __init__(self, draw, weighted=False):
         self.sizes, _, self.features, lists = _draw_features(draw)
         self.owners, self.shards = lists["feature_tables"], draw.between(1, 5)
-        self.place = self.shards, draw.between(0, self.shards - 1)
         if draw.size == "small" and not weighted and draw.flag():
-            self.sizes[self.owners[0]] = max(self.sizes[self.owners[0]], 70)
-            self.features[0] |= {"ids": draw.ids(70, 3, 17), "offsets": None, "weights": None}
+            self.shards = draw.pick([self.shards, 33])  # for many shards, a GPU cuts longer pieces
+            rows, length = 14 * self.shards, 3 * self.shards + 2
+            self.sizes[self.owners[0]] = max(self.sizes[self.owners[0]], rows)
+            self.features[0] |= {"ids": draw.ids(rows, 3, length), "offsets": None, "weights": None}
+        self.place = self.shards, draw.between(0, self.shards - 1)
         for bags in self.features if weighted else ():
             bags["weights"] = draw.positive(*bags["ids"].shape)
         aligned = [rows + -rows % self.shards for rows in self.sizes]
