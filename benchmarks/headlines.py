@@ -32,7 +32,7 @@ def _workload(row: Row) -> str:
 
 
 def speed_ups(results: Mapping[str, list[Row]]) -> SpeedUps:
-    """Picks the headlines from each suite's rows. One whose suite or peer did not run is left out."""
+    """Picks the headlines from the suites' rows, except where a suite or a peer did not run."""
     found = {
         headline: {
             _workload(row): min(float(row[column]) for column in headline.columns)

@@ -95,9 +95,8 @@ def main() -> None:
             rows = results[name] = process.submit(run_suite, name, settings).result()
         print(f"\n{name}: {SUITES[name].__doc__}\n\n{markdown(rows)}", flush=True)
     if speed_ups := headlines.speed_ups(results):
-        print(
-            f"\nheadlines: The speed-ups over the best peer.\n\n{markdown(headlines.table(speed_ups))}"
-        )
+        table = markdown(headlines.table(speed_ups))
+        print(f"\nheadlines: The speed-ups over the best peer.\n\n{table}")
         if args.chart:
             headlines.draw(speed_ups, describe_machine(settings), args.chart)
 

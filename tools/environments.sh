@@ -15,7 +15,7 @@ copy_sources() {
   rm -rf "$1"
   mkdir -p "$1"
   tar -c --exclude='*.so' --exclude=__pycache__ \
-    setup.py pyproject.toml MANIFEST.in README.md Makefile requirements csrc torch_sparsegrad \
+    setup.py pyproject.toml MANIFEST.in README.md CHANGELOG.md Makefile requirements csrc torch_sparsegrad \
     tests examples benchmarks docs tools | tar -x -C "$1"
 }
 

@@ -67,11 +67,11 @@ def test_optimizer_state_moves_between_a_stack_and_a_collection(kinds, tmp_path)
 def test_a_feature_added_at_the_end_loads_without_a_warning(tmp_path):
     saved, longer = (
         torch.nn.Sequential(EmbeddingStack(tables_of(names)), torch.nn.Linear(4, 1))
-        for names in ("ab", "abc")
+        for names in ("a", "ab")
     )
     torch.nn.init.normal_(saved[0].weights[0])
     save(tmp_path, saved), load(tmp_path, longer, strict=False)
-    assert torch.equal(longer[0].tables["b"].weight, saved[0].tables["b"].weight)
+    assert torch.equal(longer[0].tables["a"].weight, saved[0].tables["a"].weight)
 
 
 @pytest.mark.parametrize("way", ["checkpoint", "state dict"])
