@@ -9,7 +9,7 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import both_modes, count_calls, same_bits, snapshot
+from helpers import HAS_TORCHSCRIPT, both_modes, count_calls, same_bits, snapshot
 from ranks import on_ranks
 from torch.testing import assert_close
 
@@ -305,7 +305,8 @@ def keep_what_the_user_added(rank, world):
     compiled, ids = torch.compile(model, backend="eager"), torch.tensor([[rank]])
     compiled(ids).sum().backward()
     assert torch.equal(compiled(ids), model(ids)) and model[0].weight.grad is not None
-    for export in (torch.jit.script, lambda each: torch.export.export(each, (ids,))):
+    scripts = [torch.jit.script] if HAS_TORCHSCRIPT else []
+    for export in (*scripts, lambda each: torch.export.export(each, (ids,))):
         with pytest.raises(RuntimeError, match="load_for_serving"):
             export(model)
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from helpers import five_rows, flat
+from helpers import five_rows, flat, needs_torchscript
 from samples import MAKERS, Draw
 from torch import func
 from torch.autograd import forward_ad
@@ -145,6 +145,7 @@ def test_torch_func_differentiates_a_table():
     assert flat(gradient(table.weight.detach())) == [0, 2, 0, 0, 0]
 
 
+@needs_torchscript
 def test_weights_learn_beside_an_unweighted_feature_of_a_frozen_scripted_table():
     table, ids = five_rows(mode="sum").requires_grad_(False), torch.tensor([[1, 4]])
     both = torch.jit.script(tsg.nn.EmbeddingBagCollection({"t": table}, {"a": "t", "b": "t"}))

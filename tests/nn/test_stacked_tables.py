@@ -63,14 +63,15 @@ def test_optimizer_state_moves_between_a_stack_and_a_collection(kinds, tmp_path)
     assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_feature_added_at_the_end_loads_without_a_warning(tmp_path):
+def test_a_feature_added_at_the_end_is_not_taken_for_another_order(tmp_path):
     saved, longer = (
         torch.nn.Sequential(EmbeddingStack(tables_of(names)), torch.nn.Linear(4, 1))
         for names in ("a", "ab")
     )
     torch.nn.init.normal_(saved[0].weights[0])
-    save(tmp_path, saved), load(tmp_path, longer, strict=False)
+    save(tmp_path, saved)
+    with pytest.warns(UserWarning, match=r"in part: 0.tables.b.weight is only in the model$"):
+        load(tmp_path, longer, strict=False)
     assert torch.equal(longer[0].tables["a"].weight, saved[0].tables["a"].weight)
 
 
