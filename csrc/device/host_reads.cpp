@@ -8,14 +8,13 @@ namespace tsg {
 
 void HostReads::add_words(const BlockCopy& read) {
   if (!waits_to_read()) {
-    copy_to_host(*context_, read.to, read.from, read.elements * int64_t{sizeof(int64_t)});
+    copy_to_host(*context_, read.to, read.from, read.elements * kWordBytes);
   } else if (read.elements > 0) {
     pending_.push_back(read);
   }
 }
 
 void HostReads::finish() {
-  constexpr int64_t kWordBytes = sizeof(int64_t);
   const std::vector<BlockCopy> reads = std::exchange(pending_, {});
   if (reads.size() == 1) {
     copy_to_host(*context_, reads[0].to, reads[0].from, reads[0].elements * kWordBytes);

@@ -13,14 +13,16 @@ class HostReads {
   // been started, and both arrays must live until `finish`.
   template <class T>
   void add(T* host, const T* device, int64_t count = 1) {
-    static_assert(sizeof(T) % sizeof(int64_t) == 0);
-    add_words({host, device, count * int64_t{sizeof(T) / sizeof(int64_t)}});
+    static_assert(sizeof(T) % kWordBytes == 0);
+    add_words({host, device, count * int64_t{sizeof(T)} / kWordBytes});
   }
 
   // Waits for the stream, unless nothing was added since the last call.
   void finish();
 
  private:
+  static constexpr int64_t kWordBytes = sizeof(int64_t);
+
   void add_words(const BlockCopy& read);
 
   const Context* context_;
