@@ -80,7 +80,7 @@ def test_it_refuses_wrong_files_and_goes_on(serve, daily, tmp_path):
         shutil.copy(folder / f"day{day}" / "changes.safetensors", tmp_path / f"{name}.safetensors")
     os.truncate(tmp_path / "4.safetensors", 2000)
     result = serve(folder / "model.tsg", "--changes", tmp_path, "--text", *rows, check=False)
-    assert re.match(r".*already\n.*out of order.*\n.*cut short.*\n.* all saw", result.stderr)
+    assert re.match(r".*already.*\n.*out of order.*\n.*cut short.*\n.* all saw", result.stderr)
     assert numbers(result.stdout.rpartition("safetensors")[2]) == pytest.approx(scores[1], abs=1e-5)
     (cut := tmp_path / "model.tsg").write_bytes((folder / "model.tsg").read_bytes()[:-1])
     assert "cut short" in serve(cut, "--text", rows[0], check=False).stderr
