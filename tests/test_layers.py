@@ -3,10 +3,11 @@
 import ast
 import graphlib
 import re
+from pathlib import Path
 
-from processes import ROOT
+import torch_sparsegrad
 
-PACKAGE = ROOT / "torch_sparsegrad"
+PACKAGE = Path(torch_sparsegrad.__file__).parent
 # The layers, from the bottom up. Folders in the same layer may not import each other.
 LAYERS = [
     {"_base"},

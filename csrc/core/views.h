@@ -85,4 +85,16 @@ TSG_HOST_DEVICE int64_t first_reaching(int64_t count, const Predicate& reached) 
   return low;
 }
 
+// Some evenly spaced entries of a vector, such as one feature's keys in a stack's input.
+struct KeyColumn {
+  Indices keys;
+  int64_t first = 0;
+  int64_t size = 0;
+  int64_t step = 1;
+
+  static KeyColumn all_of(Indices keys) { return {keys, 0, keys.size, 1}; }
+  TSG_HOST_DEVICE int64_t position(int64_t j) const { return first + j * step; }
+  TSG_HOST_DEVICE int64_t operator[](int64_t j) const { return keys[position(j)]; }
+};
+
 }  // namespace tsg

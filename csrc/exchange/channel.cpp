@@ -6,12 +6,13 @@
 
 #include "core/error.h"
 #include "device/device.h"
+#include "device/host_reads.h"
 
 namespace tsg {
 namespace {
 
-// A message is a header, an entry for each payload, the rows of the inline payloads, and zero
-// padding.
+// A message is a header, an entry for each payload, the rows of the payloads that ride to the
+// host, those of the other inline payloads, and zero padding to a whole word.
 struct MessageHeader {
   int64_t tag;
   int64_t has_failed;
@@ -19,6 +20,7 @@ struct MessageHeader {
   int64_t needed;  // the room to have if the ranks must meet again
   int64_t next_room;
   int64_t entries;
+  int64_t host_bytes;  // of the payloads that ride to the host
   std::array<int64_t, Channel::kNotes> notes;
 };
 
@@ -30,9 +32,10 @@ struct MessageEntry {
   int32_t type;
   int32_t way;
 
-  int64_t riding_bytes() const { return way == Payload::kRides ? rows * row_bytes : 0; }
+  int64_t riding_bytes() const { return Payload::rides(Payload::Way(way)) ? rows * row_bytes : 0; }
 };
 
+constexpr int64_t kWordBytes = sizeof(int64_t);
 constexpr int64_t kHeaderBytes = sizeof(MessageHeader);
 constexpr int64_t kEntryBytes = sizeof(MessageEntry);
 
@@ -46,42 +49,36 @@ std::vector<int64_t> with_headers(std::vector<int64_t> rooms) {
   return rooms;
 }
 
-// Copies the start of each message to the host: its header and up to 32 entries, which is usually
-// all of them.
-std::vector<std::vector<char>> read_starts(const Context& context, const char* messages,
-                                           const std::vector<int64_t>& sizes) {
-  constexpr int64_t kLongest = kHeaderBytes + 32 * kEntryBytes;
-  const auto together = context.scratch<char>(kLongest * std::ssize(sizes));
-  std::vector<BlockCopy> copies;
-  int64_t total = 0;
-  for (const int64_t size : sizes) {
-    copies.push_back({together.get() + total, messages, smaller(size, kLongest)});
-    total += copies.back().elements;
-    messages += size;
+int64_t host_bytes_for(const std::vector<Payload>& payloads, int64_t rank) {
+  int64_t bytes = 0;
+  for (const Payload& payload : payloads) {
+    bytes += payload.way == Payload::kRidesToHost ? entry_for(payload, rank).riding_bytes() : 0;
   }
-  copy_bytes(context, copies);
-  std::vector<char> all(total);
-  copy_to_host(context, all.data(), together.get(), total);
-  std::vector<std::vector<char>> starts;
-  auto next = all.begin();
-  for (const BlockCopy& copy : copies) {
-    starts.emplace_back(next, next + copy.elements);
-    next += copy.elements;
-  }
-  return starts;
+  return bytes;
 }
 
-void take_entries(const std::vector<MessageEntry>& entries, const char* rows, int64_t rank,
+void read_start(HostReads& reads, std::vector<int64_t>& start, const char* message, int64_t bytes) {
+  start.resize(divide_up(bytes, kWordBytes));
+  reads.add(start.data(), reinterpret_cast<const int64_t*>(message), std::ssize(start));
+}
+
+// `start` is the host's copy of the start of `message`.
+void take_entries(const char* start, const char* message, int64_t count, int64_t rank,
                   int64_t ranks, std::map<int64_t, Payload>& arrived) {
-  for (const MessageEntry& entry : entries) {
-    const Payload first{entry.label,     entry.type,      entry.width,
-                        entry.row_bytes, Payload::kRides, std::vector<int64_t>(ranks)};
+  int64_t at = kHeaderBytes + count * kEntryBytes;
+  for (int64_t i = 0; i < count; ++i) {
+    MessageEntry entry{};
+    memcpy(&entry, start + kHeaderBytes + i * kEntryBytes, kEntryBytes);
+    const auto way = Payload::Way(entry.way);
+    const Payload first{entry.label,     entry.type, entry.width,
+                        entry.row_bytes, way,        std::vector<int64_t>(ranks)};
     Payload& payload = arrived.try_emplace(entry.label, first).first->second;
     // If any rank sends this payload in a separate collective, all ranks must.
-    payload.way = larger(payload.way, Payload::Way(entry.way));
+    payload.way = larger(payload.way, way);
     payload.counts[rank] = entry.rows;
+    const char* rows = (way == Payload::kRidesToHost ? start : message) + at;
     payload.pieces.push_back({nullptr, rows, entry.riding_bytes()});
-    rows += entry.riding_bytes();
+    at += entry.riding_bytes();
   }
 }
 
@@ -128,7 +125,7 @@ Channel::Rooms Channel::predict_next_room() {
     for (int64_t rank = 0; rank < size(); ++rank) {
       const int64_t room =
           larger(needed_[rank] + needed_[rank] / 16, rooms[rank] - rooms[rank] / 64);
-      rooms[rank] = divide_up(room, 8) * 8;  // so that a GPU can copy the messages in whole words
+      rooms[rank] = divide_up(room, kWordBytes) * kWordBytes;
     }
   }
   recent_tags_ = {recent_tags_.second, greeting_.tag};
@@ -139,11 +136,14 @@ Channel::Rooms Channel::predict_next_room() {
 void Channel::plan(const Greeting& greeting, std::vector<Payload> payloads) {
   greeting_ = greeting;
   payloads_ = std::move(payloads);
+  std::ranges::stable_partition(
+      payloads_, [](const Payload& payload) { return payload.way == Payload::kRidesToHost; });
   needed_.assign(size(), 0);
-  for (Payload& payload : payloads_) {
-    for (int64_t rank = 0; rank < size(); ++rank) {
+  for (int64_t rank = 0; rank < size(); ++rank) {
+    for (const Payload& payload : payloads_) {
       needed_[rank] += kEntryBytes + entry_for(payload, rank).riding_bytes();
     }
+    needed_[rank] = divide_up(needed_[rank], kWordBytes) * kWordBytes;
   }
   room_[rank_] = their_room_[rank_] = needed_[rank_];
   lacks_room_ = !std::ranges::equal(needed_, room_, std::less_equal());
@@ -166,9 +166,13 @@ void Channel::write(const Context& context, char* messages) const {
   };
   for (int64_t rank = 0; rank < size(); ++rank) {
     const char* end = messages + kHeaderBytes + room_[rank];
-    const MessageHeader header{greeting_.tag,       greeting_.has_failed ? 1 : 0,
-                               lacks_room_ ? 1 : 0, needed_[rank],
-                               next_room_[rank],    count,
+    const MessageHeader header{greeting_.tag,
+                               greeting_.has_failed ? 1 : 0,
+                               lacks_room_ ? 1 : 0,
+                               needed_[rank],
+                               next_room_[rank],
+                               count,
+                               lacks_room_ ? 0 : host_bytes_for(payloads_, rank),
                                greeting_.notes};
     memcpy(&starts[rank * start_bytes], &header, kHeaderBytes);
     const char* start = staged.get() + rank * start_bytes;
@@ -191,9 +195,16 @@ void Channel::write(const Context& context, char* messages) const {
 
 Channel::Meeting Channel::read(const Context& context, const char* messages) {
   const std::vector<int64_t> sizes = received_bytes();
-  const auto starts = read_starts(context, messages, sizes);
+  Meeting meeting{kAgreed, {}, {}, std::vector<std::vector<int64_t>>(size())};
+  auto& starts = meeting.starts;
+  // This many bytes usually hold all that the host needs of a message. If not, it reads again.
+  const int64_t usual = kHeaderBytes + 32 * kEntryBytes + host_bytes_for(payloads_, rank_);
+  HostReads reads(context);
+  for (int64_t rank = 0, at = 0; rank < size(); at += sizes[rank++]) {
+    read_start(reads, starts[rank], messages + at, smaller(sizes[rank], usual));
+  }
+  reads.finish();
   std::vector<MessageHeader> headers(size());
-  Meeting meeting{kAgreed, {}, {}};
   for (int64_t rank = 0; rank < size(); ++rank) {
     MessageHeader& header = headers[rank];
     memcpy(&header, starts[rank].data(), kHeaderBytes);
@@ -211,16 +222,19 @@ Channel::Meeting Channel::read(const Context& context, const char* messages) {
   std::map<int64_t, Payload> arrived;
   for (int64_t rank = 0; meeting.verdict == kAgreed && rank < size(); messages += sizes[rank++]) {
     const int64_t count = headers[rank].entries;
-    require(count >= 0 && count <= (sizes[rank] - kHeaderBytes) / kEntryBytes, "rank ", rank,
+    const int64_t host_bytes = headers[rank].host_bytes;
+    const int64_t room = sizes[rank] - kHeaderBytes;
+    require(count >= 0 && count <= room / kEntryBytes && host_bytes >= 0 &&
+                host_bytes <= room - count * kEntryBytes,
+            "rank ", rank,
             " has sent a garbled message; all ranks must run one release of torch_sparsegrad");
-    std::vector<MessageEntry> entries(count);
-    if (const int64_t bytes = count * kEntryBytes;
-        kHeaderBytes + bytes > std::ssize(starts[rank])) {
-      copy_to_host(context, entries.data(), messages + kHeaderBytes, bytes);
-    } else if (count > 0) {
-      memcpy(entries.data(), &starts[rank][kHeaderBytes], bytes);
+    if (const int64_t bytes = kHeaderBytes + count * kEntryBytes + host_bytes;
+        bytes > std::ssize(starts[rank]) * kWordBytes) {
+      read_start(reads, starts[rank], messages, bytes);
+      reads.finish();
     }
-    take_entries(entries, messages + kHeaderBytes + count * kEntryBytes, rank, size(), arrived);
+    const auto* start = reinterpret_cast<const char*>(starts[rank].data());
+    take_entries(start, messages, count, rank, size(), arrived);
   }
   for (auto& [label, payload] : arrived) {
     meeting.arrived.push_back(std::move(payload));

@@ -18,17 +18,20 @@ namespace tsg {
 // Rows that are sent to the other ranks or received from them, in rank order.
 struct Payload {
   // How the payload travels. It cannot ride if its device uses another backend than the messages.
-  enum Way : uint8_t { kRides, kFollowsOnCpu, kFollowsOnGpu };
+  // With kRidesToHost the receiver reads it in the header's wait, so that it costs a GPU no other.
+  enum Way : uint8_t { kRidesToHost, kRides, kFollowsOnCpu, kFollowsOnGpu };
 
   int64_t label;
   int64_t type;   // the caller's code for the element type
   int64_t width;  // negative for a vector
   int64_t row_bytes;
   Way way;
-  std::vector<int64_t> counts;  // for each rank, with 0 for this one
+  std::vector<int64_t> counts;  // for each rank
   const char* data = nullptr;   // the rows, when sending
   // When received inline: each rank's bytes in the messages, with `to` still null.
   std::vector<BlockCopy> pieces = {};
+
+  static bool rides(Way way) { return way <= kRides; }
 };
 
 class Channel {
@@ -50,6 +53,8 @@ class Channel {
     Verdict verdict;
     std::vector<int64_t> notes;    // rank by rank
     std::vector<Payload> arrived;  // by label, with every label that any rank has sent
+    // The host's copy of the start of each message, which holds the payloads that ride to the host.
+    std::vector<std::vector<int64_t>> starts;
   };
 
   Channel(int64_t rank, int64_t size);

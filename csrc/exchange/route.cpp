@@ -68,18 +68,10 @@ struct PlaceKey {
   }
 };
 
-// Reads, in one wait: for each owner, where the keys of its row queries and of its bag queries
-// start; then the total number of keys; then `other_words`.
-std::vector<int64_t> read_bounds(const Context& context, const int64_t* cursors, int64_t shards,
-                                 int64_t units, int64_t chunks, Indices other_words) {
-  const int64_t own = 2 * shards + 1;
-  const int64_t count = own + larger<int64_t>(other_words.size, 0);
-  const auto memory = context.scratch<int64_t>(count);
-  int64_t* words = memory.get();
-  for_each(context, count, [=] TSG_HOST_DEVICE(int64_t i) {
-    words[i] = i < own ? cursors[i / 2 * units + i % 2 * chunks] : other_words[i - own];
-  });
-  return download(context, Indices(words, count));
+void write_bounds(const Context& context, const int64_t* cursors, int64_t shards, int64_t units,
+                  int64_t chunks, int64_t* bounds) {
+  for_each(context, 2 * shards + 1,
+           [=] TSG_HOST_DEVICE(int64_t i) { bounds[i] = cursors[i / 2 * units + i % 2 * chunks]; });
 }
 
 void write_piece_offsets(const Context& context, const BagPieces& cuts, Indices offsets) {
@@ -130,7 +122,7 @@ void list_row_queries(const Context& context, const Bags& groups, const int32_t*
 }  // namespace
 
 Route::Route(const Context& context, RoutedBags by_row, RoutedBags by_bag, int64_t num_rows,
-             Place place, DType dtype, Indices other_words)
+             Place place, DType dtype, HostReads& reads)
     : by_row_(std::move(by_row)),
       by_bag_(std::move(by_bag)),
       rank_(place.rank),
@@ -156,7 +148,7 @@ Route::Route(const Context& context, RoutedBags by_row, RoutedBags by_bag, int64
       waits_to_read() ? larger<int64_t>(1, shards_ / 8) : larger<int64_t>(256, 4 * shards_);
   chunks_.num_bags = divide_up(chunks_.num_ids, chunks_.bag_size);
   cut_bags(context);
-  count_keys(context, other_words);
+  count_keys(context, reads);
 }
 
 void Route::cut_bags(const Context& context) {
@@ -174,24 +166,29 @@ void Route::cut_bags(const Context& context) {
   write_piece_offsets(context, cuts_, pieces_.offsets);
 }
 
-void Route::count_keys(const Context& context, Indices other_words) {
+void Route::count_keys(const Context& context, HostReads& reads) {
   cursors_ = zeroed<int64_t>(context, shards_ * units() + 1);
   const Place place{rank_, shards_};
   OwnerSort{chunks_, groups_.live_bags, cursors_.get(), units(), place}.run(context, OnlyCount{});
   OwnerSort{pieces_, nullptr, cursors_.get() + chunks_.num_bags, units(), place}.run(context,
                                                                                      OnlyCount{});
   exclusive_scan(context, cursors_.get(), shards_ * units() + 1);
-  const auto bounds =
-      read_bounds(context, cursors_.get(), shards_, units(), chunks_.num_bags, other_words);
-  other_words_.assign(bounds.begin() + 2 * shards_ + 1, bounds.end());
+  bounds_.resize(2 * shards_ + 1);
+  bounds_on_device_ = context.scratch<int64_t>(std::ssize(bounds_));
+  write_bounds(context, cursors_.get(), shards_, units(), chunks_.num_bags,
+               bounds_on_device_.get());
+  reads.add(bounds_.data(), bounds_on_device_.get(), std::ssize(bounds_));
+}
+
+void Route::take_sizes(const Context& context) {
   std::vector<Firsts> firsts;
   int64_t distinct = 0;
   for (int64_t owner = 0; owner < shards_; ++owner) {
-    const int64_t rows = bounds[2 * owner + 1] - bounds[2 * owner];
+    const int64_t rows = bounds_[2 * owner + 1] - bounds_[2 * owner];
     distinct += rows;
     firsts.push_back({num_keys_, num_queries_, num_queries_ + rows});
     num_queries_ += queries_.emplace_back(rows + by_bag_.term.bags.num_bags);
-    num_keys_ += keys_.emplace_back(bounds[2 * owner + 2] - bounds[2 * owner]);
+    num_keys_ += keys_.emplace_back(bounds_[2 * owner + 2] - bounds_[2 * owner]);
   }
   firsts_ = upload(context, firsts);
   groups_.bags.num_bags = groups_.distinct_ids.size = chunks_.num_ids = distinct;

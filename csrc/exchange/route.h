@@ -8,6 +8,7 @@
 // then contiguous, so a collective takes it without a copy.
 #pragma once
 
+#include "device/host_reads.h"
 #include "lookup/group_by_id.h"
 #include "lookup/terms.h"
 
@@ -54,12 +55,13 @@ class Route {
   };
 
   // `by_row` has the bags whose rows this rank fetches, and `by_bag` the bags that the owners pool,
-  // which have no weights. Ids are below `num_rows`. On CUDA this waits for the stream once, and
-  // reads `other_words` from the device in the same wait, to save the caller another.
+  // which have no weights. Ids are below `num_rows`. The route's sizes are added to `reads`,
+  // so that several routes can share one wait for a GPU.
   Route(const Context& context, RoutedBags by_row, RoutedBags by_bag, int64_t num_rows, Place place,
-        DType dtype, Indices other_words = {});
+        DType dtype, HostReads& reads);
 
-  const std::vector<int64_t>& other_words() const { return other_words_; }
+  // Call this once, after `reads` is finished and before any of the methods below.
+  void take_sizes(const Context& context);
 
   // For each owner: how many queries it gets, and how many keys those hold.
   const std::vector<int64_t>& queries() const { return queries_; }
@@ -91,7 +93,7 @@ class Route {
  private:
   int64_t units() const { return chunks_.num_bags + pieces_.num_bags; }
   void cut_bags(const Context& context);
-  void count_keys(const Context& context, Indices other_words);
+  void count_keys(const Context& context, HostReads& reads);
   void place_rows(const Context& context, Indices keys);
   void sum_rows(const Context& context, const Matrix& grad, double scale, const Matrix& sums) const;
   void sum_bags(const Context& context, const Matrix& grad, double scale, const Matrix& sums) const;
@@ -114,7 +116,9 @@ class Route {
   Bags bag_answers_;  // the same for by_bag_, with one query for each owner
   std::vector<int64_t> queries_;
   std::vector<int64_t> keys_;
-  std::vector<int64_t> other_words_;
+  // For each owner, where the keys of its row queries and of its bag queries start. Then their end.
+  std::vector<int64_t> bounds_;
+  Scratch<int64_t> bounds_on_device_;
   int64_t num_queries_ = 0;
   int64_t num_keys_ = 0;
 };

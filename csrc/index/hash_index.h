@@ -42,6 +42,11 @@ struct IndexFacts {
 
   int64_t room() const { return max_rows - end + num_free; }
 
+  // Whether this shard's share of the counters fits into `own_lines`. The facts must be sound.
+  TSG_HOST_DEVICE bool counts_within(int64_t own_lines) const {
+    return lines > 0 && (lines - 1) / shards < own_lines;
+  }
+
   // Whether kernels can rely on these facts, in an index that was made for `rows` rows.
   TSG_HOST_DEVICE bool are_sound(int64_t rows, int64_t most_slots) const {
     const auto within = [](int64_t value, int64_t least, int64_t most) {

@@ -16,10 +16,19 @@ struct FillKeySet {
   int64_t* cells;
   uint64_t mask;
   int64_t* cell_of;
+  const int64_t* tags;
+
+  TSG_HOST_DEVICE int64_t tag(int64_t j) const {
+    return tags != nullptr ? tags[keys.position(j)] : 0;
+  }
+
+  TSG_HOST_DEVICE bool are_same(int64_t i, int64_t j) const {
+    return keys[i] == keys[j] && tag(i) == tag(j);
+  }
 
   TSG_HOST_DEVICE void operator()(int64_t begin, int64_t end, Team team) const {
     for (const int64_t j : team.share(begin, end)) {
-      cell_of[j] = int64_t(scramble(keys[j]) & mask);
+      cell_of[j] = int64_t(scramble(keys[j] ^ tag(j) << 32) & mask);
     }
     for (const int64_t j : team.share(begin, end)) {
       if (j + kProbeAhead < end) {
@@ -29,7 +38,7 @@ struct FillKeySet {
         int64_t* cell = cells + cell_of[j];
         int64_t held = atomic_read(cell);
         held = held != 0 ? held : atomic_replace(cell, 0, keys.size - j);
-        if (held == 0 || keys[keys.size - held] == keys[j]) {
+        if (held == 0 || are_same(keys.size - held, j)) {
           if (held != 0 && held < keys.size - j) {
             atomic_max(cell, keys.size - j);
           }
@@ -76,14 +85,14 @@ struct Counter {
 }  // namespace
 
 void find_first_entries(const Context& context, const KeyColumn& keys, const int64_t* counts,
-                        int64_t* firsts, int64_t* totals) {
+                        int64_t* firsts, int64_t* totals, const int64_t* tags) {
   const int64_t size = keys.size;
   const uint64_t num_cells = std::bit_ceil(static_cast<uint64_t>(size + size / 2 + 1));
   const auto memory = zeroed<int64_t>(context, static_cast<int64_t>(num_cells));
   int64_t* cells = memory.get();
   zero_bytes(context, totals, totals != nullptr ? size * int64_t{sizeof(int64_t)} : 0);
   for_each_run<kProbeRun>(context, size, size * kProbeWork,
-                          FillKeySet{keys, cells, num_cells - 1, firsts});
+                          FillKeySet{keys, cells, num_cells - 1, firsts, tags});
   for_each_run<kProbeRun>(context, size, size * kProbeWork,
                           [=] TSG_HOST_DEVICE(int64_t begin, int64_t end, Team team) {
                             for (const int64_t j : team.share(begin, end)) {

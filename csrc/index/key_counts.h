@@ -6,9 +6,10 @@
 namespace tsg {
 
 // For each entry, writes the number of the first entry that has its key. At those first entries,
-// `totals` gets the sum of the key's `counts`, which are ones if they are null.
+// `totals` gets the sum of the key's `counts`, which are ones if they are null. Unless `tags` is
+// null, two entries have the same key only if `tags` is also equal at their positions.
 void find_first_entries(const Context& context, const KeyColumn& keys, const int64_t* counts,
-                        int64_t* firsts, int64_t* totals);
+                        int64_t* firsts, int64_t* totals, const int64_t* tags = nullptr);
 
 inline constexpr int64_t kWordsPerCounterLine = 8;
 inline constexpr int kCountersPerKey = 3;

@@ -30,18 +30,6 @@ struct KeySlots {
   TSG_HOST_DEVICE uint32_t home(int64_t key) const { return uint32_t(scramble(key) & mask); }
 };
 
-// Some evenly spaced entries of a vector, such as one feature's keys in a stack's input.
-struct KeyColumn {
-  Indices keys;
-  int64_t first = 0;
-  int64_t size = 0;
-  int64_t step = 1;
-
-  static KeyColumn all_of(Indices keys) { return {keys, 0, keys.size, 1}; }
-  TSG_HOST_DEVICE int64_t position(int64_t j) const { return first + j * step; }
-  TSG_HOST_DEVICE int64_t operator[](int64_t j) const { return keys[position(j)]; }
-};
-
 // The entries that one team probes, how many entries ahead it prefetches, and the estimated work of
 // one probe. kProbeAhead is a multiple of the warp size, so that a lane reads only its own writes.
 inline constexpr int64_t kProbeRun = 2048;

@@ -32,24 +32,15 @@ struct ReadKeys {
   int32_t* rows;
   int64_t* absent;
 
-  // Returns the feature of entry j, or `features` for an entry after the last bag.
-  TSG_HOST_DEVICE int64_t feature_of(int64_t j) const {
-    if (input.by_sample) {
-      return j / input.batch;
-    }
-    return first_reaching(features,
-                          [&](int64_t i) { return input.bags.begin((i + 1) * input.batch) > j; });
-  }
-
   TSG_HOST_DEVICE void operator()(int64_t begin, int64_t end, Team team) const {
-    const int64_t first_feature = feature_of(begin);
+    const int64_t first_feature = input.feature_of(begin, features);
     int64_t missed = 0;  // of the first feature, so that the team needs one atomic for them
     for (const int64_t j : team.share(begin, end)) {
-      const int64_t feature = feature_of(j);
+      const int64_t feature = input.feature_of(j, features);
       if (feature == features || indexes[feature].words == nullptr) {
         continue;
       }
-      const int64_t at = input.by_sample ? (j - feature * input.batch) * features + feature : j;
+      const int64_t at = input.position_of(j, feature, features);
       const int64_t row = row_in(indexes[feature], input.bags.ids[at]);
       rows[at] = static_cast<int32_t>(row);
       if (row == kAbsentId && feature == first_feature) {
@@ -71,6 +62,14 @@ void read_keys(const Context& context, const StackInput& input, int64_t features
   const int64_t count = input.bags.num_ids;
   for_each_run<kProbeRun>(context, count, count * kProbeWork,
                           ReadKeys{input, features, indexes, rows, absent});
+}
+
+void mark_absent(const Context& context, const KeyColumn& keys, const int64_t* tables,
+                 const FeatureIndex* indexes, int64_t num_indexes, int64_t* marks) {
+  for_each(context, keys.size, [=] TSG_HOST_DEVICE(int64_t j) {
+    const int64_t t = tables[keys.position(j)] >> 32;
+    marks[j] = t >= 0 && t < num_indexes && row_in(indexes[t], keys[j]) == kAbsentId ? 1 : 0;
+  });
 }
 
 }  // namespace tsg

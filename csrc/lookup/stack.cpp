@@ -202,26 +202,30 @@ void shift_offsets(const Context& context, const Bags& bags, int64_t shift, Indi
            [=] TSG_HOST_DEVICE(int64_t bag) { out.set(bag, shift + bags.begin(bag)); });
 }
 
-}  // namespace
-
-std::vector<int64_t> feature_starts(const Context& context, const StackInput& input,
-                                    int64_t features) {
-  if (!input.bags.offsets.present()) {
-    std::vector<int64_t> starts(features + 1);
-    for (int64_t i = 0; i <= features; ++i) {
-      starts[i] = input.bags.begin(i * input.batch);
-    }
-    return starts;
-  }
-  const auto memory = context.scratch<int64_t>(features + 1);
-  write_feature_starts(context, input, features, memory.get());
-  return download(context, Indices(memory.get(), features + 1));
-}
-
 void write_feature_starts(const Context& context, const StackInput& input, int64_t features,
                           int64_t* starts) {
   for_each(context, features + 1,
            [=] TSG_HOST_DEVICE(int64_t i) { starts[i] = input.bags.begin(i * input.batch); });
+}
+
+}  // namespace
+
+FeatureColumns::FeatureColumns(const Context& context, const StackInput& input, int64_t features,
+                               HostReads& reads)
+    : ids_(input.bags.ids), features_(features), batch_(input.batch) {
+  if (!input.by_sample) {
+    starts_.resize(features + 1);
+    starts_on_device_ = context.scratch<int64_t>(features + 1);
+    write_feature_starts(context, input, features, starts_on_device_.get());
+    reads.add(starts_.data(), starts_on_device_.get(), features + 1);
+  }
+}
+
+KeyColumn FeatureColumns::operator[](int64_t feature) const {
+  if (starts_.empty()) {
+    return {ids_, feature, batch_, features_};
+  }
+  return {ids_, starts_[feature], starts_[feature + 1] - starts_[feature]};
 }
 
 StackedBags::StackedBags(const Context& context, const StackLayout& layout, const StackInput& input,

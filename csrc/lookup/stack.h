@@ -35,14 +35,39 @@ struct StackInput {
   bool by_sample = false;  // the ids are instead a matrix, with a column for each feature
   bool may_wait = true;    // whether to wait for a GPU to learn how many ids a matrix reads
   bool has_holes = true;   // false if the features with kHasHoles are known to have none
+
+  // The next two methods number the entries feature by feature, even if the ids are a matrix.
+
+  // Returns the feature of entry j, or `features` for an entry after the last bag.
+  TSG_HOST_DEVICE int64_t feature_of(int64_t j, int64_t features) const {
+    if (by_sample) {
+      return j / batch;
+    }
+    return first_reaching(features, [&](int64_t i) { return bags.begin((i + 1) * batch) > j; });
+  }
+
+  // Returns where in the ids entry j lies.
+  TSG_HOST_DEVICE int64_t position_of(int64_t j, int64_t feature, int64_t features) const {
+    return by_sample ? (j - feature * batch) * features + feature : j;
+  }
 };
 
-// Where the entries of each of the input's features begin, and where the last one's end.
-std::vector<int64_t> feature_starts(const Context& context, const StackInput& input,
-                                    int64_t features);
-// Like `feature_starts`, but writes to `starts` on the device, without a wait.
-void write_feature_starts(const Context& context, const StackInput& input, int64_t features,
-                          int64_t* starts);
+// Where each of an input's features has its ids. With offsets only the device knows that, so the
+// columns may be used once `reads` is finished.
+class FeatureColumns {
+ public:
+  FeatureColumns(const Context& context, const StackInput& input, int64_t features,
+                 HostReads& reads);
+
+  KeyColumn operator[](int64_t feature) const;
+
+ private:
+  Indices ids_;
+  int64_t features_;
+  int64_t batch_;
+  std::vector<int64_t> starts_;  // empty for a matrix
+  Scratch<int64_t> starts_on_device_;
+};
 
 class StackedBags {
  public:

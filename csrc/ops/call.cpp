@@ -87,7 +87,8 @@ const void* Call::gains(Name name, const Tensor& tensor, DType dtype) {
   return converted(tensor, type).const_data_ptr();
 }
 
-Tensor Call::empty(const Shape& shape, ScalarType type) const {
+Tensor Call::empty(const Shape& shape, ScalarType type, bool on_host) const {
+  const bool is_cpu = is_cpu_ || on_host;
   const auto type_code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
   Shape strides(shape.size());
   int64_t elements = 1;
@@ -104,17 +105,18 @@ Tensor Call::empty(const Shape& shape, ScalarType type) const {
     fail("the size of a tensor of shape ", describe(shape), " overflows 64 bits");
   }
   // The system may grant host memory that it does not have, and kill the process when it is used.
-  const bool hopeless = is_cpu_ && !is_empty && exceeds_host_memory(bytes);
+  const bool hopeless = is_cpu && !is_empty && exceeds_host_memory(bytes);
   AtenTensorHandle handle = nullptr;
   if (hopeless ||
       aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), type_code,
-                               device_type_, device_index_, &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error(join(is_cpu_ ? kHostIsFull : kDeviceIsFull, " A ", TypeName{type},
+                               on_host ? aoti_torch_device_type_cpu() : device_type_,
+                               on_host ? -1 : device_index_, &handle) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error(join(is_cpu ? kHostIsFull : kDeviceIsFull, " A ", TypeName{type},
                                   " tensor of shape ", describe(shape), " needs ", bytes,
                                   " bytes"));
   }
   Tensor tensor(handle);
-  if (is_cpu_ && !is_empty) {
+  if (is_cpu && !is_empty) {
     advise_huge_pages(tensor.mutable_data_ptr(), bytes);
   }
   return tensor;

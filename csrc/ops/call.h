@@ -24,7 +24,7 @@ class Call final : public Context {
 
   void require_usable(Name name, const Tensor& tensor) const;
 
-  Tensor empty(const Shape& shape, ScalarType type) const;
+  Tensor empty(const Shape& shape, ScalarType type, bool on_host = false) const;
   Tensor copy(const Tensor& tensor, ScalarType type) const;
   Tensor converted(const Tensor& tensor, ScalarType type);  // a copy that lasts as long as the call
 

@@ -36,8 +36,8 @@ Tensor make_channel(int64_t rank, int64_t size) {
 }
 
 // Packs this rank's messages. `greeting` has the tag, whether this rank has failed, and the notes.
-// `described` has, for each payload: its label, its Payload::Way if it does not ride, whether it
-// may ride, and its counts. A payload that may not ride has no rows in `values`. Returns the
+// `described` has, for each payload: its label, its Payload::Way if it is small and if it is
+// large, and its counts. A payload that never rides has no rows in `values`. Returns the
 // messages, a buffer for the other ranks' messages, and the sizes of both by rank.
 std::tuple<Tensor, Tensor, Numbers, Numbers> write_messages(
     const Tensor& handle, const Tensor& like, const Numbers& greeting,
@@ -52,12 +52,12 @@ std::tuple<Tensor, Tensor, Numbers, Numbers> write_messages(
     const int64_t* own = described.data() + i * fields;
     const Numbers counts(own + 3, own + fields);
     const Tensor rows = call.contiguous({"values", i}, values[i]);
-    require_rows({"values", i}, rows, own[2] != 0 ? counts : Numbers());
-    require(counts[channel.rank()] == 0, "a rank's own rows do not travel");
-    const bool rides =
-        own[2] != 0 && total_of(counts) * bytes_a_row(rows) <= Channel::kMostRidingBytes;
+    require_count("a payload's way", own[1], Payload::kFollowsOnGpu);
+    require_count("a large payload's way", own[2], Payload::kFollowsOnGpu);
+    require_rows({"values", i}, rows, Payload::rides(Payload::Way(own[1])) ? counts : Numbers());
+    const bool is_small = total_of(counts) * bytes_a_row(rows) <= Channel::kMostRidingBytes;
     payloads.push_back({own[0], int64_t(rows.scalar_type()), rows.dim() > 1 ? rows.size(1) : -1,
-                        bytes_a_row(rows), rides ? Payload::kRides : Payload::Way(own[1]), counts,
+                        bytes_a_row(rows), Payload::Way(own[is_small ? 1 : 2]), counts,
                         static_cast<const char*>(rows.const_data_ptr())});
   }
   const int64_t* note = nullptr;
@@ -88,14 +88,20 @@ std::tuple<int64_t, Numbers, Tensors, Numbers> read_messages(const Tensor& handl
   Numbers described;
   std::vector<BlockCopy> copies;
   for (const Payload& payload : meeting.arrived) {
-    const bool has_ridden = payload.way == Payload::kRides;
+    const bool has_ridden = Payload::rides(payload.way);
+    const bool on_host = payload.way == Payload::kRidesToHost;
     const int64_t rows = has_ridden ? total_of(payload.counts) : 0;
     const Shape shape = payload.width < 0 ? Shape{rows} : Shape{rows, payload.width};
-    const Tensor& own = values.emplace_back(call.empty(shape, ScalarType(payload.type)));
+    const Tensor& own = values.emplace_back(call.empty(shape, ScalarType(payload.type), on_host));
     auto* next = static_cast<char*>(own.mutable_data_ptr());
     for (size_t i = 0; has_ridden && i < payload.pieces.size(); ++i) {
       const BlockCopy& piece = payload.pieces[i];
-      copies.push_back({std::exchange(next, next + piece.elements), piece.from, piece.elements});
+      if (on_host) {
+        std::copy_n(static_cast<const char*>(piece.from), piece.elements, next);
+      } else {
+        copies.push_back({next, piece.from, piece.elements});
+      }
+      next += piece.elements;
     }
     described.insert(described.end(), {payload.label, int64_t{payload.way}});
     described.insert(described.end(), payload.counts.begin(), payload.counts.end());

@@ -50,12 +50,17 @@ void raise_fault(const Tensor& copy) {
   static_cast<const Fault*>(copy.const_data_ptr())->first.raise();
 }
 
+bool is_last_refusal(const std::string& message) {
+  return message == boxing::last_refusal;
+}
+
 template <class Library>
 void define_ops(Library& library) {
   library.def("defer(bool on) -> ()");
   library.def("prepare_status(Tensor like) -> ()");
   library.def("statuses() -> Tensor[]");
   library.def("raise_fault(Tensor copy) -> ()");
+  library.def("is_last_refusal(str message) -> bool");
 }
 
 template <class Library>
@@ -64,6 +69,7 @@ void implement_ops(Library& library) {
   implement<prepare_status>(library, "prepare_status", "deferred_errors");
   implement<list_statuses>(library, "statuses");
   implement<raise_fault>(library, "raise_fault", "");
+  implement<is_last_refusal>(library, "is_last_refusal");
 }
 
 }  // namespace

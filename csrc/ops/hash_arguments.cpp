@@ -43,6 +43,13 @@ int64_t* words_of_index(Call& call, Name name, const Tensor& index) {
   return words;
 }
 
+void require_tables(const char* name, const std::vector<int64_t>& of_features, int64_t tables) {
+  for (int64_t i = 0; i < std::ssize(of_features); ++i) {
+    require(of_features[i] >= -1 && of_features[i] < tables, Name(name, i), " is ", of_features[i],
+            ", but there are ", tables, " indexes");
+  }
+}
+
 std::vector<HashTable> read_indexes(Call& call, const Tensors& indexes, int64_t step,
                                     HostReads* along) {
   std::vector<HashTable> tables(indexes.size() / step);
@@ -121,29 +128,11 @@ void HashTables::read_facts(FaultLog& log) {
       tables[t].counters = words_in_place(*call_, {"indexes", 2 * t + 1}, counters);
       require(facts.lines > 0, "min_count is ", facts.min_count,
               ", but was 1 when the table was made; make a new table with that min_count");
-      require((facts.lines - 1) / facts.shards < counters.numel() / kWordsPerCounterLine,
+      require(facts.counts_within(counters.numel() / kWordsPerCounterLine),
               Name("indexes", 2 * t + 1), " has ", counters.numel(), " words, too few for ",
               facts.lines, " lines of counters on ", facts.shards, " shard(s)");
     }
   }
-}
-
-FeatureColumns::FeatureColumns(const Context& context, const StackInput& input, int64_t features,
-                               HostReads& reads)
-    : keys_(input.bags.ids), features_(features), batch_(input.batch) {
-  if (!input.by_sample) {
-    starts_.resize(features + 1);
-    starts_on_device_ = context.scratch<int64_t>(features + 1);
-    write_feature_starts(context, input, features, starts_on_device_.get());
-    reads.add(starts_.data(), starts_on_device_.get(), features + 1);
-  }
-}
-
-KeyColumn FeatureColumns::operator[](int64_t feature) const {
-  if (starts_.empty()) {
-    return {keys_, feature, batch_, features_};
-  }
-  return {keys_, starts_[feature], starts_[feature + 1] - starts_[feature]};
 }
 
 }  // namespace tsg

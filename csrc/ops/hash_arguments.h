@@ -29,6 +29,9 @@ std::vector<HashTable> read_indexes(Call& call, const Tensors& indexes, int64_t 
 // Returns an index's memory. Checks its device, type and size, but not its contents.
 int64_t* words_of_index(Call& call, Name name, const Tensor& index);
 
+// Checks a list that has, for each feature, the position of its table among `tables`, or -1.
+void require_tables(const char* name, const std::vector<int64_t>& of_features, int64_t tables);
+
 // `places` has three numbers for each table: its matrix, its first row in that matrix, and how
 // often Python has renumbered its index.
 inline constexpr int64_t kPlaceFields = 3;
@@ -63,23 +66,6 @@ class HashTables {
   const Tensors* indexes_;
   IndexLock lock_;
   Writes writes_;
-};
-
-// Where the keys of each of an input's features lie. With offsets only the device knows that, so
-// the columns may be used once `reads` is finished.
-class FeatureColumns {
- public:
-  FeatureColumns(const Context& context, const StackInput& input, int64_t features,
-                 HostReads& reads);
-
-  KeyColumn operator[](int64_t feature) const;
-
- private:
-  Indices keys_;
-  int64_t features_;
-  int64_t batch_;
-  std::vector<int64_t> starts_;  // empty for a matrix
-  Scratch<int64_t> starts_on_device_;
 };
 
 }  // namespace tsg

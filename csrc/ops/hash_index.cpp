@@ -1,8 +1,9 @@
 // What a hash table's index does outside `_look_up`: for exported models, shards and eviction.
 #include "core/limits.h"
 #include "device/device.h"
-#include "ops/keyed_input.h"
+#include "ops/hash_arguments.h"
 #include "ops/register.h"
+#include "ops/stack_arguments.h"
 
 namespace tsg {
 namespace {
@@ -34,7 +35,12 @@ Tensor find_keys(const Tensors& indexes, const std::vector<int64_t>& feature_ind
   require(!indexes.empty(), "indexes is empty");
   Call call("the table", indexes[0]);
   FaultLog log(call, /*may_defer=*/false);
-  const KeyedInput input(call, feature_indexes, std::ssize(indexes), ids, offsets, log);
+  require(!feature_indexes.empty(), "feature_indexes is empty, but must name at least one feature");
+  require_tables("feature_indexes", feature_indexes, std::ssize(indexes));
+  Checks checks(call);
+  const StackInput input = StackArguments{ids, offsets, std::nullopt}.read(
+      call, std::ssize(feature_indexes), DType::kFloat32, checks, log.record());
+  const FeatureColumns columns(call, input, std::ssize(feature_indexes), log.reads());
   log.raise();
   const IndexLock lock(/*changes=*/false);
   const std::vector<HashTable> tables = read_indexes(call, indexes);
@@ -44,17 +50,16 @@ Tensor find_keys(const Tensors& indexes, const std::vector<int64_t>& feature_ind
   Tensor out = has_plain ? call.copy(ids, ScalarType::Long) : rows;
   const auto absent = zeroed<int64_t>(call, 1);
   for_each_job(
-      call, std::ssize(feature_indexes),
-      [&](int64_t i) { return input.column(i).size * kProbeWork; },
+      call, std::ssize(feature_indexes), [&](int64_t i) { return columns[i].size * kProbeWork; },
       [&](int64_t i) {
         if (feature_indexes[i] < 0) {
           return;
         }
         const HashIndex& index = tables[feature_indexes[i]].index;
-        find_rows(call, {index.slots(), index.facts.max_rows, index.padding_key()}, input.column(i),
+        find_rows(call, {index.slots(), index.facts.max_rows, index.padding_key()}, columns[i],
                   data_of<int32_t>(rows), absent.get());
         if (has_plain) {
-          widen_rows(call, input.column(i), data_of<int32_t>(rows), data_of<int64_t>(out));
+          widen_rows(call, columns[i], data_of<int32_t>(rows), data_of<int64_t>(out));
         }
       });
   return out;

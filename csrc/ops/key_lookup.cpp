@@ -19,8 +19,7 @@ class FirstPass {
     std::vector<FeatureIndex> indexes(firsts_.back());
     for (const KeyFeature& feature : features) {
       const HashTable& table = tables[feature.table];
-      const int64_t rows = table.weight.rows;
-      indexes[place_of(feature)] = {table.index.words, rows, slots_for(rows)};
+      indexes[place_of(feature)] = FeatureIndex::of(table.index.words, table.weight.rows);
     }
     const auto on_device = upload(context, indexes);
     counted_ = counts ? zeroed<int64_t>(context, firsts_.back()) : nullptr;

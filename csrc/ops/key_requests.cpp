@@ -6,8 +6,9 @@
 #include "core/limits.h"
 #include "device/device.h"
 #include "lookup/indexing.h"
-#include "ops/keyed_input.h"
+#include "ops/hash_arguments.h"
 #include "ops/register.h"
+#include "ops/stack_arguments.h"
 
 namespace tsg {
 namespace {
@@ -28,72 +29,107 @@ const int64_t* read_requests(Call& call, Name name, const Tensor& requests) {
   return static_cast<const int64_t*>(words.data);
 }
 
-std::vector<RequestRun> checked(const RequestRuns& found, size_t tables) {
-  std::vector<RequestRun> runs = found.list();
-  for (const RequestRun& run : runs) {
-    require_count("a request's table", run.table, int64_t(tables) - 1);
-  }
-  return runs;
-}
-
-// Returns the input as ids for a route (see number_keys), a request for each entry, and each
-// table's number of entries, as TableReport counts them. Checks the tables too, so that their
-// errors are raised before any exchange.
-std::tuple<Tensor, Tensor, Counts> number(const Tensors& matrices, const Tensors& indexes,
-                                          const Counts& places, const std::vector<bool>& admits,
-                                          const Tensors& states, const std::vector<double>& starts,
-                                          const Counts& feature_indexes, const Tensor& ids,
-                                          const OptionalTensor& offsets) {
-  require(!matrices.empty(), "matrices is empty");
-  Call call("the table", matrices[0]);
-  FaultLog log(call, /*may_defer=*/false);
-  const KeyedInput input(call, feature_indexes, std::ssize(admits), ids, offsets, log);
-  HashTables hashed(call, {matrices, indexes, places, admits, states, starts}, log);
-  hashed.read_facts(log);
-  const Tensor numbers = call.empty(shape_of(ids), ScalarType::Long);
-  const Tensor requests = call.empty({input.all_ids().size, 2}, ScalarType::Long);
-  if (std::ranges::min(feature_indexes) < 0) {
-    copy_indices(call, input.all_ids(), new_indices(numbers));
-    zero_bytes(call, words_of(requests), requests.numel() * int64_t{sizeof(int64_t)});
-  }
-  Counts firsts{0};
-  Counts entries(admits.size(), -1);
-  for (int64_t i = 0; i < std::ssize(feature_indexes); ++i) {
-    firsts.push_back(firsts.back() + input.column(i).size);
-    if (const int64_t t = feature_indexes[i]; t >= 0) {
-      entries[t] = larger<int64_t>(entries[t], 0) + input.column(i).size;
+// The requests that an owner has, in runs for one table each.
+class ReceivedRequests {
+ public:
+  // `indexes` has each table's index, and then its counters. The caller must hold an IndexLock.
+  ReceivedRequests(Call& call, const Tensors& indexes, const Tensors& requests, HostReads& reads)
+      : tables_(std::ssize(indexes) / 2) {
+    std::vector<FeatureIndex> listed;
+    for (int64_t t = 0; waits_to_read() && t < tables_; ++t) {
+      int64_t* own = words_of_index(call, {"indexes", 2 * t}, indexes[2 * t]);
+      listed.push_back(FeatureIndex::of(own, rows_of_index(indexes[2 * t].numel())));
+    }
+    const auto on_device = upload(call, listed);
+    for (int64_t i = 0; i < std::ssize(requests); ++i) {
+      words.push_back(read_requests(call, {"requests", i}, requests[i]));
+      rows.push_back(call.scratch<int32_t>(requests[i].numel()));
+      runs_.emplace_back(call, words[i], requests[i].size(0), on_device.get(), tables_, reads);
     }
   }
-  int64_t* numbered = words_of(numbers);
-  int64_t* listed = words_of(requests);
-  for_each_job(
-      call, std::ssize(feature_indexes),
-      [&](int64_t i) { return 2 * input.column(i).size * kProbeWork; },
-      [&](int64_t i) {
-        if (const int64_t t = feature_indexes[i]; t >= 0) {
-          number_keys(call, hashed.tables[t].index, input.column(i), firsts[i], t, numbered,
-                      listed);
-        }
-      });
-  return {numbers, requests, entries};
+
+  // Call this once `reads` is finished.
+  std::vector<KeyRequest> list() const {
+    std::vector<KeyRequest> all;
+    for (size_t i = 0; i < runs_.size(); ++i) {
+      for (const RequestRun& run : runs_[i].list()) {
+        require_count("a request's table", run.table, tables_ - 1);
+        all.push_back({run.table, run.keys, rows[i].get(), words[i] + 1, run.absent});
+      }
+    }
+    return all;
+  }
+
+  // For each tensor of requests.
+  std::vector<const int64_t*> words;
+  std::vector<Scratch<int32_t>> rows;
+
+ private:
+  int64_t tables_;
+  std::deque<RequestRuns> runs_;
+};
+
+// Returns the ids, the requests and the sizes of number_keys. Index i is that of table
+// `first_table + i`. A GPU repairs bad offsets and goes on, as the route will raise for them.
+std::tuple<Tensor, Tensor, Tensor> number(const Tensors& indexes, const Counts& feature_indexes,
+                                          int64_t first_table, int64_t shards, const Tensor& ids,
+                                          const OptionalTensor& offsets) {
+  require(!indexes.empty(), "indexes is empty");
+  require(!feature_indexes.empty(), "feature_indexes is empty, but must name at least one feature");
+  require_tables("feature_indexes", feature_indexes, std::ssize(indexes));
+  require_count("first_table", first_table, kMaxParts);
+  require_shards(shards);
+  Call call("the table", indexes[0]);
+  const FaultLog unread(call, /*may_defer=*/false);
+  Checks checks(call);
+  const StackInput input = StackArguments{ids, offsets, std::nullopt}.read(
+      call, std::ssize(feature_indexes), DType::kFloat32, checks, unread.record());
+  const IndexLock lock(/*changes=*/false);
+  std::vector<const IndexFacts*> facts;
+  for (int64_t t = 0; t < std::ssize(indexes); ++t) {
+    facts.push_back(
+        reinterpret_cast<IndexFacts*>(words_of_index(call, {"indexes", t}, indexes[t])));
+  }
+  std::vector<KeyedFeature> features;
+  for (const int64_t t : feature_indexes) {
+    features.push_back(t < 0 ? KeyedFeature{} : KeyedFeature{facts[t], first_table + t});
+  }
+  const Tensor numbers = call.empty(shape_of(ids), ScalarType::Long);
+  const Tensor requests = call.empty({input.bags.num_ids, 2}, ScalarType::Long);
+  const Tensor sizes = call.empty({std::ssize(features)}, ScalarType::Long);
+  number_keys(call, input, features, shards, words_of(numbers), words_of(requests),
+              words_of(sizes));
+  return {numbers, requests, sizes};
 }
 
 // Returns the requests for each tensor of `numbers`, which hold a route's keys, and `copies` copies
-// of this rank's TableReports.
-std::tuple<Tensors, Tensor> list_requests(const Tensor& requests, const Tensors& numbers,
-                                          bool may_repeat, const Tensors& indexes,
-                                          const std::vector<bool>& admits, const Counts& entries,
-                                          int64_t copies) {
+// of this rank's TableReports. A table that fails its checks is reported, not raised, which spares
+// a GPU the wait. `resolve` raises the error.
+std::tuple<Tensors, Tensor> list_requests(const Tensors& matrices, const Tensors& indexes,
+                                          const Counts& places, const std::vector<bool>& admits,
+                                          const Tensors& states, const std::vector<double>& starts,
+                                          const Tensor& requests, const Tensors& numbers,
+                                          bool may_repeat, const Counts& feature_tables,
+                                          const Tensor& sizes, int64_t copies) {
   Call call("requests", requests);
   auto* all = const_cast<int64_t*>(read_requests(call, "requests", requests));
-  require_length("indexes", indexes.size(), 2 * admits.size());
-  require_length("entries", entries.size(), admits.size());
+  require_tables("feature_tables", feature_tables, std::ssize(admits));
+  const Indices entries = call.index_vector("sizes", sizes);
+  require_shape("sizes", sizes, {std::ssize(feature_tables)});
   require_count("copies", copies, kMaxShards);
-  const IndexLock lock(/*changes=*/false);
+  FaultLog log(call, /*may_defer=*/false);
+  const HashTables hashed(call, {matrices, indexes, places, admits, states, starts}, log);
   std::vector<ReportSource> sources;
   for (int64_t t = 0; t < std::ssize(admits); ++t) {
-    const int64_t* words = words_of_index(call, {"indexes", 2 * t}, indexes[2 * t]);
-    sources.push_back({reinterpret_cast<const IndexFacts*>(words), entries[t], admits[t] ? 1 : 0});
+    const Tensor& counters = indexes[2 * t + 1];
+    sources.push_back({reinterpret_cast<const IndexFacts*>(hashed.tables[t].index.words),
+                       counters.defined() ? counters.numel() / kWordsPerCounterLine : 0, admits[t],
+                       /*is_read=*/false});
+  }
+  for (const int64_t t : feature_tables) {
+    if (t >= 0) {
+      sources[t].is_read = true;
+    }
   }
   Tensors taken;
   for (int64_t i = 0; i < std::ssize(numbers); ++i) {
@@ -103,82 +139,86 @@ std::tuple<Tensors, Tensor> list_requests(const Tensor& requests, const Tensors&
     take_requests(call, all, requests.size(0), own, may_repeat, words_of(taken.back()));
   }
   const Tensor report = call.empty({copies, kReportWords * std::ssize(admits)}, ScalarType::Long);
-  write_reports(call, sources, copies, reinterpret_cast<TableReport*>(words_of(report)));
+  write_reports(call, sources, feature_tables, entries, log.record(), copies,
+                reinterpret_cast<TableReport*>(words_of(report)));
   return {taken, report};
 }
 
 // How many of these requests, for the tables that are `wanted`, have keys without a row.
-int64_t count_absent(Call& call, const std::vector<HashTable>& tables,
-                     const std::vector<bool>& wanted, const Tensors& requests) {
-  const auto absent = zeroed<int64_t>(call, 1);
-  for (int64_t i = 0; i < std::ssize(requests); ++i) {
-    const int64_t* words = read_requests(call, {"requests", i}, requests[i]);
-    const auto rows = call.scratch<int32_t>(requests[i].numel());
-    HostReads reads(call);
-    const RequestRuns found(call, words, requests[i].size(0), reads);
-    reads.finish();
-    const auto runs = checked(found, tables.size());
-    for_each_part(call, std::ssize(runs), [&](int64_t k) {
-      if (const HashIndex& index = tables[runs[k].table].index; wanted[runs[k].table]) {
-        find_rows(call, {index.slots(), index.facts.max_rows, std::nullopt}, runs[k].keys,
-                  rows.get(), absent.get());
-      }
-    });
+int64_t count_absent(Call& call, const Tensors& indexes, const std::vector<bool>& wanted,
+                     const Tensors& requests) {
+  const IndexLock lock(/*changes=*/false);
+  HostReads reads(call);
+  const ReceivedRequests received(call, indexes, requests, reads);
+  const std::vector<HashTable> tables = read_indexes(call, indexes, 2, &reads);
+  int64_t absent = 0;
+  for (const KeyRequest& request : received.list()) {
+    const HashIndex& index = tables[request.table].index;
+    if (wanted[request.table] && request.absent) {
+      absent += *request.absent;
+    } else if (wanted[request.table]) {
+      find_rows(call, {index.slots(), index.facts.max_rows, std::nullopt}, request.keys,
+                request.rows, &absent);
+    }
   }
-  return read_value(call, absent.get());
+  return absent;
+}
+
+// Reports usually arrive on the CPU, whatever the tables' device, and then cost no wait.
+std::vector<TableReport> read_reports(const Call& call, const Tensor& reports, int64_t tables) {
+  require_type("reports", reports, ScalarType::Long);
+  reports.is_cpu() ? require_storage("reports", reports) : call.require_usable("reports", reports);
+  const int64_t words = reports.numel();
+  require(words % (tables * kReportWords) == 0, "reports has ", words,
+          " words, which are not those of ", tables, " tables");
+  require(reports.is_contiguous(), "reports is not contiguous");
+  std::vector<TableReport> all(words / kReportWords);
+  const auto* source = static_cast<const TableReport*>(reports.const_data_ptr());
+  if (reports.is_cpu()) {
+    std::copy_n(source, all.size(), all.begin());
+  } else {
+    copy_to_host(call, all.data(), source, words * int64_t{sizeof(int64_t)});
+  }
+  return all;
 }
 
 // `reports` has a row for each rank, and `max_rows` is over all ranks. Returns three lists of
-// tables, which are the same on every rank: tables on whose TableReport::conduct the ranks
-// disagree, tables that some feature reads, and tables that may fill up. The fourth result counts
-// this rank's requests that have no row in a table that may fill up.
+// tables, which are the same on every rank: tables that are faulty or on whose TableReport::conduct
+// the ranks disagree, tables that some feature reads, and tables that may fill up. The fourth
+// result counts this rank's requests that have no row in a table that may fill up.
 std::tuple<Counts, Counts, Counts, int64_t> survey(const Tensors& indexes, const Counts& max_rows,
-                                                   const Tensors& reports,
-                                                   const Tensors& requests) {
+                                                   const Tensor& reports, const Tensors& requests) {
   require(!indexes.empty(), "indexes is empty");
   require_length("indexes", indexes.size(), 2 * max_rows.size());
   Call call({"indexes", 0}, indexes[0]);
-  const IndexLock lock(/*changes=*/false);
   const int64_t count = std::ssize(max_rows);
-  std::vector<Indices> reported;
-  int64_t num_reports = 0;
-  for (int64_t i = 0; i < std::ssize(reports); ++i) {
-    const Indices words = reported.emplace_back(call.indices({"reports", i}, reports[i]));
-    require_type({"reports", i}, reports[i], ScalarType::Long);
-    require(words.size % (count * kReportWords) == 0, Name("reports", i), " has ", words.size,
-            " words, which are not those of ", count, " tables");
-    num_reports += words.size / kReportWords;
-  }
-  std::vector<TableReport> all(num_reports);
-  HostReads reads(call);
-  TableReport* next = all.data();
-  for (const Indices& words : reported) {
-    reads.add(next, static_cast<const TableReport*>(words.data), words.size / kReportWords);
-    next += words.size / kReportWords;
-  }
-  const std::vector<HashTable> tables = read_indexes(call, indexes, 2, &reads);
+  const std::vector<TableReport> all = read_reports(call, reports, count);
   Counts disputed;
   Counts read;
   Counts tight;
   std::vector<bool> is_tight(count);
   for (int64_t t = 0; t < smaller(count, std::ssize(all)); ++t) {
+    words_of_index(call, {"indexes", 2 * t}, indexes[2 * t]);
+    const int64_t own_rows = rows_of_index(indexes[2 * t].numel());
     int64_t room = max_rows[t];
     int64_t least_room = room;
     int64_t entries = 0;
     bool is_read = false;
+    bool is_disputed = all[t].conduct == TableReport::kFaulty;
     for (int64_t i = t; i < std::ssize(all); i += count) {
       room -= all[i].held;
-      least_room = smaller(least_room, tables[t].index.facts.max_rows - all[i].held);
+      least_room = smaller(least_room, own_rows - all[i].held);
       entries += larger<int64_t>(all[i].entries, 0);
       is_read |= all[i].entries >= 0;
-      disputed.insert(disputed.end(), all[i].conduct != all[t].conduct ? 1 : 0, t);
+      is_disputed |= all[i].conduct != all[t].conduct;
     }
-    is_tight[t] = all[t].conduct % 2 != 0 && entries > smaller(room, least_room);
+    is_tight[t] = all[t].conduct % 2 == 1 && entries > smaller(room, least_room);
+    disputed.insert(disputed.end(), is_disputed ? 1 : 0, t);
     read.insert(read.end(), is_read ? 1 : 0, t);
     tight.insert(tight.end(), is_tight[t] ? 1 : 0, t);
   }
-  return {disputed, read, tight,
-          tight.empty() ? 0 : count_absent(call, tables, is_tight, requests)};
+  const bool needs_count = disputed.empty() && !tight.empty();
+  return {disputed, read, tight, needs_count ? count_absent(call, indexes, is_tight, requests) : 0};
 }
 
 // Gives keys rows, in one training lookup of each table that is `read`. Returns each request's key
@@ -203,33 +243,24 @@ std::tuple<Tensors, Tensors> resolve(const Tensors& matrices, const Tensors& ind
     firsts.push_back(first_keys[places[kPlaceFields * t]] + places[kPlaceFields * t + 1]);
   }
   const auto device_firsts = upload(call, firsts);
-  std::vector<const int64_t*> words;
-  std::vector<Scratch<int32_t>> rows;
-  std::deque<RequestRuns> runs;
+  const ReceivedRequests received(call, indexes, requests, log.reads());
   Tensors keys;
-  for (int64_t i = 0; i < std::ssize(requests); ++i) {
-    words.push_back(read_requests(call, {"requests", i}, requests[i]));
-    rows.push_back(call.scratch<int32_t>(requests[i].numel()));
-    keys.push_back(call.empty({requests[i].size(0)}, key_type));
-    runs.emplace_back(call, words[i], requests[i].size(0), log.reads());
+  for (const Tensor& each : requests) {
+    keys.push_back(call.empty({each.size(0)}, key_type));
   }
   hashed.read_facts(log);
-  std::vector<KeyRequest> columns;
-  for (size_t i = 0; i < runs.size(); ++i) {
-    for (const RequestRun& run : checked(runs[i], admits.size())) {
-      columns.push_back({run.table, run.keys, rows[i].get(), words[i] + 1});
-    }
-  }
+  std::vector<KeyRequest> columns = received.list();
   // A table's clock advances even if this rank has received none of its keys.
   for (const int64_t t : read) {
     require_count("a table that is read", t, std::ssize(admits) - 1);
-    columns.push_back({t, {}, nullptr});
+    columns.push_back({t, {}, nullptr, nullptr, 0});
   }
   Admission admission(call, hashed.tables, columns, is_trial);
   is_trial ? admission.undo() : admission.commit(/*may_defer=*/false);
   hashed.finish();
   for (size_t i = 0; i < keys.size(); ++i) {
-    keys_of_rows(call, words[i], rows[i].get(), device_firsts.get(), new_indices(keys[i]));
+    keys_of_rows(call, received.words[i], received.rows[i].get(), device_firsts.get(),
+                 new_indices(keys[i]));
   }
   Tensors new_keys;
   for (int64_t t = 0; is_trial && t < std::ssize(admits); ++t) {

@@ -61,6 +61,10 @@ void push(StableIValue* stack, const std::tuple<Ts...>& results) {
   std::apply([&](const Ts&... each) { (push(stack++, each), ...); }, results);
 }
 
+// The message of the last invalid_argument that a kernel has thrown on this thread. Newer torches
+// turn that type into RuntimeError, and torch_sparsegrad/_base/library.py turns it into ValueError.
+inline thread_local std::string last_refusal;
+
 template <auto kFunction>
 struct Kernel;
 
@@ -79,10 +83,14 @@ struct Kernel<kFunction> {
       } else {
         push(stack, std::apply(kFunction, values));
       }
+    } catch (const std::invalid_argument& error) {
+      throw std::invalid_argument(last_refusal = prefix() + error.what());
     } catch (...) {
-      rethrow_with_prefix(*name == '\0' ? "" : join(name, ": "));
+      rethrow_with_prefix(prefix());
     }
   }
+
+  static std::string prefix() { return *name == '\0' ? "" : join(name, ": "); }
 };
 
 }  // namespace boxing

@@ -7,6 +7,7 @@
 // other rank, the number of keys for each, and the rows of each result. `like` has the table's
 // width, type and device.
 #include <algorithm>
+#include <deque>
 
 #include "core/limits.h"
 #include "exchange/sharding.h"
@@ -19,7 +20,8 @@
 namespace tsg {
 namespace {
 
-using Routed = std::tuple<Tensor, Tensors, Tensors, Tensors, std::vector<int64_t>>;
+using Numbers = std::vector<int64_t>;
+using Routed = std::tuple<Tensor, Tensors, Tensors, Tensors, Numbers>;
 
 // The other ranks' rows, and this rank's, which are the last `own`.
 Tensors shares_of(Tensor whole, int64_t own) {
@@ -49,8 +51,9 @@ struct Held {
 // The state and steps that the three _route ops share.
 class Router {
  public:
-  Router(Name name, const Tensor& like, Place place)
-      : call(name, like), place_(place), type_(like.scalar_type()) {
+  Router(Call& call, FaultLog& log, Name name, const Tensor& like, Place place)
+      : call_(&call), log_(&log), place_(place), type_(like.scalar_type()) {
+    call.require_usable(name, like);
     require_dims(name, like, 2);
     require_float(name, like);
     require_shards(place.shards);
@@ -59,34 +62,23 @@ class Router {
     rows.row_stride = larger<int64_t>(rows.width, 1);
   }
 
-  // Builds the Route, and raises any fault in `log`. A GPU reads the fault count in the route's one
-  // wait. If `starts` is given, the same wait reads where that input's features start, into the
-  // route's `other_words` from position 1 on.
-  Route route(RoutedBags by_row, RoutedBags by_bag, int64_t num_rows,
-              const StackInput* starts = nullptr, int64_t features = 0) {
+  // Starts a Route, whose sizes are known once the log has been raised. A GPU has repaired any bad
+  // input, and goes on. A CPU must raise first.
+  Route start(RoutedBags by_row, RoutedBags by_bag, int64_t num_rows) const {
     if (!waits_to_read()) {
-      log.raise();
-      return {call, std::move(by_row), std::move(by_bag), num_rows, place_, rows.dtype};
+      log_->raise();
     }
-    const int64_t count = starts != nullptr ? features + 2 : 1;
-    const auto words = call.scratch<int64_t>(count);
-    copy_indices(call, Indices(&log.record()->claims, 1), Indices(words.get(), 1));
-    if (starts != nullptr) {
-      write_feature_starts(call, *starts, features, words.get() + 1);
-    }
-    Route route(call, std::move(by_row), std::move(by_bag), num_rows, place_, rows.dtype,
-                Indices(words.get(), count));
-    if (route.other_words()[0] != 0) {
-      log.raise();
-    }
-    return route;
+    return {*call_, std::move(by_row), std::move(by_bag), num_rows,
+            place_, rows.dtype,        log_->reads()};
   }
 
   // `parts` has the rows of each result, which together are those of `output`.
-  Routed finish(Route made, int64_t num_rows, bool with_lengths, const Shape& output,
+  Routed finish(Route started, int64_t num_rows, bool with_lengths, const Shape& output,
                 int64_t inputs, const std::vector<int64_t>& parts) const {
-    const auto held = std::make_shared<Held>(Held{std::move(made), empty_, output, inputs});
+    const Call& call = *call_;
+    const auto held = std::make_shared<Held>(Held{std::move(started), empty_, output, inputs});
     Route& route = held->route;
+    route.take_sizes(call);
     const bool are_small = divide_up(num_rows, place_.shards) <= INT32_MAX;
     const Tensor keys =
         call.empty({route.num_keys()}, are_small ? ScalarType::Int : ScalarType::Long);
@@ -107,11 +99,11 @@ class Router {
             with_lengths ? shares_of(lengths, own_queries) : Tensors(), answers, sizes};
   }
 
-  Call call;
-  FaultLog log{call, /*may_defer=*/false};
   Matrix rows;  // an empty matrix of the table's width and type
 
  private:
+  Call* call_;
+  FaultLog* log_;
   Place place_;
   ScalarType type_;
   Tensor empty_;
@@ -123,7 +115,9 @@ Routed route_features(const Tensor& like, const std::vector<int64_t>& table_rows
                       const std::vector<OptionalTensor>& arrays,
                       const std::vector<int64_t>& layouts, bool may_pool, int64_t shards,
                       int64_t rank) {
-  Router router("the table", like, {rank, shards});
+  Call call("the table", like);
+  FaultLog log(call, /*may_defer=*/false);
+  const Router router(call, log, "the table", like, {rank, shards});
   const ListedBags listed(arrays, layouts, table_rows.size());
   std::vector<int64_t> first_ids{0};
   for (const int64_t rows : table_rows) {
@@ -131,19 +125,19 @@ Routed route_features(const Tensor& like, const std::vector<int64_t>& table_rows
     first_ids.push_back(first_ids.back() + divide_up(rows, shards) * shards);
     require_count("the number of rows of all tables", first_ids.back(), kMaxRows);
   }
-  Checks checks(router.call);
+  Checks checks(call);
   std::vector<const Bags*> checked;
   std::vector<int64_t> parts;
   int64_t total = 0;
   for (int64_t i = 0; i < listed.size(); ++i) {
     const int64_t rows = table_rows[listed.table(i)];
-    const Bags& bags = listed[i].read(router.call, checks, rows, router.rows.dtype);
+    const Bags& bags = listed[i].read(call, checks, rows, router.rows.dtype);
     checked.push_back(&bags);
     parts.push_back(bags.num_bags);
     total += bags.num_ids;
   }
   require_count("the number of ids of all features", total, kMaxIds);
-  waits_to_read() ? checks.start(router.log.record()) : checks.run();
+  waits_to_read() ? checks.start(log.record()) : checks.run();
   std::array<std::vector<PlacedBags>, 2> features;  // those that go by row, and by bag
   int64_t num_bags = 0;
   int64_t num_ids = 0;
@@ -160,74 +154,150 @@ Routed route_features(const Tensor& like, const std::vector<int64_t>& table_rows
   require_count("the number of bags of all features", num_bags, kMaxIds);
   const auto joined = [&](std::vector<PlacedBags>& some) {
     std::ranges::stable_sort(some, {}, &PlacedBags::first_id);
-    return join_features(router.call, some, router.rows);
+    return join_features(call, some, router.rows);
   };
-  return router.finish(router.route(joined(features[0]), joined(features[1]), first_ids.back()),
-                       first_ids.back(), may_pool, {num_bags, router.rows.width}, num_ids, parts);
+  Route route = router.start(joined(features[0]), joined(features[1]), first_ids.back());
+  log.raise();
+  return router.finish(std::move(route), first_ids.back(), may_pool, {num_bags, router.rows.width},
+                       num_ids, parts);
 }
 
-// Returns whether the owners should pool each of the layout's features. `starts` has the first
-// entry of each of the input's features.
-std::vector<bool> pooled_at_owners(const StackLayout& layout, const int64_t* starts, int64_t batch,
-                                   int64_t shards) {
-  std::vector<bool> pooled;
-  for (const StackFeature& feature : layout.features) {
-    const int64_t count = starts[feature.position + 1] - starts[feature.position];
-    pooled.push_back(pools_at_owners(count, batch, feature.rows, shards));
-  }
-  return pooled;
-}
+// The route of one matrix of a stack. Its output is the whole stack's, of which the matrix has some
+// columns.
+class MatrixRoute {
+ public:
+  struct Options {
+    int64_t num_rows;
+    bool may_pool;
+    Place place;
+  };
 
-// The output is the whole stack's, of which this matrix has some columns.
-Routed route_stack(const Tensor& like, int64_t num_rows, const Tensor& handle, int64_t matrix,
-                   const Tensor& ids, const OptionalTensor& offsets, const OptionalTensor& weights,
-                   bool may_pool, int64_t shards, int64_t rank) {
-  Router router("the table", like, {rank, shards});
-  Call& call = router.call;
-  Plan& plan = Handles<Plan>::find("plan", handle);
-  require_count("matrix", matrix, std::ssize(plan.layouts) - 1);
-  const SharedLayout layout =
-      fit_layout("the plan", plan.layouts[matrix], num_rows, router.rows.width);
-  Checks checks(call);
-  StackInput input = StackArguments{ids, offsets, weights}.read(
-      call, layout->num_inputs, router.rows.dtype, checks, router.log.record());
-  if (std::ranges::count(layout->features, kHasHoles, &StackFeature::padding_id) > 0) {
-    input.has_holes = may_have_holes(call, input.bags.ids);
-  }
-  Matrix out = router.rows;
-  out.rows = input.batch;
-  out.width = out.row_stride = layout->num_columns;
-  const bool has_choice = may_pool && !weights && offsets;
-  const auto route_with = [&](const std::vector<bool>& pooled) {
-    std::array<StackLayout, 2> split;  // the features that go by row, and by bag
-    split.fill({layout->num_inputs, layout->num_columns, layout->width, {}});
-    for (size_t i = 0; i < layout->features.size(); ++i) {
-      split.at(i < pooled.size() && pooled[i] ? 1 : 0).features.push_back(layout->features[i]);
+  MatrixRoute(Call& call, FaultLog& log, Plan& plan, int64_t matrix, const Tensor& like,
+              const StackArguments& arguments, Options options)
+      : call_(&call),
+        log_(&log),
+        options_(options),
+        router_(call, log, "the table", like, options.place),
+        layout_(fit_layout("the plan", plan.layouts[matrix], options.num_rows, router_.rows.width)),
+        checks_(call),
+        input_(
+            arguments.read(call, layout_->num_inputs, router_.rows.dtype, checks_, log.record())),
+        pooled_(layout_->features.size()) {
+    if (std::ranges::count(layout_->features, kHasHoles, &StackFeature::padding_id) > 0) {
+      input_.has_holes = may_have_holes(call, input_.bags.ids);
     }
-    RoutedBags by_row = stack_features(call, split[0], input, out, router.log.record());
-    RoutedBags by_bag = stack_features(call, split[1], input, out, router.log.record());
-    return router.route(std::move(by_row), std::move(by_bag), num_rows,
-                        has_choice ? &input : nullptr, layout->num_inputs);
-  };
-  const auto finish = [&](Route route) {
-    return router.finish(std::move(route), num_rows, may_pool, {out.rows, out.width},
-                         input.bags.num_ids, {input.batch});
-  };
-  if (!has_choice) {
-    return finish(route_with({}));
+    if (options.may_pool && !arguments.weights && arguments.offsets) {
+      columns_ = std::make_unique<FeatureColumns>(call, input_, layout_->num_inputs, log.reads());
+      // Choosing which features the owners pool needs the features' sizes, and reading those would
+      // cost a GPU a wait. So a GPU tries the last call's choice, and reads the sizes with the
+      // route's own.
+      if (waits_to_read()) {
+        last_pooled_ = &plan.last_pooled[matrix];
+        last_pooled_->resize(pooled_.size());
+      }
+      pooled_ = last_pooled_ != nullptr ? *last_pooled_ : best_choice();
+    }
+    start();
   }
-  if (!waits_to_read()) {
-    const std::vector<int64_t> starts = feature_starts(call, input, layout->num_inputs);
-    return finish(route_with(pooled_at_owners(*layout, starts.data(), input.batch, shards)));
+
+  // Call this after the log has been raised. If it returns true, raise the log once more.
+  bool restart_if_misjudged() {
+    if (last_pooled_ == nullptr || best_choice() == pooled_) {
+      return false;
+    }
+    *last_pooled_ = pooled_ = best_choice();
+    start();
+    return true;
   }
-  // Choosing which features the owners pool needs the features' sizes, and reading those would cost
-  // a GPU a wait. So this tries the last call's choice, reads the sizes in the route's own wait,
-  // and routes again if the choice was wrong.
-  std::vector<bool>& last = plan.last_pooled[matrix];
-  last.resize(layout->features.size());
-  Route route = route_with(last);
-  const auto right = pooled_at_owners(*layout, route.other_words().data() + 1, input.batch, shards);
-  return finish(right == last ? std::move(route) : route_with(last = right));
+
+  Routed finish() {
+    return router_.finish(std::move(*route_), options_.num_rows, options_.may_pool,
+                          {input_.batch, layout_->num_columns}, input_.bags.num_ids,
+                          {input_.batch});
+  }
+
+ private:
+  // Returns whether the owners should pool each of the layout's features.
+  std::vector<bool> best_choice() const {
+    std::vector<bool> pooled;
+    for (const StackFeature& feature : layout_->features) {
+      pooled.push_back(pools_at_owners((*columns_)[feature.position].size, input_.batch,
+                                       feature.rows, options_.place.shards));
+    }
+    return pooled;
+  }
+
+  void start() {
+    std::array<StackLayout, 2> split;  // the features that go by row, and by bag
+    split.fill({layout_->num_inputs, layout_->num_columns, layout_->width, {}});
+    for (size_t i = 0; i < pooled_.size(); ++i) {
+      split.at(pooled_[i] ? 1 : 0).features.push_back(layout_->features[i]);
+    }
+    Matrix out = router_.rows;
+    out.rows = input_.batch;
+    out.width = out.row_stride = layout_->num_columns;
+    RoutedBags by_row = stack_features(*call_, split[0], input_, out, log_->record());
+    RoutedBags by_bag = stack_features(*call_, split[1], input_, out, log_->record());
+    route_ = std::make_unique<Route>(
+        router_.start(std::move(by_row), std::move(by_bag), options_.num_rows));
+  }
+
+  Call* call_;
+  FaultLog* log_;
+  Options options_;
+  Router router_;
+  SharedLayout layout_;
+  Checks checks_;
+  StackInput input_;
+  std::vector<bool> pooled_;  // for each of the layout's features
+  std::vector<bool>* last_pooled_ = nullptr;
+  std::unique_ptr<FeatureColumns> columns_;
+  std::unique_ptr<Route> route_;
+};
+
+// Routes all of a stack's matrices, in one wait for a GPU. Each list has an element for each
+// matrix. The results are the matrices' handles, and then their other results end to end.
+std::tuple<Tensors, Tensors, Tensors, Tensors, Numbers> route_stack(
+    const Tensors& likes, const Numbers& num_rows, const Tensor& handle, const Tensors& ids,
+    const OptionalTensor& offsets, const OptionalTensor& weights, const std::vector<bool>& may_pool,
+    const Numbers& shards, const Numbers& ranks) {
+  Plan& plan = Handles<Plan>::find("plan", handle);
+  const size_t count = plan.layouts.size();
+  require(count > 0, "plan is not a stack's");
+  require_length("likes", likes.size(), count);
+  require_length("num_rows", num_rows.size(), count);
+  require_length("ids", ids.size(), count);
+  require_length("may_pool", may_pool.size(), count);
+  require_length("num_shards", shards.size(), count);
+  require_length("ranks", ranks.size(), count);
+  Call call("the table", likes[0]);
+  FaultLog log(call, /*may_defer=*/false);
+  std::deque<MatrixRoute> routes;
+  for (size_t i = 0; i < count; ++i) {
+    routes.emplace_back(call, log, plan, i, likes[i], StackArguments{ids[i], offsets, weights},
+                        MatrixRoute::Options{num_rows[i], may_pool[i], {ranks[i], shards[i]}});
+  }
+  log.raise();
+  bool has_restarted = false;
+  for (MatrixRoute& route : routes) {
+    has_restarted |= route.restart_if_misjudged();
+  }
+  if (has_restarted) {
+    log.raise();
+  }
+  std::tuple<Tensors, Tensors, Tensors, Tensors, Numbers> all;
+  const auto append = [](auto& to, const auto& more) {
+    to.insert(to.end(), more.begin(), more.end());
+  };
+  for (MatrixRoute& route : routes) {
+    const auto [held, keys, lengths, answers, sizes] = route.finish();
+    std::get<0>(all).push_back(held);
+    append(std::get<1>(all), keys);
+    append(std::get<2>(all), lengths);
+    append(std::get<3>(all), answers);
+    append(std::get<4>(all), sizes);
+  }
+  return all;
 }
 
 // Routes CSR input, with each replica as one shard. The entries stay in their order.
@@ -235,14 +305,17 @@ Routed route_csr(const Tensor& like, const Tensor& pointers, const Tensor& sampl
                  const Tensor& tokens, const Tensor& gains, int64_t minibatches, int64_t input_size,
                  int64_t table_rows, int64_t cores, int64_t replicas, int64_t rank) {
   const Topology topology(replicas, cores, minibatches);
-  Router router("embedding_table", like, {rank, replicas});
+  Call call("embedding_table", like);
+  FaultLog log(call, /*may_defer=*/false);
+  const Router router(call, log, "embedding_table", like, {rank, replicas});
   const CsrEntries entries = CsrTensors{pointers, samples, tokens, gains}.decode(
-      router.call, topology, input_size, table_rows, router.rows.dtype);
-  interleave_shards(router.call, entries.bags.ids, table_rows, replicas);
+      call, topology, input_size, table_rows, router.rows.dtype);
+  interleave_shards(call, entries.bags.ids, table_rows, replicas);
   RoutedBags bags{{router.rows, entries.bags}, {}, {entries.ids, entries.samples, entries.gains}};
   bags.term.grad.rows = input_size;
-  return router.finish(router.route(std::move(bags), {}, table_rows * replicas),
-                       table_rows * replicas, /*with_lengths=*/false,
+  Route route = router.start(std::move(bags), {}, table_rows * replicas);
+  log.raise();
+  return router.finish(std::move(route), table_rows * replicas, /*with_lengths=*/false,
                        {input_size, router.rows.width}, entries.bags.num_ids, {input_size});
 }
 

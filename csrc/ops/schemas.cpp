@@ -145,14 +145,14 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
   define("_replace_keys_(Tensor(a!) index, Tensor keys, Tensor rows, Tensor last_seen) -> ()");
 
   // key_requests.cpp
-  define("_number_keys(" + hashed +
-         ", int[] feature_indexes, Tensor ids, Tensor? offsets) -> (Tensor ids, Tensor requests, "
-         "int[] entries)");
   define(
-      "_list_requests_(Tensor(a!) requests, Tensor[] numbers, bool may_repeat, Tensor[] indexes, "
-      "bool[] admits, int[] entries, int copies) -> (Tensor[] requests, Tensor report)");
+      "_number_keys(Tensor[] indexes, int[] feature_indexes, int first_table, int num_shards, "
+      "Tensor ids, Tensor? offsets) -> (Tensor ids, Tensor requests, Tensor sizes)");
+  define("_list_requests_(" + hashed +
+         ", Tensor(r!) requests, Tensor[] numbers, bool may_repeat, int[] feature_tables, "
+         "Tensor sizes, int copies) -> (Tensor[] requests, Tensor report)");
   define(
-      "_survey_tables(Tensor[] indexes, int[] max_rows, Tensor[] reports, Tensor[] requests) -> "
+      "_survey_tables(Tensor[] indexes, int[] max_rows, Tensor reports, Tensor[] requests) -> "
       "(int[] disputed, int[] read, int[] tight, int absent)");
   define("_resolve_requests_(" + hashed +
          ", Tensor[] requests, int[] read, int[] first_keys, int[] quotas, ScalarType key_type, "
@@ -254,8 +254,10 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
       "_route_features(Tensor like, int[] table_rows, Tensor?[] arrays, int[] layouts, "
       "bool may_pool, int num_shards, " +
       routed);
-  define("_route_stack(Tensor like, int num_rows, Tensor plan, int matrix, " + input +
-         ", bool may_pool, int num_shards, " + routed);
+  define(
+      "_route_stack(Tensor[] likes, int[] num_rows, Tensor plan, Tensor[] ids, Tensor? offsets, "
+      "Tensor? weights, bool[] may_pool, int[] num_shards, int[] ranks) -> (Tensor[] routes, "
+      "Tensor[] keys, Tensor[] lengths, Tensor[] answers, int[] sizes)");
   define("_route_csr(Tensor like, " + csr + minibatches +
          "int input_size, int table_rows, int num_sparsecores_per_device, int num_replicas, " +
          routed);

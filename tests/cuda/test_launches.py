@@ -139,7 +139,7 @@ def hash_stack(form, count=26, max_rows=1000, **options):
     }
     if form == "collection":
         model = tsg.nn.EmbeddingBagCollection(hashed)
-        return model, lambda shift=0: model(dict.fromkeys(hashed, IDS + shift))
+        return model, lambda shift=0: sum(model(dict.fromkeys(hashed, IDS + shift)).values())
     model = tsg.nn.EmbeddingStack(hashed)
     if form == "matrix":
         return model, lambda shift=0: model(IDS[:, :1].repeat(1, count) + shift)
@@ -252,17 +252,26 @@ def test_an_encoder_has_one_kernel_for_all_columns(columns, launches):
     assert counted(lambda: encoder(*packed)) == (launches, 1, 0)
 
 
-def counts_of_a_sharded_step(rank, world, is_hashed):
-    model, look_up = hash_stack("offsets") if is_hashed else stack(26)
-    optimizer = tsg.optim.Adagrad(tsg.distributed.shard(model).parameters())
-    return [counts_of_a_step(look_up, optimizer)[0] for _ in range(3)][-1]
+SHARDED = {  # the model, and the launches and waits of its step
+    "a stack": (lambda: stack(26), 69, 3),
+    "a stack of 3 widths": (lambda: stack(26, (4, 8, 16)), 69, 3),
+    "a hash stack": (lambda: hash_stack("offsets"), 109, 4),
+    "a hash stack, from a matrix": (lambda: hash_stack("matrix"), 109, 4),
+    "a hash stack of 300": (lambda: hash_stack("offsets", 300), 109, 4),
+    "a hash collection": (lambda: hash_stack("collection"), 109, 5),
+}
 
 
-def test_a_sharded_step_waits_three_times():
-    """For its route's sizes, and for the headers of the lookup and of the backward pass."""
-    assert on_ranks(2, counts_of_a_sharded_step, False) == [(69, 3, 0)] * 2
+def counts_of_sharded_steps(rank, world):
+    found = {}
+    for name, (make, *_) in SHARDED.items():
+        model, look_up = make()
+        optimizer = tsg.optim.Adagrad(tsg.distributed.shard(model).parameters())
+        found[name] = [counts_of_a_step(look_up, optimizer)[0] for _ in range(3)][-1]
+    return found
 
 
-def test_sharded_hash_tables_add_four_waits():
-    """For the input's verdict, the ranks' reports, the requests' tables, and the new keys."""
-    assert on_ranks(2, counts_of_a_sharded_step, True) == [(109, 7, 0)] * 2
+def test_a_sharded_step_waits_three_times_and_once_more_for_new_keys():
+    """The three are for its routes' sizes, and for the headers of the lookup and of backward."""
+    expected = {name: (launches, waits, 0) for name, (_, launches, waits) in SHARDED.items()}
+    assert on_ranks(2, counts_of_sharded_steps) == [expected] * 2

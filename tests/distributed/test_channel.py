@@ -16,6 +16,7 @@ from torch_sparsegrad.distributed._exchange.groups import TableGroup
 FORMS = {1: (torch.int32, ()), 2: (torch.bfloat16, (3,)), 3: (torch.float64, (0,))}
 # With this many payloads, their entries overflow the part of a message that is read first.
 FORMS |= {label: (torch.int64, (2,)) for label in range(4, 44)}
+FOR_HOST = {2, 7, 30}  # payloads that the sender also gets back itself
 
 
 def rows_between(sender, receiver, meeting):
@@ -31,7 +32,8 @@ def rows_between(sender, receiver, meeting):
     found = {}
     for label in used:
         dtype, shape = FORMS[label]
-        count = draw.choice([0, 1, 7, 50, *[300_000] * (label < 3)]) * (sender != receiver)
+        count = draw.choice([0, 1, 7, 50, *[300_000] * (label < 3)])
+        count *= sender != receiver or label in FOR_HOST
         values = torch.arange(count * torch.Size(shape).numel()) % 251 + sender
         found[label] = values.to(dtype).view(count, *shape)
     return found
@@ -42,6 +44,7 @@ def as_payloads(by_rank):
         label: Payload(
             torch.cat([each[label] for each in by_rank if label in each]),
             [len(each.get(label, ())) for each in by_rank],
+            label in FOR_HOST,
         )
         for label in sorted({label for each in by_rank for label in each})
     }
@@ -55,7 +58,7 @@ def meetings(rank, world):
         meeting = peers.meet(f"kind {i % 3}", None, [rank, i], sent, torch.tensor([-rank]))
         assert list(meeting.notes) == [n for other in range(world) for n in (other, i, -other)]
         assert meeting.arrived.keys() == expected.keys()
-        for label, (values, counts) in expected.items():
+        for label, (values, counts, _) in expected.items():
             assert meeting.arrived[label].counts == counts
             torch.testing.assert_close(meeting.arrived[label].values, values, rtol=0, atol=0)
 
@@ -157,3 +160,22 @@ def beside_an_unsharded_hash_table(rank, world):
 
 def test_a_collection_may_have_a_hash_table_that_is_not_sharded():
     on_ranks(2, beside_an_unsharded_hash_table)
+
+
+def with_a_bad_table_on_one_rank(rank, world, fault):
+    tables = {name: tsg.nn.HashEmbeddingBag(50, 2, init_std=1.0) for name in "ab"}
+    model = tsg.distributed.shard(tsg.nn.EmbeddingStack(tables))
+    if rank == 1 and fault == "written":
+        torch.nn.init.ones_(model.tables["b"].weight)
+    elif rank == 1 and fault == "averaged":
+        model.tables["b"]._row_index.words[0] = 0
+    elif rank == 1:
+        model.tables["b"].min_count = 2
+    with pytest.raises(ValueError if rank == 1 else RuntimeError, match=fault):
+        model(torch.arange(20).view(10, 2))
+    return model.tables["a"].num_keys
+
+
+@pytest.mark.parametrize("fault", ["written", "averaged", "min_count is 2"])
+def test_a_hash_table_that_fails_its_checks_on_one_rank_raises_on_all_and_none_changes(fault):
+    assert on_ranks(2, with_a_bad_table_on_one_rank, fault) == [0, 0]

@@ -37,6 +37,15 @@ def test_a_cuda_tensor_without_cuda_kernels():
         torch.ops.torch_sparsegrad.gather.default.redispatch(cuda, torch.ones(1), torch.tensor([0]))
 
 
+def test_only_bad_input_becomes_a_value_error():
+    gather = torch.ops.torch_sparsegrad.gather
+    for op in (gather, gather.default):
+        with pytest.raises(ValueError, match="indices is float32"):
+            op(torch.ones(2), torch.ones(2))
+        with pytest.raises(RuntimeError, match="missing value for argument 'indices'"):
+            op(torch.ones(2))
+
+
 def test_a_freed_storage_is_refused():
     table = torch.ones(4, 2)
     table.untyped_storage().resize_(0)

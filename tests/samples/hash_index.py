@@ -91,16 +91,16 @@ def _(draw, sample):
     of_feature = [draw.pick([0, 1, draw.pick([-1, 0])]) for _ in range(len(stack.features) + 1)]
 
     def expected():
-        found, requests, entries = list(listed), [], [-1, -1]
+        found, requests, entries = list(listed), [], []
         for position, t in enumerate(of_feature):
             places, firsts = stack.own_input(position)[0].tolist(), {}
+            entries.append(len(places))
             if t < 0:
                 requests += [[0, 0]] * len(places)
                 continue
-            entries[t] = max(entries[t], 0) + len(places)
             for at in places:
                 first = firsts.setdefault(key := listed[at], len(requests))
-                requests.append([key, t << 32])
+                requests.append([key, t + 3 << 32])
                 requests[first][1] += 1
                 number = first * shards + scramble(~key) % (lines or 2**64 - 1) % shards
                 row = known[t].get(key, -1) if sample.name == "find_keys" else number
@@ -109,12 +109,12 @@ def _(draw, sample):
         return results[: 1 if sample.name == "find_keys" else 3]
 
     given = {"feature_indexes": of_feature, "ids": ids, "offsets": offsets}
+    given["indexes"] = [each.words for each in indexes]
     if sample.name == "find_keys":
-        _spoil_index(sample.given(expected, indexes=[i.words for i in indexes], **given), "indexes")
+        _spoil_index(sample.given(expected, **given), "indexes")
     else:
-        matrices = [draw.values(each.settings.rows, 1) for each in indexes]
-        sample.given(expected, **_hash_arguments(matrices, indexes, False), **given)
-        sample.run = lambda: _as_tensors(sample.op(**sample.arguments))
+        sample.given(expected, first_table=3, num_shards=shards, **given)
+        sample.spoil_value("first_table", -1).spoil_value("num_shards", 0)
     sample.spoil("feature_indexes", lambda own: [2, *own[1:]], r"feature_indexes\[0\] is 2")
     return sample.spoil("ids", torch.Tensor.float, "ids is float32")
 
@@ -135,11 +135,14 @@ def _(draw, sample):
     drawn = draw.ids(size, 40)
     numbers = list((drawn if may_repeat else drawn.unique()).tensor_split([5]))
     indexes = [index_with({7: 0, 9: 4}, 8), index_with({}, 3)]
+    matrices = [torch.zeros(each.settings.rows, 1) for each in indexes]
+    if is_faulty := draw.between(0, 3) == 0:
+        indexes[1].words[0] = 0
 
     def expected():
         taken, totals = torch.cat(numbers).long(), torch.zeros(size, dtype=torch.int64)
         totals[taken] = requests[taken, 1] % 2**32
-        report = _longs([2, 6, 3, 0, -1, 2]).repeat(copies, 1)
+        report = _longs([0, -1, -1] * 2 if is_faulty else [2, 6, 3, 0, -1, 2]).repeat(copies, 1)
         return requests[taken, 0], torch.ones_like(taken), totals, report
 
     def run():
@@ -149,8 +152,8 @@ def _(draw, sample):
         totals = keys.new_zeros(size).index_add(0, torch.cat(numbers), words % 2**32)
         return [keys, words >> 32, totals, report]
 
-    buffers = [buffer for each in indexes for buffer in each.buffers()]
-    facts = {"indexes": buffers, "admits": [True, False], "entries": [6, -1], "copies": copies}
+    facts = _hash_arguments(matrices, indexes, True) | {"admits": [True, False], "copies": copies}
+    facts |= {"feature_tables": [0, -1, 0], "sizes": _longs([2, 9, 4])}
     sample.given(expected, requests=requests, numbers=numbers, may_repeat=may_repeat, **facts)
     # Drop the default spoilers: a call that fails may already have consumed counts.
     sample.run, sample.spoilers = run, []
@@ -162,7 +165,7 @@ def _(draw, sample):
     """Two ranks report on two tables, each of which has 10 rows on a rank."""
     indexes, max_rows = [index_with({5: 0, 6: 1}, 10) for _ in range(2)], [draw.between(8, 20), 16]
     reports = [
-        [[draw.between(0, 8), draw.between(-1, 5), draw.pick([3, 3, 3, 2])] for _ in range(2)]
+        [[draw.between(0, 8), draw.between(-1, 5), draw.pick([3] * 12 + [2, -1])] for _ in range(2)]
         for _ in range(2)
     ]
     keys = [draw.ids(9, draw.between(0, 30)).long() for _ in range(2)]
@@ -173,22 +176,22 @@ def _(draw, sample):
         for t in range(2):
             held, entries, conduct = zip(*(own[t] for own in reports), strict=True)
             room = min(max_rows[t] - sum(held), 10 - max(held))
-            disputed += [t] * (conduct[0] != conduct[1])
+            disputed += [t] * (conduct[0] != conduct[1] or -1 in conduct)
             read += [t] * (max(entries) >= 0)
             tight += [t] * (conduct[0] == 3 and sum(max(e, 0) for e in entries) > room)
         absent = sum(key not in (5, 6) for t in tight for key in keys[t].tolist())
-        return _as_tensors([disputed, read, tight, [absent]])
+        return _as_tensors([disputed, read, tight, [0 if disputed else absent]])
 
     def run():
         *tables, absent = sample.op(**sample.arguments)
         return _as_tensors([*tables, [absent]])
 
-    given = {"reports": [_longs(own).view(1, -1) for own in reports], "max_rows": max_rows}
+    given = {"reports": _longs(reports).view(2, -1), "max_rows": max_rows}
     buffers = [buffer for each in indexes for buffer in each.buffers()]
     sample.given(expected, indexes=buffers, requests=list(requests.tensor_split([7])), **given)
     # Drop the default spoilers: the op reads the requests only if a table may fill up.
     sample.run, sample.spoilers = run, []
-    return sample.spoil("reports", lambda own: own[:, 1:], "5 words").spoil_type("reports")
+    return sample.spoil("reports", lambda own: own[:, 1:], "10 words").spoil_type("reports")
 
 
 def _hash_arguments(matrices, indexes, admits, states=(), starts=()):

@@ -126,18 +126,39 @@ def _(draw, sample):
 
 @maker("_route_stack")
 def _(draw, sample):
-    stack, shards = DrawnStack(draw, [draw.width]), draw.between(1, 4)
-    (table,), grad = stack.matrices(), draw.values(stack.batch, stack.columns)
+    stack, shards = DrawnStack(draw), draw.between(1, 4)
+    tables, grad = stack.matrices(), draw.values(stack.batch, stack.columns)
+    rank, may_pool = draw.between(0, shards - 1), draw.dtype.itemsize >= 4
 
     def expected():
-        values, rows = stack.row_gradient(grad)
-        return stack.lookup([table]), values.new_zeros(table.shape).index_add(0, rows, values)
+        rows = (stack.row_gradient(grad, matrix) for matrix in range(len(tables)))
+        return stack.lookup(tables), [
+            values.new_zeros(table.shape).index_add(0, ids, values)
+            for table, (values, ids) in zip(tables, rows, strict=True)
+        ]
 
-    rank = draw.between(0, shards - 1)
-    options = {"num_shards": shards, "rank": rank, "may_pool": draw.dtype.itemsize >= 4}
-    sample.given(expected, like=table, num_rows=len(table), matrix=0, **stack.input, **options)
-    sample.pack = lambda rest: rest | {"plan": ops._make_plan(**stack.plan())}
-    sample.run = lambda: Routed(_call(sample), table, shards, rank).both(grad)
+    def pack(given):
+        shared = {"ids": given["ids"], "may_pool": may_pool, "ranks": rank}
+        shared["num_shards"] = given["num_shards"]
+        lists = {name: [value] * len(tables) for name, value in shared.items()}
+        plan = ops._make_plan(**stack.plan())
+        return given | lists | {"plan": plan, "num_rows": list(map(len, tables))}
+
+    def run():
+        handles, *joined = _call(sample)
+        routed = []
+        for i, table in enumerate(tables):
+            counts = (len(each) // len(tables) for each in joined)
+            own = (each[i * n : (i + 1) * n] for each, n in zip(joined, counts, strict=True))
+            routed.append(Routed((handles[i], *own), table, shards, rank))
+        out = ops._pool_answers(handles, [each.answers() for each in routed])
+        return [
+            out,
+            *(each.gradient(ops._sum_queries(each.route, grad, 1.0)[0]) for each in routed),
+        ]
+
+    sample.given(expected, likes=tables, num_shards=shards, **stack.input)
+    sample.pack, sample.run = pack, run
     return stack.spoil(sample.spoil_value("num_shards", 0))
 
 

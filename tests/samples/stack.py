@@ -112,11 +112,11 @@ class DrawnStack:
     def columns_of(self, feature, grad):
         return grad[:, feature.column : feature.column + self.widths[feature.matrix]]
 
-    def row_gradient(self, grad):
-        """Returns the first matrix's gradient, as values and distinct rows."""
+    def row_gradient(self, grad, matrix=0):
+        """Returns one matrix's gradient, as values and distinct rows."""
         values, rows = [], []
         for _, f in self.features:
-            if f.matrix == 0:
+            if f.matrix == matrix:
                 own_values, own_rows = f.entries().row_gradient(self.columns_of(f, grad))
                 values.append(own_values)
                 rows.append(own_rows + f.first_row)

@@ -1,7 +1,9 @@
 """Loads the compiled kernels, or says how to get them."""
 
+import functools
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +64,39 @@ device_services: dict[str, Any] = {"cpu": torch.ops._torch_sparsegrad_cpu}
 if not _cuda_problem:
     device_services["cuda"] = torch.ops._torch_sparsegrad_cuda
 registrations = torch.library.Library("torch_sparsegrad", "IMPL")
+
+
+def _raising_value_errors(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return call(*args, **kwargs)
+        except RuntimeError as error:
+            if any(each.is_last_refusal(str(error)) for each in device_services.values()):
+                raise ValueError(*error.args) from None
+            raise
+
+    return guarded
+
+
+def _keep_value_errors() -> None:
+    """Makes bad input raise ValueError under every torch.
+
+    A kernel throws std::invalid_argument, as the stable ABI has no ValueError. From 2.15 on, torch
+    turns that into RuntimeError. One bad call shows whether this torch does.
+    """
+    try:
+        services.describe_rule("")
+    except ValueError:
+        return
+    except RuntimeError:
+        from .torch_internals import wrap_ops  # it needs a torch that has passed _check_torch
+
+        for namespace in (ops, services, serving_services, *device_services.values()):
+            wrap_ops(namespace.name, _raising_value_errors)
+
+
+_keep_value_errors()
 
 
 def refuse_cuda(*args: object, **kwargs: object) -> None:

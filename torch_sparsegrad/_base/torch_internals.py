@@ -201,6 +201,17 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def wrap_ops(namespace: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replaces the C++ callable of each op in `torch.ops.<namespace>` by `wrap` of it."""
+    for qualified in torch._C._dispatch_get_all_op_names():
+        space, _, name = qualified.partition("::")
+        if space == namespace:
+            packet = getattr(getattr(torch.ops, space), name)
+            for op in (packet, packet.default):
+                op._op = wrap(op._op)
+            _register_builtin(packet._op, qualified)
+
+
 def direct_call(op: Any) -> Callable[..., Any]:
     """Returns an op's C++ callable, which saves the Python call that forwards the arguments."""
     return op._op

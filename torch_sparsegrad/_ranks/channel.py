@@ -16,7 +16,7 @@ from .._base.memory import empty_table
 
 NOTES = 3  # the numbers that a rank can tell all others at a meeting
 _AGREED, _MEET_AGAIN = 0, 2  # Channel::Verdict
-_HAS_RIDDEN, _FOLLOWS_ON_CPU, _FOLLOWS_ON_GPU = range(3)  # Payload::Way
+_RIDES_TO_HOST, _RIDES, _FOLLOWS_ON_CPU, _FOLLOWS_ON_GPU = range(4)  # Payload::Way
 _CPU = torch.device("cpu")
 _channels: "weakref.WeakKeyDictionary[Any, Channel]" = weakref.WeakKeyDictionary()
 
@@ -36,11 +36,13 @@ def has_reached_all(error: Exception) -> bool:
 class Payload(NamedTuple):
     """The first `counts[0]` rows of `values` are for rank 0, or from it, and so on.
 
-    A rank's own rows never travel, so its count is 0.
+    A rank's own count is 0, unless the rows are `for_host`. Those are for the receivers' hosts to
+    read. Unless they are large, they arrive on the CPU, so that reading them is no wait for a GPU.
     """
 
     values: Tensor
     counts: list[int]
+    for_host: bool = False
 
 
 class Meeting(NamedTuple):
@@ -71,7 +73,8 @@ def joined(payloads: Sequence[Payload]) -> Payload:
         return payloads[0]
     counts = [sum(each) for each in zip(*(payload.counts for payload in payloads), strict=True)]
     like, data = payloads[0].values, _as_bytes(payloads, copies_rows=True).values
-    return Payload(data.view(like.dtype).view(sum(counts), *like.shape[1:]), counts)
+    rows = data.view(like.dtype).view(sum(counts), *like.shape[1:])
+    return Payload(rows, counts, payloads[0].for_host)
 
 
 class Channel:
@@ -161,13 +164,16 @@ class Channel:
         packing = _CPU if self._packs_on_cpu else home
         values: list[Tensor] = []
         described: list[int] = []
-        for (label, (rows, counts)), carrier in zip(payloads.items(), carriers, strict=True):
-            may_ride = carrier == home
-            values.append(
-                rows.to(packing) if may_ride else rows.new_empty(0, *rows.shape[1:], device=packing)
-            )
-            way = _FOLLOWS_ON_CPU if carrier == _CPU else _FOLLOWS_ON_GPU
-            described += label, way, may_ride, *counts
+        for (label, (rows, counts, for_host)), carrier in zip(
+            payloads.items(), carriers, strict=True
+        ):
+            follows = _FOLLOWS_ON_CPU if carrier == _CPU else _FOLLOWS_ON_GPU
+            if for_host or carrier == home:
+                values.append(rows.to(packing, non_blocking=rows.is_cpu))
+                described += label, _RIDES_TO_HOST if for_host else _RIDES, follows, *counts
+            else:
+                values.append(rows.new_empty(0, *rows.shape[1:], device=packing))
+                described += label, follows, follows, *counts
         like = values[0] if values else torch.empty(0, device=packing)
         note = last_note if last_note is None else last_note.to(packing)
         verdict = _MEET_AGAIN
@@ -186,7 +192,7 @@ class Channel:
         arrived, waits, fields = {}, [], 2 + self._size
         for i, rows in enumerate(values):
             label, way, *counts = described[i * fields : (i + 1) * fields]
-            if way == _HAS_RIDDEN:
+            if way in (_RIDES_TO_HOST, _RIDES):
                 arrived[label] = Payload(rows, counts)
                 continue
             device = _CPU if way == _FOLLOWS_ON_CPU else self._gpu()

@@ -39,7 +39,7 @@ class Shipment(NamedTuple):
         group, payloads = self.group, self.route.payloads(self.group.label)
         payloads[group.label + SUMS] = Payload(self.sums[0], self.route.num_queries)
         if len(self.used) > 1:
-            votes = self.may_overflow.new_tensor([self.used] * group.shards)[1:]
+            votes = torch.tensor([self.used] * group.shards, dtype=torch.int64, device="cpu")
             payloads |= group.facts_payload(votes)
         return payloads
 
@@ -132,7 +132,7 @@ def _terms_for(
         sums.append(arrived[group.label + SUMS].values.to(group.like.device))
     used = [True]
     if len(group.tables) > 1:
-        votes = arrived[group.label + FACTS].values.tolist() + [each.used for each in own]
+        votes = arrived[group.label + FACTS].values.tolist()
         used = list(map(any, zip(*votes, strict=True)))
     by_table = zip(group.tables, group.terms_by_table(queries, sums), used, strict=True)
     for table, terms, is_used in by_table:

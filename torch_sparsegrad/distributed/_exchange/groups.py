@@ -86,9 +86,8 @@ class TableGroup:
             yield cls([_tables[peers.name, number] for number in _members[peers.name, label]])
 
     def facts_payload(self, rows: Tensor) -> dict[int, Payload]:
-        """Returns a payload that sends one row of `rows` to each of the other ranks."""
-        counts = [int(rank != self.rank) for rank in range(self.shards)]
-        return {self.label + FACTS: Payload(rows, counts)}
+        """Returns a payload that gives one row of `rows` to the host of each rank, this one too."""
+        return {self.label + FACTS: Payload(rows, [1] * self.shards, for_host=True)}
 
     def answer(self, queries: Queries, out: Tensor | None = None) -> Tensor:
         return ops._answer_queries_(self.weights, self.first_keys, *queries, out)
@@ -108,8 +107,10 @@ class TableGroup:
             return [terms]
         summed = sum_to_rows(terms, (rows, self.like.shape[1]), keep_precision=True)
         keys = summed.rows()
-        bounds = keys.new_tensor([*self.first_keys, self.num_keys])
+        bounds = torch.tensor([*self.first_keys, self.num_keys], dtype=keys.dtype, device="cpu")
+        bounds = bounds.to(keys.device, non_blocking=True)
         counts = torch.searchsorted(keys, bounds).diff()
-        own_rows, sizes = keys - bounds[:-1].repeat_interleave(counts), counts.tolist()
+        own_rows = keys - bounds[:-1].repeat_interleave(counts, output_size=len(keys))
+        sizes = counts.tolist()
         parts = zip(summed.grad.split(sizes), own_rows.split(sizes), strict=True)
         return [[Term(values, Bags(ids))] for values, ids in parts]

@@ -22,7 +22,8 @@ class KeyRequests:
     """One lookup's key requests, for the hash tables of one group.
 
     `matrix_of` maps each table's position to that of its matrix among the group's weights. Each
-    rank calls `number` and `payloads` as an asker, and then `decide` and `resolve` as an owner.
+    rank numbers its keys and calls `payloads` as an asker, and then calls `decide` and `resolve` as
+    an owner.
     """
 
     def __init__(
@@ -30,33 +31,47 @@ class KeyRequests:
     ) -> None:
         self._group, self._tables = group, tables
         self._hashed = hash_arguments(group.weights, tables, matrix_of)
-        self._entries = [-1] * len(tables)  # in this rank's input, or -1 if no feature reads it
-        self._numbered: list[Tensor] = []
+        self._feature_tables: list[int] = []
+        self._numbered: list[tuple[Tensor, Tensor]] = []  # the requests, and the features' sizes
         self._quotas = [MAX_KEYS] * len(tables)
 
-    def number(self, feature_tables: list[int], ids: Tensor, offsets: Tensor | None) -> Tensor:
+    def number_stack(
+        self, feature_tables: list[int], ids: Tensor, offsets: Tensor | None
+    ) -> Tensor:
         """Turns a stack's keys into ids that a route takes, and records a request for each."""
-        arguments = self._group.weights, *self._hashed, feature_tables, ids, offsets
-        numbers, requests, entries = ops._number_keys(*arguments)
-        if self._numbered:
-            pairs = zip(self._entries, entries, strict=True)
-            entries = [new if old < 0 else old + max(new, 0) for old, new in pairs]
-        self._entries = entries
-        self._numbered.append(requests)
+        self._feature_tables += feature_tables
+        return self._number(self._hashed.indexes[::2], feature_tables, 0, ids, offsets)
+
+    def number_feature(self, table: int, ids: Tensor) -> Tensor:
+        """Does the same as `number_stack` for one feature's keys, of any shape."""
+        self._feature_tables.append(table)
+        index = self._hashed.indexes[2 * table]
+        return self._number([index], [0], table, ids.reshape(-1, 1), None).view(ids.shape)
+
+    def _number(
+        self, indexes: list[Tensor], of_features: list[int], first: int, *given: Tensor | None
+    ) -> Tensor:
+        shards = self._group.shards
+        numbers, requests, sizes = ops._number_keys(indexes, of_features, first, shards, *given)
+        self._numbered.append((requests, sizes))
         return numbers
 
     def payloads(self, route: Route) -> dict[int, Payload]:
         """Returns the route's payloads, with requests in place of keys, and the tables' report."""
-        group, hashed = self._group, self._hashed
-        listed = self._numbered or [group.like.new_empty(0, 2, dtype=torch.int64)]
-        numbered = listed[0] if len(listed) == 1 else torch.cat(listed)
-        numbers, facts = [route.others.keys, route.own.keys], (hashed.admits, self._entries)
-        (others, self._own), reports = ops._list_requests_(
-            numbered, numbers, group.may_pool, hashed.indexes, *facts, group.shards
+        group = self._group
+        if not self._numbered:
+            nothing = group.like.new_empty(0, 2, dtype=torch.int64)
+            self._numbered.append((nothing, nothing[:, 0]))
+        numbered, sizes = (
+            each[0] if len(each) == 1 else torch.cat(each)
+            for each in zip(*self._numbered, strict=True)
         )
-        self._report = reports[:1]
+        asked = numbered, [route.others.keys, route.own.keys], group.may_pool
+        (others, self._own), reports = ops._list_requests_(
+            group.weights, *self._hashed, *asked, self._feature_tables, sizes, group.shards
+        )
         requests = {group.label + KEYS: Payload(others, route.num_keys)}
-        return route.payloads(group.label) | requests | group.facts_payload(reports[1:])
+        return route.payloads(group.label) | requests | group.facts_payload(reports)
 
     def decide(self, arrived: dict[int, Payload]) -> None:
         """Decides how many new keys this rank may admit, without changing any table.
@@ -66,21 +81,23 @@ class KeyRequests:
         """
         group, device = self._group, self._group.like.device
         self._requests = [arrived[group.label + KEYS].values.to(device), self._own]
-        reports = [arrived[group.label + FACTS].values.to(device), self._report]
+        reports = arrived[group.label + FACTS].values
         max_rows = [table.num_embeddings for table in self._tables]
         disputed, self._read, tight, absent = ops._survey_tables(
             self._hashed.indexes, max_rows, reports, self._requests
         )
+        peers = group.peers or Peers.alone()
         if disputed:
+            # A table that has failed its checks is reported as disputed. A trial raises its error.
+            peers.together(f"checking {group.name}", lambda: self._resolve(is_trial=True))
             message = (
                 f"the ranks are out of step: in {group.name}, they differ in whether they admit "
                 "keys, or in when_full. Every rank must build the same tables, and be in the same "
                 "mode: train() or eval(), and with or without gradients"
             )
             raise reaches_all(RuntimeError(message))
-        peers = group.peers or Peers.alone()
         if tight and any(peers.meet(f"filling {group.name}", notes=[absent]).note(0)):
-            held = torch.cat(reports).sum(0).view(len(max_rows), -1)[:, 0].tolist()
+            held = reports.sum(0).view(len(max_rows), -1)[:, 0].tolist()
             self._share_out_room({t: max(max_rows[t] - held[t], 0) for t in tight}, peers)
 
     def _share_out_room(self, rooms: dict[int, int], peers: Peers) -> None:

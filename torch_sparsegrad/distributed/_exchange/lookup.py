@@ -152,7 +152,7 @@ def _route_features(group: TableGroup, features: list[tuple[int, Bags]]) -> Requ
         keyed = KeyRequests(group, group.tables, dict(enumerate(range(len(group.tables)))))
         rows = [bags.ids.numel() * group.shards for _, bags in features]
         for i, (t, bags) in enumerate(features):
-            ids = keyed.number([t], bags.ids.reshape(-1, 1), None).view(bags.ids.shape)
+            ids = keyed.number_feature(t, bags.ids)
             padding = None if group.tables[t].padding_key is None else HAS_HOLES
             read[i] = i, bags._replace(ids=ids, padding_idx=padding)
     routed = ops._route_features(group.like, rows, *listed(read), *group.routing)
@@ -176,16 +176,19 @@ def _hash_tables_in(plan: Plan, matrix: int) -> tuple[list[int], dict[int, int],
 def _look_up_stack(
     plan: Plan, tables: Sequence[Table], hash_tables: Sequence[Table], *given: Any
 ) -> Sequence[Tensor]:
-    requests = []
-    for matrix, table in enumerate(tables):
-        group, (ids, offsets, weights) = TableGroup([table]), given
-        keyed, rows = None, group.rows[0]
+    (ids, offsets, weights), groups = given, [TableGroup([table]) for table in tables]
+    keyed: list[KeyRequests | None] = [None] * len(groups)
+    inputs, rows = [ids] * len(groups), [group.rows[0] for group in groups]
+    for matrix, group in enumerate(groups):
         if group.is_keyed:
             own, matrix_of, feature_tables = _hash_tables_in(plan, matrix)
-            keyed = KeyRequests(group, [hash_tables[t] for t in own], matrix_of)
-            ids, rows = keyed.number(feature_tables, ids, offsets), ids.numel() * group.shards
-        arrays, handle = (ids, offsets, weights), plan.handle(group.like)
-        routed = ops._route_stack(group.like, rows, handle, matrix, *arrays, *group.routing)
-        requests.append(Request(group, Route.of(routed, group.shards), keyed))
+            keys = keyed[matrix] = KeyRequests(group, [hash_tables[t] for t in own], matrix_of)
+            inputs[matrix] = keys.number_stack(feature_tables, ids, offsets)
+            rows[matrix] = ids.numel() * group.shards
+    likes, routing = [group.like for group in groups], [group.routing for group in groups]
+    routed = ops._route_stack(
+        likes, rows, plan.handle(likes[0]), inputs, offsets, weights, *zip(*routing, strict=True)
+    )
+    requests = list(map(Request, groups, Route.each_of(routed, routing), keyed))
     lookup = RoutedLookup(_exchange(requests), [(0, Bags._make((*given, "sum", False, None)))])
     return lookup.record([table._parameter() for table in tables])

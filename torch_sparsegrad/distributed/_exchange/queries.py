@@ -1,6 +1,7 @@
 """Queries: the bags of rows that a rank asks their owners for. See csrc/exchange/route.h."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +55,17 @@ class Route(NamedTuple):
         others, own = map(Queries, keys, lengths or (None, None))
         counts = sizes[:shards], sizes[shards : 2 * shards], sizes[2 * shards :]
         return cls(handle, others, own, answers, *counts)
+
+    @classmethod
+    def each_of(
+        cls, returned: tuple[Any, ...], routing: Sequence[tuple[bool, int, int]]
+    ) -> Iterator["Route"]:
+        """Splits the results of `_route_stack`, given the `routing` of each matrix's group."""
+        handles, *joined = returned
+        rests = list(map(iter, joined))
+        for handle, (may_pool, shards, _) in zip(handles, routing, strict=True):
+            parts = map(islice, rests, (2, 2 * may_pool, 3, 2 * shards + 1))
+            yield cls.of((handle, *map(list, parts)), shards)
 
     def with_keys(self, others: Tensor, own: Tensor) -> "Route":
         return self._replace(
