@@ -85,12 +85,12 @@ std::tuple<Tensor, Tensor, Tensor> number(const Tensors& indexes, const Counts& 
   const StackInput input = StackArguments{ids, offsets, std::nullopt}.read(
       call, std::ssize(feature_indexes), DType::kFloat32, checks, unread.record());
   const IndexLock lock(/*changes=*/false);
-  std::vector<const IndexFacts*> facts;
+  std::vector<const IndexFacts*> facts(indexes.size());
   for (int64_t t = 0; t < std::ssize(indexes); ++t) {
-    facts.push_back(
-        reinterpret_cast<IndexFacts*>(words_of_index(call, {"indexes", t}, indexes[t])));
+    facts[t] = reinterpret_cast<IndexFacts*>(words_of_index(call, {"indexes", t}, indexes[t]));
   }
   std::vector<KeyedFeature> features;
+  features.reserve(feature_indexes.size());
   for (const int64_t t : feature_indexes) {
     features.push_back(t < 0 ? KeyedFeature{} : KeyedFeature{facts[t], first_table + t});
   }

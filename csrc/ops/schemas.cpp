@@ -247,7 +247,7 @@ STABLE_TORCH_LIBRARY(torch_sparsegrad, library) {
       "SymInt num_sparsecores_per_device, int[] bucket_cuts) -> (Tensor row_pointers, "
       "Tensor sorted_sample_ids, Tensor sorted_token_ids, Tensor sorted_gains)");
 
-  // route.cpp
+  // route.cpp and route_stack.cpp
   const std::string routed =
       "int rank) -> (Tensor route, Tensor[] keys, Tensor[] lengths, Tensor[] answers, int[] sizes)";
   define(

@@ -253,12 +253,12 @@ def test_an_encoder_has_one_kernel_for_all_columns(columns, launches):
 
 
 SHARDED = {  # the model, and the launches and waits of its step
-    "a stack": (lambda: stack(26), 69, 3),
-    "a stack of 3 widths": (lambda: stack(26, (4, 8, 16)), 69, 3),
-    "a hash stack": (lambda: hash_stack("offsets"), 109, 4),
-    "a hash stack, from a matrix": (lambda: hash_stack("matrix"), 109, 4),
-    "a hash stack of 300": (lambda: hash_stack("offsets", 300), 109, 4),
-    "a hash collection": (lambda: hash_stack("collection"), 109, 5),
+    "a stack": (lambda: stack(26), 70, 3),
+    "a stack of 3 widths": (lambda: stack(26, (4, 8, 16)), 155, 3),
+    "a hash stack": (lambda: hash_stack("offsets"), 115, 4),
+    "a hash stack, from a matrix": (lambda: hash_stack("matrix"), 106, 4),
+    "a hash stack of 300": (lambda: hash_stack("offsets", 300), 170, 4),
+    "a hash collection": (lambda: hash_stack("collection"), 267, 6),
 }
 
 
@@ -272,6 +272,9 @@ def counts_of_sharded_steps(rank, world):
 
 
 def test_a_sharded_step_waits_three_times_and_once_more_for_new_keys():
-    """The three are for its routes' sizes, and for the headers of the lookup and of backward."""
+    """The three are for its routes' sizes, and for the headers of the lookup and of backward.
+
+    A collection also waits to sum its gradient to rows, and in its optimizer's step.
+    """
     expected = {name: (launches, waits, 0) for name, (_, launches, waits) in SHARDED.items()}
     assert on_ranks(2, counts_of_sharded_steps) == [expected] * 2
