@@ -15,8 +15,8 @@ namespace {
 // host, those of the other inline payloads, and zero padding to a whole word.
 struct MessageHeader {
   int64_t tag;
-  int64_t has_failed;
-  int64_t lacks_room;
+  int32_t has_failed;
+  int32_t lacks_room;
   int64_t needed;  // the room to have if the ranks must meet again
   int64_t next_room;
   int64_t entries;
