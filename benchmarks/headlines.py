@@ -70,8 +70,10 @@ def draw(headlines: SpeedUps, machine: str, path: Path) -> None:
     panels = figure.subplots(len(heights), squeeze=False, sharex=True, height_ratios=heights)
     for axes, (headline, ratios) in zip(panels[:, 0], headlines.items(), strict=True):
         colours = ["#0b5fa5" if ratio >= 1 else "#d9772b" for ratio in ratios.values()]
-        bars = axes.barh(list(ratios), list(ratios.values()), color=colours)
-        axes.bar_label(bars, list(map(_rounded, ratios.values())), padding=3, fontsize=8)
+        axes.barh(list(ratios), list(ratios.values()), color=colours)
+        for workload, ratio in ratios.items():
+            # The label of a short bar stands right of the dashed line, which would cross it.
+            axes.text(max(ratio, 1), workload, f" {_rounded(ratio)}", va="center", fontsize=8)
         axes.axvline(1, color="#555555", linestyle="--", linewidth=1)
         axes.set_title(f"{headline.job}, against {headline.peer}", fontsize=9, loc="left")
         axes.tick_params(length=0, labelsize=8, labelbottom=False)
