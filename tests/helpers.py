@@ -1,5 +1,6 @@
 import contextlib
 import cProfile
+import gc
 
 import numpy as np
 import pytest
@@ -80,7 +81,11 @@ def threads(count):
 def count_calls(action):
     """Counts the function calls that `action` makes, to show a quadratic cost without a clock."""
     profile = cProfile.Profile()
-    profile.runcall(action)
+    gc.disable()  # a garbage collection would add the calls of finalizers and of hypothesis's hook
+    try:
+        profile.runcall(action)
+    finally:
+        gc.enable()
     return sum(entry.callcount for entry in profile.getstats())
 
 

@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source tools/environments.sh
 work=$PWD/build/versions-check
+export OMP_WAIT_POLICY=passive # a spinning OpenMP thread would take the other worker's core
 
 copy_sources "$work/source"
 rm -rf "$work/wheel"
@@ -17,5 +18,5 @@ for version in ${VERSIONS:-2.11.0 2.13.0 newest}; do
   environment "torch-$version" --upgrade "$requirement" -r requirements/examples.txt -r requirements/test.txt
   environment "torch-$version" --force-reinstall --no-deps "$work"/wheel/*.whl
   (cd "$work/source" && PATH=$ENVS/torch-$version/bin:$PATH && python -c "import torch; print(torch.__version__)" &&
-    python -m pytest -q -n 2 --dist loadfile --ignore tests/cuda/test_cuda_on_host.py)
+    python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/cuda/test_cuda_on_host.py)
 done
