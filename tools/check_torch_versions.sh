@@ -11,6 +11,7 @@ rm -rf "$work/wheel"
 "$PYTHON" -m pip wheel --quiet --no-deps --no-build-isolation -w "$work/wheel" "$work/source"
 rm -r "$work/source/torch_sparsegrad" "$work/source/build" # only the wheel can be imported now
 
+failed=()
 for version in ${VERSIONS:-2.11.0 2.13.0 newest}; do
   echo "== torch $version"
   requirement=torch==$version
@@ -18,5 +19,7 @@ for version in ${VERSIONS:-2.11.0 2.13.0 newest}; do
   environment "torch-$version" --upgrade "$requirement" -r requirements/examples.txt -r requirements/test.txt
   environment "torch-$version" --force-reinstall --no-deps "$work"/wheel/*.whl
   (cd "$work/source" && PATH=$ENVS/torch-$version/bin:$PATH && python -c "import torch; print(torch.__version__)" &&
-    python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/cuda/test_cuda_on_host.py)
+    python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/cuda/test_cuda_on_host.py) ||
+    failed+=("$version")
 done
+[ ${#failed[@]} = 0 ] || { echo "The tests failed under torch ${failed[*]}" >&2; exit 1; }

@@ -119,7 +119,7 @@ void run_op(const CsrUpdateOp& op, bool in_place, StableIValue* values) try {
     boxing::push(values + i, update.written[i]);
   }
 } catch (...) {
-  rethrow_with_prefix(op.name(in_place) + ": ");
+  boxing::rethrow_to_torch(op.name(in_place) + ": ");
 }
 
 template <size_t kOp, bool kInPlace>

@@ -65,6 +65,16 @@ void push(StableIValue* stack, const std::tuple<Ts...>& results) {
 // turn that type into RuntimeError, and torch_sparsegrad/_base/library.py turns it into ValueError.
 inline thread_local std::string last_refusal;
 
+// Rethrows the exception being handled, with a prefix. Every boxed kernel's errors leave this way.
+[[noreturn]] inline void rethrow_to_torch(const std::string& prefix) {
+  try {
+    rethrow_with_prefix(prefix);
+  } catch (const std::invalid_argument& error) {
+    last_refusal = error.what();
+    throw;
+  }
+}
+
 template <auto kFunction>
 struct Kernel;
 
@@ -83,10 +93,8 @@ struct Kernel<kFunction> {
       } else {
         push(stack, std::apply(kFunction, values));
       }
-    } catch (const std::invalid_argument& error) {
-      throw std::invalid_argument(last_refusal = prefix() + error.what());
     } catch (...) {
-      rethrow_with_prefix(prefix());
+      rethrow_to_torch(prefix());
     }
   }
 
