@@ -59,7 +59,10 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
     )
     add("--out", type=Path, default=Path("runs/daily"))
     add("--resume", action="store_true", help="go on from --out, with the days that it lacks")
-    return parser.parse_args(words)
+    args = parser.parse_args(words)
+    if args.package and torch.__version__ < "2.13":
+        parser.error(f"--package needs torch 2.13 or later, but this is {torch.__version__}")
+    return args
 
 
 def generate_days(folder: Path, count: int, examples: int = 20_000) -> Iterator[Path]:

@@ -13,6 +13,8 @@ TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-5, torch.float16: 2e-3, tor
 
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+SAVES_PACKAGES = torch.__version__ >= "2.13"
+needs_packages = pytest.mark.skipif(not SAVES_PACKAGES, reason="this torch cannot save a package")
 
 both_modes = pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
 

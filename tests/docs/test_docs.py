@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import HAS_TORCHSCRIPT
+from helpers import HAS_TORCHSCRIPT, SAVES_PACKAGES
 from processes import ROOT, TORCHRUN, lacking, python, run
 
 import torch_sparsegrad as tsg
@@ -47,6 +47,8 @@ def run_python(source, folder):
             lacking(peer, "the snippets that compare with it")
     if "torch.jit" in source and not HAS_TORCHSCRIPT:
         pytest.skip("this torch has no TorchScript")
+    if "serving.save" in source and not SAVES_PACKAGES:
+        pytest.skip("this torch cannot save a package")
     (folder / "page.py").write_text(source)
     assert source.count("init_process_group(") <= 1
     python(*(TORCHRUN if has_ranks(source) else []), "page.py", cwd=folder)

@@ -310,7 +310,8 @@ def test_hash_tables_take_its_keys(form):
 
 @needs_torchscript
 @each_form
-@pytest.mark.filterwarnings("error::UserWarning")
+# The buffer's warning comes from torch 2.11's own `torch.export.load`.
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:The given buffer is not writable")
 @pytest.mark.parametrize("way", ["script", "trace", "export", "compile"])
 def test_a_model_that_takes_packed_cells(form, way):
     model, file = Model(form), io.BytesIO()

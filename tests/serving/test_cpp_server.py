@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import train_daily
-from helpers import five_rows, needs_torchscript
+from helpers import five_rows, needs_packages, needs_torchscript
 from processes import needs_tool, python, run
 
 import torch_sparsegrad as tsg
@@ -61,6 +61,7 @@ def daily(tmp_path_factory):
     return folder / "run", [",".join(row) for row in rows], scores
 
 
+@needs_packages
 def test_after_each_day_it_scores_what_the_trainer_does(serve, daily):
     folder, rows, scores = daily
     result = serve(folder / "model.tsg", "--changes", folder, "--text", *rows)
@@ -74,6 +75,7 @@ def test_after_each_day_it_scores_what_the_trainer_does(serve, daily):
     )
 
 
+@needs_packages
 def test_it_refuses_wrong_files_and_goes_on(serve, daily, tmp_path):
     folder, rows, scores = daily
     for name, day in {"1": 1, "2": 1, "3": 3, "4": 2, "10": 2}.items():
@@ -88,6 +90,7 @@ def test_it_refuses_wrong_files_and_goes_on(serve, daily, tmp_path):
 
 
 @needs_torchscript
+@needs_packages
 def test_the_commands_models(serve, tmp_path):
     words = "--examples", 5000, "--rows", 4096, "--out", tmp_path, "--package", "int8", "--sweep"
     assert "model.pt, model.tsg" in python("-m", "torch_sparsegrad", "train", *words).stdout

@@ -1,18 +1,23 @@
 """Tests compiled packages from Python. Each is slow to compile, so the tests share them."""
 
 import io
+import re
 import zipfile
 
 import pandas as pd
 import pytest
 import torch
+import train_daily
+from helpers import needs_packages
 from safetensors.torch import load_file, save_file
 from served_models import EveryKind, change, every_id
 from test_live_changes import days_of, require_whole_versions
 from torch.testing import assert_close
+from torch.torch_version import TorchVersion
 
 import torch_sparsegrad as tsg
 from torch_sparsegrad import nn
+from torch_sparsegrad._command.options import parse_arguments
 from torch_sparsegrad.features import Category, Encoder, Number
 from torch_sparsegrad.serving import load, save
 
@@ -32,6 +37,7 @@ def path(tmp_path_factory):
     return path
 
 
+@needs_packages
 def test_it_scores_any_batch_and_follows_the_trainer(path, tmp_path):
     model, served, ids = seeded(), load(path), every_id()
     tracker = nn.ChangeTracker(model)
@@ -45,11 +51,13 @@ def test_it_scores_any_batch_and_follows_the_trainer(path, tmp_path):
     assert_close(served(ids.int().T.contiguous().T), nn.compact(model, dtype="int8")(ids))
 
 
+@needs_packages
 def test_readers_see_whole_versions(path):
     served = load(path)
     assert len(require_whole_versions(served, served.apply, *days_of(seeded(), 12, "int8"))) > 6
 
 
+@needs_packages
 def test_wrong_changes_are_refused_and_it_goes_on(path, tmp_path):
     served = load(path)
     versions, days, ids = days_of(seeded(), 3, "int8")
@@ -84,6 +92,7 @@ def damaged_forms(data):
     yield data + b"\0"
 
 
+@needs_packages
 def test_a_damaged_package_is_refused(path, tmp_path):
     file = tmp_path / "damaged"
     for data in damaged_forms(path.read_bytes()):
@@ -97,6 +106,7 @@ def test_a_damaged_package_is_refused(path, tmp_path):
         load(tmp_path / "missing")
 
 
+@needs_packages
 def test_it_is_compiled_for_avx2_and_not_for_this_processor(path):
     archive = zipfile.ZipFile(io.BytesIO(bytes(load_file(path)["program"].numpy())))
     sources = b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".cpp"))
@@ -151,6 +161,7 @@ def checked(tmp_path_factory):
     return model, load(path)
 
 
+@needs_packages
 @pytest.mark.parametrize("size", [1, 2, 50])
 def test_raw_rows_dicts_and_ragged_tensors(checked, size):
     (model, served), (batch, others, *rest) = checked, inputs(size)
@@ -161,6 +172,7 @@ def test_raw_rows_dicts_and_ragged_tensors(checked, size):
     assert served.columns == ["city", "age", "seen"]
 
 
+@needs_packages
 def test_every_check_survives(checked):
     (model, served), (batch, *rest) = checked, inputs(2)
     text, splits = model.encoder.pack(batch)
@@ -199,6 +211,7 @@ class Function(torch.nn.Module):
         return self.function(self, argument)
 
 
+@needs_packages
 @pytest.mark.parametrize(
     ("function", "example", "words"),
     [
@@ -213,6 +226,18 @@ def test_what_cannot_be_packaged_leaves_the_old_file(function, example, words, t
     with pytest.raises((TypeError, ValueError), match=words):
         save(Function(function), example, path)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("version", ["2.11.0", "2.12.1+cpu"])
+def test_a_torch_that_would_ignore_bad_input_is_refused(version, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    with pytest.raises(RuntimeError, match=re.escape(f"2.13 or later, but torch {version} is")):
+        save(seeded(), (every_id(),), tmp_path / "model.tsg")
+    for parse, command in ((parse_arguments, ["train"]), (train_daily.main, [])):
+        with pytest.raises(SystemExit):
+            parse([*command, "--out", str(tmp_path / "run"), "--package"])
+        assert "needs torch 2.13 or later" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize("kind", ["stack", "bag", "encoder"])

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..serving._package import require_torch_for_packages
+
 _FOR_FILES = ("label", "numeric", "time", "weight", "format", "names", "separator", "encoding")
 
 
@@ -154,6 +156,11 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
             parser.error("--from-start needs --resume")
         if args.test and not args.data:
             parser.error("--test needs --data")
+        if args.package:
+            try:
+                require_torch_for_packages()  # now, and not after hours of training
+            except RuntimeError as error:
+                parser.error(f"--package: {error}")
         for name in ("examples",) if args.data else _FOR_FILES:
             if getattr(args, name):
                 word = "with" if args.data else "without"

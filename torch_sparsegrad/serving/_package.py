@@ -195,13 +195,24 @@ def _write_whole(path: Path, tensors: dict[str, Tensor]) -> None:
         draft.unlink(missing_ok=True)
 
 
+def require_torch_for_packages() -> None:
+    # Before 2.13, AOTInductor's code ignores a custom op's error, and goes on without the op's
+    # results. It also has no setting for the processors to compile for.
+    if torch.__version__ < "2.13":
+        raise RuntimeError(
+            f"saving a package needs torch 2.13 or later, but torch {torch.__version__} is "
+            "installed, whose compiled code would go on after a bad id or cell; upgrade torch, or "
+            "serve the model with TorchScript"
+        )
+
+
 @torch.inference_mode(False)
 @torch.no_grad()
 def save(model: torch.nn.Module, example_inputs: Any, path: str | os.PathLike[str]) -> None:
     """Compiles ``model`` with AOTInductor into one file, a package, for `load` or the C++ server.
 
-    The package is for CPUs, and on x86-64 for all that have AVX2. Saving needs a C++ compiler, but
-    loading does not.
+    The package is for CPUs, and on x86-64 for all that have AVX2. Saving needs torch 2.13 or later
+    and a C++ compiler. Loading needs no compiler.
 
     Args:
         model: The model to serve. Its tables are compacted on the way. To store their rows in
@@ -212,6 +223,7 @@ def save(model: torch.nn.Module, example_inputs: Any, path: str | os.PathLike[st
             raw rows there.
         path: The file to write, in a folder that exists.
     """
+    require_torch_for_packages()
     if (path := Path(path)).is_dir() or not path.parent.is_dir():
         raise ValueError(f"path is {str(path)!r}, but must name a file in a folder that exists")
     is_one = not isinstance(example_inputs, (tuple, list))
