@@ -55,7 +55,8 @@ def _(draw, sample):
         **{key: stored[key] for key in FIELDS},
         **bags,
     )
-    if bags["ids"].numel():
+    # A lookup meets damage only where it reads, and the padding id reads nothing.
+    if set(bags["ids"].flatten().tolist()) - {bags["padding_idx"]}:
         sample.spoil("coarse", lambda words: torch.full_like(words, 2**62 - 1 - 2**60), "damaged")
         sample.spoil("rows", lambda stored_rows: stored_rows[:0], "damaged")
     return spoil_bags(draw, sample.spoil_length("coarse").spoil_type("rows"), bags, rows)
